@@ -1,0 +1,168 @@
+"""Asking Dynamo whether it can trace a call under `fullgraph=True`, without running anything."""
+
+import contextlib
+import types
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._dynamo.exc import ObservedException, RestartAnalysis
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator
+from torch._dynamo.variables import ConstantVariable
+
+from .isolation import fresh_dynamo, quiet, with_own_code
+from .operands import CARRIED, Placeholder, operand
+from .watch import TracedBreak, Watch, hook
+
+_MOST_STEPS_OVER_ONE_LINE = 6
+"""After this many, a trace is going round a loop and will learn nothing new."""
+
+
+class NotTraced(Exception):
+    """Dynamo never looked at the frame that it was given."""
+
+
+class Halt(BaseException):
+    """Leaves Dynamo before it builds a graph or guards; not an `Exception`, which it would wrap."""
+
+
+@dataclass(frozen=True)
+class DryRun:
+    breaks: tuple[TracedBreak, ...]
+    finished: bool
+    lines: frozenset[tuple[str, int]]
+    codes: frozenset[types.CodeType]
+
+
+def dry_run(
+    function: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    dynamic: bool | None,
+) -> DryRun:
+    """Trace `function(*args, **kwargs)` up to its first break."""
+    return _trace(_Exact(), function, (), args, kwargs, (), dynamic)
+
+
+def resume(function: Callable[..., object], variables: Sequence[object]) -> DryRun:
+    """Trace the remainder of a function, given its variables, up to the next break."""
+    return _trace(_Exact(), function, variables, (), {}, (), False)
+
+
+def step_over(
+    function: Callable[..., object],
+    variables: Sequence[object],
+    results: Mapping[types.CodeType, object],
+    can_step_in: Callable[[types.CodeType, str], bool],
+) -> DryRun:
+    """Like `resume`, but carry on past each call that breaks.
+
+    A function in `results` is not traced: it gives the value it really returned. Any other call
+    that breaks, from code that `can_step_in` accepts, gives a placeholder.
+    """
+    watch = _SteppingOver(results=list(results), can_step_in=can_step_in)
+    return _trace(watch, function, variables, (), {}, list(results.values()), False)
+
+
+def _question(function: Any, carried_variables: Any, args: Any, kwargs: Any, results: Any) -> None:
+    # If Dynamo declines this frame it runs for real, and must not call the function.
+    if torch.compiler.is_dynamo_compiling():
+        function(*carried_variables, *args, **kwargs)
+
+
+assert CARRIED in _question.__code__.co_varnames
+
+
+@dataclass
+class _Exact(Watch):
+    breaks: list[TracedBreak] = field(default_factory=list)
+    finished: bool = False
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[Watch]:
+        with super().installed(), hook(OutputGraph, "compile_subgraph", self._on_end):
+            yield self
+
+    def _on_end(self, *_: Any, **__: Any) -> None:
+        self.finished = True
+        raise Halt
+
+
+@dataclass
+class _SteppingOver(_Exact):
+    results: list[types.CodeType] = field(default_factory=list)
+    can_step_in: Callable[[types.CodeType, str], bool] = lambda code, module: False
+    _stepped_over: Counter[tuple[types.CodeType, int]] = field(default_factory=Counter)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[Watch]:
+        with super().installed(), hook(InliningInstructionTranslator, "inline_call", self._on_inline):
+            yield self
+
+    def on_call(self, call: Callable[..., None], translator: Any, fn: Any, args: Any, kwargs: Any) -> None:
+        if self.results and (code := _code_run_by(fn, translator)) in self.results:
+            translator.push(self._result_of(code, translator))
+            return
+        depth = len(translator.stack)
+        try:
+            super().on_call(call, translator, fn, args, kwargs)
+        except (ObservedException, RestartAnalysis):
+            raise  # these are control flow, not breaks
+        except Exception as error:
+            if not self.can_step_in(translator.f_code, str(translator.f_globals.get("__name__"))):
+                raise
+            self.note(error)
+            if found := self.explain(error):
+                self.breaks.append(found)
+            site = (translator.f_code, translator.lineno)
+            self._stepped_over[site] += 1
+            if self._stepped_over[site] > _MOST_STEPS_OVER_ONE_LINE:
+                raise Halt from None
+            del translator.stack[depth:]
+            translator.push(Placeholder())
+
+    def _on_inline(self, inline: Callable[..., Any], parent: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        code = fn.get_code() if hasattr(fn, "get_code") else None
+        if code not in self.results:
+            return inline(parent, fn, *args, **kwargs)
+        return ConstantVariable.create(None) if code.co_name == "__init__" else self._result_of(code, parent)
+
+    def _result_of(self, code: Any, translator: Any) -> Any:
+        # The results are inputs of the traced frame, so Dynamo wraps them as it would any other.
+        return translator.output.root_tx.symbolic_locals["results"].items[self.results.index(code)]
+
+
+def _code_run_by(fn: Any, translator: Any) -> types.CodeType | None:
+    callee = operand(fn, translator)
+    function = callee.live.__init__ if isinstance(callee.live, type) else callee.live  # type: ignore[misc]
+    return function.__code__ if isinstance(function, types.FunctionType) and not callee.method else None
+
+
+def _trace(
+    watch: _Exact,
+    function: Callable[..., object],
+    variables: Sequence[object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    results: Sequence[object],
+    dynamic: bool | None,
+) -> DryRun:
+    with quiet(), fresh_dynamo(), watch.installed():
+        question = torch.compile(with_own_code(_question), backend="eager", fullgraph=True, dynamic=dynamic)
+        try:
+            question(function, tuple(variables), tuple(args), dict(kwargs), list(results))
+        except Halt:
+            pass
+        except Exception as error:
+            if found := watch.explain(error):
+                watch.breaks.append(found)
+            elif watch.codes:
+                raise
+            else:
+                raise NotTraced(str(error)) from error
+    if not watch.codes:
+        raise NotTraced
+    return DryRun(tuple(watch.breaks), watch.finished, frozenset(watch.lines), frozenset(watch.codes))

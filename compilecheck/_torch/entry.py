@@ -1,0 +1,129 @@
+"""The frame at which `torch.compile` starts."""
+
+import inspect
+import os
+import sys
+import types
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dynamo import convert_frame
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+
+from .dry_run import Halt, NotTraced
+from .isolation import fresh_dynamo, quiet, with_own_code
+from .operands import is_disabled
+from .recompiles import Recompile, RecompileLog
+from .watch import hook
+
+Target = Callable[..., Any]
+
+
+def uncompiled(target: Target) -> tuple[Target, bool]:
+    """What is inside any `torch.compile` wrappers, and whether there were some."""
+    inner = _inside_compile(target)
+    return (target, False) if inner is None else (uncompiled(inner)[0], True)
+
+
+def _inside_compile(target: Target) -> Target | None:
+    if is_disabled(target):
+        return None
+    if isinstance(target, OptimizedModule):
+        module: Target = target._orig_mod
+        return module
+    if isinstance(target, types.MethodType):
+        function = _inside_compile(target.__func__)
+        return function and types.MethodType(function, target.__self__)
+    # `functools.wraps` copies the attribute onto other decorators' wrappers, so test the code as well.
+    if isinstance(target, types.FunctionType) and target.__globals__ is vars(torch._dynamo.eval_frame):
+        return vars(target).get("_torchdynamo_orig_callable")
+    return None
+
+
+def compile_apart(target: Target, **options: Any) -> Target:
+    """`torch.compile(target, fullgraph=True)`, entered through a frame of our own.
+
+    Graphs and the recompile count then live on a throwaway code object. Each backend gets the
+    whole limit, and the target's own cache is neither used nor changed.
+    """
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            raise NotTraced
+        return target(*args, **kwargs)
+
+    compiled: Target = torch.compile(with_own_code(entry), fullgraph=True, **options)
+    return compiled
+
+
+def is_our_entry(code: types.CodeType) -> bool:
+    return code.co_filename == __file__
+
+
+@dataclass(frozen=True)
+class Admission:
+    """What happens when `torch.compile` is given the target itself."""
+
+    skipped: tuple[types.CodeType, ...]
+    """Frames that ran before Dynamo began to trace any."""
+    traced: bool
+    without_tensors: frozenset[types.CodeType]
+    limit_hit: Recompile | None
+
+
+def try_admission(target: Target, args: Sequence[object], kwargs: Mapping[str, object]) -> Admission:
+    """Call the compiled target, and leave as soon as Dynamo starts on its first instruction."""
+    here = sys._getframe()
+    running: list[types.CodeType] = []
+    without_tensors = set()
+    traced = False
+
+    def on_step(*_: Any) -> None:
+        nonlocal traced
+        traced = True
+        frame = inspect.currentframe()
+        while frame is not None and frame is not here:
+            running.insert(0, frame.f_code)
+            frame = frame.f_back
+        raise Halt
+
+    def on_tensor_search(search: Callable[[Any], bool], frame: Any) -> bool:
+        if not (found := search(frame)):
+            without_tensors.add(frame.f_code)
+        return found
+
+    def backend(graph: Any, _: Any) -> Any:  # new each time, so that no cached graph matches
+        return graph
+
+    with (
+        quiet(),
+        fresh_dynamo(),
+        RecompileLog().installed() as log,
+        hook(InstructionTranslatorBase, "step", on_step),
+        hook(convert_frame, "has_tensor_in_frame", on_tensor_search),
+    ):
+        try:
+            torch.compile(target, backend=backend, fullgraph=True)(*args, **kwargs)
+        except Halt:
+            pass
+        except Exception:
+            pass  # a refusal: the log, or the absence of any step, says which
+    inside_dynamo = next(
+        (at for at, code in enumerate(running) if code.co_filename == convert_frame.__file__), 0
+    )
+    limit_hit = next((entry for entry in log.entries if entry.limit is not None), None)
+    return Admission(tuple(running[:inside_dynamo]), traced, frozenset(without_tensors), limit_hit)
+
+
+def graphs_cached_on(code: types.CodeType) -> int:
+    return len(torch._dynamo.eval_frame._debug_get_cache_entry_list(code))
+
+
+def switch_that_disables_dynamo() -> str | None:
+    for variable in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
+        if os.environ.get(variable) == "1":
+            return f"{variable}=1"
+    return "torch._dynamo.config.disable" if torch._dynamo.config.disable else None

@@ -1,0 +1,80 @@
+"""Reading Dynamo's exceptions."""
+
+import re
+from collections.abc import Iterator
+
+from torch._dynamo import exc
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from ..model.breaks import Complaint
+
+_DATA_DEPENDENT = (
+    GuardOnDataDependentSymNode,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+_FAKE_FAILED = (exc.TorchRuntimeError, fake_tensor.UnsupportedOperatorException)
+_BY_ID = {
+    "GB0034": Complaint.DATA_DEPENDENT,  # assertion on a tensor
+    "GB0035": Complaint.DATA_DEPENDENT,  # branch on an object whose __bool__ is a tensor
+    "GB0109": Complaint.DATA_DEPENDENT,  # tolist()
+    "GB0124": Complaint.DATA_DEPENDENT,  # item()
+    "GB0170": Complaint.DATA_DEPENDENT,  # branch
+    "GB0098": Complaint.DISABLED,
+    "GB0099": Complaint.DISABLED,
+}
+
+
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    """The exception and those it was raised from."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def break_id(error: BaseException) -> str | None:
+    """The break's id in torch's registry. Releases before 2.8 have none."""
+    registry = getattr(exc, "_load_gb_type_to_gb_id_map", dict)()
+    kinds = (getattr(link, "gb_type", None) for link in chain(error))
+    return next((str(registry[kind]) for kind in kinds if kind in registry), None)
+
+
+def complaint(error: BaseException) -> Complaint:
+    links = list(chain(error))
+    if any(isinstance(link, _DATA_DEPENDENT) for link in links):
+        return Complaint.DATA_DEPENDENT
+    if any(isinstance(link, _FAKE_FAILED) for link in links):
+        return Complaint.FAKE_FAILED
+    if known := _BY_ID.get(break_id(error) or ""):
+        return known
+    if any(isinstance(link, exc.ObservedException) for link in links[:2]):
+        return Complaint.EXCEPTION
+    return Complaint.OTHER
+
+
+def explanation(error: BaseException) -> str:
+    """Dynamo's own account, without its hints and debugging context. For display only."""
+    links = list(chain(error))
+    if complaint(error) is Complaint.FAKE_FAILED and not isinstance(links[-1], exc.TorchDynamoException):
+        text = f"{type(links[-1]).__name__}: {links[-1]}"
+    else:
+        text = str(error)
+    if found := re.search(r"Explanation: (.*?)(?=\n\s*(?:Hint:|Developer debug)|\n\n|\Z)", text, re.DOTALL):
+        text = found[1]
+        if raised := re.search(r"debug context: (raised exception .*)", str(error)):
+            text = f"Dynamo concluded that the code {raised[1]}"
+    return " ".join(text.strip().split("\n\n")[0].split())[:400] or type(error).__name__
+
+
+def is_from_compiler(error: BaseException) -> bool:
+    return isinstance(error, exc.TorchDynamoException)
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The exception that a backend's failure wraps."""
+    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        error = inner
+    return error

@@ -1,0 +1,70 @@
+"""Compiling without trusting, or disturbing, anything that torch remembers."""
+
+import contextlib
+import logging
+import os
+import tempfile
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+from unittest import mock
+
+import torch
+from torch._dynamo import pgo
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def with_own_code(function: F) -> F:
+    """A copy with a code object of its own, where Dynamo keeps graphs and counts recompiles."""
+    copy = types.FunctionType(
+        function.__code__.replace(), function.__globals__, function.__name__, None, function.__closure__
+    )
+    return cast(F, copy)
+
+
+@contextlib.contextmanager
+def fresh_dynamo() -> Iterator[None]:
+    """Default behaviour, with no record of which shapes have varied. Nothing is reset."""
+    with (
+        torch.compiler.set_stance("default"),
+        torch._dynamo.config.patch(suppress_errors=False, error_on_recompile=False),
+        mock.patch.object(pgo, "_CODE_STATE", None),
+        mock.patch.object(pgo, "_INIT_CODE_STATE", None),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back torch's remarks about breaks that we provoke on purpose and report ourselves."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+@contextlib.contextmanager
+def fresh_graph_caches(scratch: str | None) -> Iterator[None]:
+    """Empty graph caches, since their keys miss a changed fake, backward or `mutates_args`.
+
+    They stay switched on, because computing a key is itself a step that can fail. Compiled C++ and
+    Triton kernels are keyed by their content, so those caches are kept.
+    """
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+    from torch._inductor.codecache import FxGraphCache
+
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="graphs-", dir=scratch))
+        for cache in (FxGraphCache, AOTAutogradCache):
+            path = os.path.join(folder, cache.__name__)
+            stack.enter_context(mock.patch.object(cache, "_get_tmp_dir", mock.Mock(return_value=path)))
+        # With `fallback_random`, inductor draws the same random numbers as the uncompiled run.
+        stack.enter_context(torch._inductor.config.patch(fx_graph_remote_cache=False, fallback_random=True))
+        stack.enter_context(torch._functorch.config.patch(enable_remote_autograd_cache=False))
+        yield

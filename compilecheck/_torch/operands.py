@@ -1,0 +1,143 @@
+"""From Dynamo's variable trackers back to the live objects they stand for."""
+
+import re
+import types
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.eval_frame import DisableContext, OptimizedModule
+from torch._dynamo.variables.lazy import LazyVariableTracker
+from torch._dynamo.variables.misc import UnknownVariable
+from torch._dynamo.variables.tensor import DataPtrVariable, UntypedStorageVariable
+
+from ..model.breaks import Role
+from . import custom_ops
+
+UNAVAILABLE: Any = object()
+CARRIED = "carried_variables"
+"""The parameter through which a resumed trace receives the real frame's variables."""
+_CARRIED_SOURCE = re.compile(rf"L\['{CARRIED}'\]\[\d+\]")
+
+
+class Placeholder(UnknownVariable):  # type: ignore[misc]
+    """The result of a call that was stepped over."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    role: Role
+    live: Any = UNAVAILABLE
+    """The object itself or, when it exists only inside the trace, its class."""
+    method: str | None = None
+    carried: bool = False
+
+
+# NumpyNdarrayVariable is a TensorVariable, so it comes first.
+_ROLES = (
+    (Placeholder, Role.PLACEHOLDER),
+    (DataPtrVariable, Role.ADDRESS),
+    (UntypedStorageVariable, Role.STORAGE),
+    (variables.SymNodeVariable, Role.SYMBOL),
+    (variables.NumpyNdarrayVariable, Role.ARRAY),
+    (variables.TensorVariable, Role.TENSOR),
+)
+
+
+def operand(tracker: Any, translator: Any) -> Operand:
+    tracker = _unwrapped(tracker)
+    for tracker_type, role in _ROLES:
+        if issubclass(type(tracker), tracker_type):
+            return Operand(role)
+    if method := _method_name(tracker):
+        receiver = operand(tracker.obj, translator)
+        if not isinstance(receiver.live, types.ModuleType):
+            return Operand(receiver.role, receiver.live, method, receiver.carried)
+    live = live_value(tracker, translator)
+    if live is UNAVAILABLE:
+        live = _python_type(tracker)
+    return Operand(_role_of(live), live, carried=bool(_CARRIED_SOURCE.fullmatch(_source_name(tracker))))
+
+
+def flattened(trackers: Iterable[Any], depth: int = 2) -> Iterator[Any]:
+    """The trackers, and what the lists and tuples among them hold."""
+    for tracker in map(_unwrapped, trackers):
+        yield tracker
+        if depth and issubclass(type(tracker), variables.lists.BaseListVariable):
+            yield from flattened(tracker.items[:16], depth - 1)
+
+
+def live_value(tracker: Any, translator: Any) -> Any:
+    tracker = _unwrapped(tracker)
+    if issubclass(type(tracker), LazyVariableTracker):
+        return tracker.peek_value()
+    fields = vars(tracker)
+    if issubclass(type(tracker), variables.FunctoolsPartialVariable):
+        return live_value(tracker.func, translator)
+    for name in ("wrapper_obj", "value", "fn"):
+        if fields.get(name) is not None:
+            return fields[name]
+    if source := _source_name(tracker):
+        output = translator.output
+        try:
+            return eval(source, {"L": output.local_scope, "G": output.global_scope})  # as guards read it
+        except Exception:
+            pass  # the object was changed inside the trace, or the source needs a guard helper
+    try:
+        return tracker.as_python_constant()
+    except Exception:
+        return UNAVAILABLE
+
+
+def is_disabled(function: Any) -> bool:
+    """Whether calling this goes through `torch.compiler.disable`."""
+    if isinstance(function, OptimizedModule):
+        return isinstance(function.dynamo_ctx, DisableContext)
+    if isinstance(function, torch.nn.Module):
+        function = getattr(function, "forward", None)
+    if isinstance(function, types.MethodType):
+        function = function.__func__
+    return isinstance(function, types.FunctionType) and bool(vars(function).get("_torchdynamo_disable"))
+
+
+def _role_of(live: Any) -> Role:
+    if isinstance(live, torch.Tensor):
+        return Role.TENSOR
+    if custom_ops.name_of(live):
+        return Role.OP
+    return Role.DISABLED if is_disabled(live) else Role.OBJECT
+
+
+def _unwrapped(tracker: Any) -> Any:
+    # `isinstance` would realize a lazy tracker, which installs guards and may itself break.
+    return tracker.unwrap() if issubclass(type(tracker), LazyVariableTracker) else tracker
+
+
+def _method_name(tracker: Any) -> str | None:
+    """The name of a method that Dynamo looked up but has no Python code for."""
+    fields = vars(tracker)
+    if "obj" not in fields:
+        return None
+    if "descriptor" in fields:  # 2.13 and later
+        return str(fields["descriptor"].__name__)
+    name = fields.get("name") or fields.get("method_name")
+    return name if isinstance(name, str) else None
+
+
+def _source_name(tracker: Any) -> str:
+    source = vars(tracker).get("source")
+    if source is None:
+        return ""
+    try:
+        return str(source.name() if callable(source.name) else source.name)  # a method up to 2.9
+    except NotImplementedError:
+        return ""
+
+
+def _python_type(tracker: Any) -> Any:
+    try:
+        return tracker.python_type()
+    except Exception:  # which exception differs by tracker and release
+        return UNAVAILABLE

@@ -1,0 +1,95 @@
+"""Why Dynamo compiles a frame again, and when it stops doing so."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._dynamo import convert_frame
+
+from .watch import hook
+
+# Guards are kept as source text, so text is the only form that their failures come in.
+_ENTRY = re.compile(r"\S*?/(\d+): (.*)", re.DOTALL)
+_TENSOR = re.compile(r"tensor '(.+?)' (.+?) mismatch(?: at index (\d+))?")
+_SOURCE = re.compile(r"(?<![\w.'\"])(?!not\b|math\.)[A-Za-z_]\w*\b(?!\()(?:\.\w+(?:\(\))?|\[[^\[\]]*\])*")
+_PLACE = re.compile(r"# (\S+\.py):(\d+) in |File \"(.+?)\", line (\d+)")
+
+
+@dataclass(frozen=True)
+class FailedGuard:
+    subject: str
+    text: str
+    about_kind: bool
+    places: tuple[tuple[str, int], ...]
+    """Lines that the guard came from. Dynamo drops the front of some paths."""
+
+
+@dataclass(frozen=True)
+class Recompile:
+    code: CodeType
+    guard: FailedGuard | None
+    limit: int | None
+    """Set when Dynamo refused to compile again."""
+
+
+@dataclass
+class RecompileLog:
+    entries: list[Recompile] = field(default_factory=list)
+    _code: CodeType | None = None
+    _guard: FailedGuard | None = None
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator["RecompileLog"]:
+        with (
+            hook(convert_frame, "_compile", self._on_compile),
+            hook(convert_frame, "get_and_maybe_log_recompilation_reasons", self._on_reasons),
+            hook(convert_frame, "exceeds_recompile_limit", self._on_limit_check),
+        ):
+            yield self
+
+    def _on_compile(
+        self, compile_frame: Callable[..., Any], code: CodeType, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._code, self._guard = code, None
+        return compile_frame(code, *args, **kwargs)
+
+    def _on_reasons(self, find: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
+        reasons = find(*args, **kwargs)
+        self._guard = newest_failure(reasons)
+        return reasons
+
+    def _on_limit_check(self, check: Callable[..., tuple[bool, str]], *args: Any) -> tuple[bool, str]:
+        exceeded, setting = check(*args)
+        if self._code and (exceeded or self._guard):
+            limit = getattr(torch._dynamo.config, setting) if exceeded else None
+            self.entries.append(Recompile(self._code, self._guard, limit))
+        return exceeded, setting
+
+
+def recompile_limit() -> int:
+    return int(torch._dynamo.config.recompile_limit)
+
+
+def newest_failure(reasons: list[str]) -> FailedGuard | None:
+    """Of the reasons why each cached graph was rejected, that for the graph compiled last."""
+    entries = [entry for reason in reasons if (entry := _ENTRY.match(reason))]
+    return _parse(max(entries, key=lambda entry: int(entry[1]))[2]) if entries else None
+
+
+def _parse(reason: str) -> FailedGuard:
+    places = tuple((a or c, int(b or d)) for a, b, c, d in _PLACE.findall(reason))
+    text = re.split(r"\s+# |\n|\. Guard failed on a parameter", reason)[0].strip()
+    text = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", text)
+    text = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", text)
+    if tensor := _TENSOR.match(text):
+        name, aspect, index = tensor.groups()
+        if index:
+            return FailedGuard(f"{name}.{aspect}({index})", text, False, places)
+        return FailedGuard(name, text, True, places)
+    source = _SOURCE.search(text)
+    subject = re.sub(r"\.(size|stride)\(\)\[(\d+)\]", r".\1(\2)", source[0]) if source else text
+    return FailedGuard(subject, text, text.startswith(("___check_type_id", "GLOBAL_STATE")), places)

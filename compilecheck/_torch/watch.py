@@ -1,0 +1,227 @@
+"""Watching Dynamo interpret bytecode, to learn what it was holding when it gave up.
+
+Dynamo's messages name the last thing that failed, in words that change with each release.
+Its interpreter loop has the whole story: every inlined frame, and each one's live operands.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+
+from ..model.breaks import Action, Complaint
+from . import errors
+from .operands import UNAVAILABLE, Operand, flattened, live_value, operand
+
+_ACTIONS = (
+    (("CALL",), Action.CALL),
+    (("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT"), Action.BRANCH),
+    (("BEFORE_WITH", "SETUP_WITH", "LOAD_SPECIAL"), Action.ENTER),
+    (("IMPORT",), Action.IMPORT),
+    (("BINARY_SUBSCR", "BINARY_SLICE"), Action.INDEX),
+    (("RETURN",), Action.RETURN),
+)
+_LONGEST_ERROR = 20_000
+_EXTRA_RECURSION = 1000
+"""The hooks add frames to every inlined call, which must not be what overflows the stack."""
+
+
+@dataclass(frozen=True)
+class CachedCall:
+    """A call through `functools.lru_cache`, which Dynamo traces as if it were not there."""
+
+    function: Callable[..., object]
+    args: tuple[object, ...] | None
+    """`None` if some argument exists only inside the trace."""
+    kwargs: dict[str, object]
+
+
+@dataclass(frozen=True)
+class TracedFrame:
+    code: CodeType
+    module: str
+    line: int
+    span: tuple[int, int, int, int] | None = None
+    """First line, last line, column and end column of the instruction, from Python 3.11 on."""
+    action: Action = Action.OTHER
+    callee: Operand | None = None
+    operands: tuple[Operand, ...] = ()
+    cached_call: CachedCall | None = None
+
+
+@dataclass(frozen=True)
+class TracedBreak:
+    frames: tuple[TracedFrame, ...]
+    complaint: Complaint
+    explanation: str
+    dynamo_id: str | None
+    error: str
+
+
+@dataclass
+class Step:
+    """An instruction that Dynamo has begun."""
+
+    translator: Any
+    stack: list[Any]
+    call: tuple[Any, list[Any], dict[str, Any]] | None = None
+
+
+@dataclass(frozen=True)
+class _Halt:
+    """A step as it stood when an exception passed; Dynamo may move on afterwards."""
+
+    step: Step
+    instruction: Any
+    line: int
+    depth: int
+
+
+@dataclass
+class Watch:
+    lines: set[tuple[str, int]] = field(default_factory=set)
+    codes: set[CodeType] = field(default_factory=set)
+    graphs: int = 0
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    """Of every tensor in the graphs that were handed to a backend."""
+    backend_raised: bool = False
+    _steps: list[Step] = field(default_factory=list)
+    _origin: tuple[BaseException, list[_Halt]] | None = None
+
+    def explain(self, error: BaseException) -> TracedBreak | None:
+        """The break that `error` reports, or `None` if it did not come from tracing."""
+        if self.backend_raised or not self._descends_from_origin(error):
+            return None
+        assert self._origin is not None
+        return TracedBreak(
+            frames=tuple(map(_traced_frame, self._origin[1])),
+            complaint=errors.complaint(error),
+            explanation=errors.explanation(error),
+            dynamo_id=errors.break_id(error),
+            error=f"{type(error).__name__}: {error}"[:_LONGEST_ERROR],
+        )
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator["Watch"]:
+        limit = sys.getrecursionlimit()
+        with contextlib.ExitStack() as stack:
+            sys.setrecursionlimit(limit + _EXTRA_RECURSION)
+            stack.callback(sys.setrecursionlimit, limit)
+            stack.enter_context(hook(InstructionTranslatorBase, "step", self.on_step))
+            stack.enter_context(hook(InstructionTranslatorBase, "call_function", self.on_call))
+            stack.enter_context(hook(InstructionTranslatorBase, "exception_handler", self._on_raise))
+            stack.enter_context(hook(OutputGraph, "call_user_compiler", self._on_graph))
+            yield self
+
+    def on_step(self, step: Callable[..., bool], translator: Any) -> bool:
+        self._steps.append(Step(translator, translator.stack[:]))
+        self.codes.add(translator.f_code)
+        try:
+            return step(translator)
+        except Exception as error:
+            self.note(error)
+            raise
+        finally:
+            self._steps.pop()
+            self.lines.add((translator.f_code.co_filename, translator.lineno))
+
+    def on_call(self, call: Callable[..., None], translator: Any, fn: Any, args: Any, kwargs: Any) -> None:
+        if self._steps and self._steps[-1].call is None:
+            self._steps[-1].call = (fn, list(args), dict(kwargs))
+        call(translator, fn, args, kwargs)
+
+    def note(self, error: BaseException) -> None:
+        """Remember where an exception first appeared; outer frames only pass it on or wrap it."""
+        if isinstance(error, RestartAnalysis):
+            return
+        # A `finally` or `with` block raises the traced exception again as a new object.
+        reraised = self._origin and self._steps[-1].translator.current_instruction.opname == "RERAISE"
+        if self._origin and (reraised or self._descends_from_origin(error)):
+            self._origin = (error, self._origin[1])
+        else:
+            self._origin = (error, [_halted(step) for step in self._steps])
+
+    def _descends_from_origin(self, error: BaseException) -> bool:
+        return self._origin is not None and any(link is self._origin[0] for link in errors.chain(error))
+
+    def _on_raise(self, handle: Callable[..., None], translator: Any, error: BaseException) -> None:
+        if self._steps:
+            self.note(error)
+        handle(translator, error)
+
+    def _on_graph(self, compile_graph: Callable[..., Any], output: Any, graph: Any, *rest: Any) -> Any:
+        self.graphs += 1
+        for module in graph.modules():
+            for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+                if isinstance(value := node.meta.get("example_value"), torch.Tensor):
+                    self.dtypes.add(value.dtype)
+        try:
+            return compile_graph(output, graph, *rest)
+        except Exception as error:
+            self.backend_raised = not isinstance(error, RestartAnalysis)
+            raise
+
+
+def hook(owner: Any, name: str, replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """Route this thread's calls of `owner.name` through `replacement(original, ...)`.
+
+    Raises `AttributeError` if a release has moved it, so that a lost hook never reads as a pass.
+    """
+    original, thread = getattr(owner, name), threading.get_ident()
+
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return replacement(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return mock.patch.object(owner, name, routed)
+
+
+def _halted(step: Step) -> _Halt:
+    translator = step.translator
+    return _Halt(step, translator.current_instruction, translator.lineno, len(translator.stack))
+
+
+def _traced_frame(halt: _Halt) -> TracedFrame:
+    translator, opname = halt.step.translator, halt.instruction.opname
+    action = next((action for prefixes, action in _ACTIONS if opname.startswith(prefixes)), Action.OTHER)
+    callee, cached_call = None, None
+    if halt.step.call and action is Action.CALL:
+        fn, args, kwargs = halt.step.call
+        callee, trackers = operand(fn, translator), [*args, *kwargs.values()]
+        cached_call = _cached_call(callee, args, kwargs, translator)
+    else:
+        trackers = halt.step.stack[halt.depth :] or halt.step.stack[-1:]
+        if action is Action.IMPORT or opname.startswith(("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")):
+            trackers = []
+    positions = getattr(halt.instruction, "positions", None)
+    return TracedFrame(
+        code=translator.f_code,
+        module=str(translator.f_globals.get("__name__", "")),
+        line=halt.line,
+        span=tuple(positions) if positions and None not in positions else None,
+        action=action,
+        callee=callee,
+        operands=tuple(operand(tracker, translator) for tracker in flattened(trackers)),
+        cached_call=cached_call,
+    )
+
+
+def _cached_call(callee: Operand, args: Any, kwargs: Any, translator: Any) -> CachedCall | None:
+    wrapper = getattr(callee.live, "__func__", callee.live) if callable(callee.live) else None
+    if callee.method or not hasattr(type(wrapper), "cache_info"):
+        return None
+    receiver = (callee.live.__self__,) if wrapper is not callee.live else ()
+    values = (*receiver, *(live_value(tracker, translator) for tracker in args))
+    keywords = {name: live_value(tracker, translator) for name, tracker in kwargs.items()}
+    known = not any(value is UNAVAILABLE for value in (*values, *keywords.values()))
+    return CachedCall(wrapper.__wrapped__, values if known else None, keywords)  # type: ignore[union-attr]

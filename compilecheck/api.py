@@ -1,0 +1,106 @@
+"""`compilecheck.check`: the `trace` checks on a live callable."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ._torch.version import require_supported
+from .engine.judge import judge
+from .engine.policy import Policy
+from .model.errors import UsageError
+from .model.events import CheckerFailed, Event, InputsChosen, Unchecked
+from .model.report import Finding, Outcome, Report, Result
+from .model.request import BACKENDS, CompileOptions
+from .render import json_, text
+
+
+@dataclass(frozen=True, repr=False)
+class CheckReport(Report):
+    """The report on one callable. It prints as `compilecheck trace` does, and is true if it passed."""
+
+    @property
+    def result(self) -> Result:
+        return self.results[0]
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return self.result.findings
+
+    @property
+    def passed(self) -> bool:
+        return self.result.outcome is Outcome.PASS
+
+    def to_json(self) -> str:
+        return json_.render(self)
+
+    def to_text(self, *, verbose: bool = False) -> str:
+        return text.render(self, verbose=verbose)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return self.to_text().rstrip()
+
+
+def check(
+    fn: Callable[..., Any],
+    args: Sequence[Any] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backends: Iterable[str] = BACKENDS,
+    dynamic: bool | None = None,
+    mode: str | None = None,
+    more_calls: Iterable[Sequence[Any]] = (),
+    ignore: Iterable[str] = (),
+    fail_on: str = "error",
+) -> CheckReport:
+    """Compile `fn(*args, **kwargs)` with `fullgraph=True` and name every cause of failure.
+
+    `fn` is called several times in this process. The arguments, its parameters and buffers, their
+    gradients, the random number generators and what torch has already compiled are left as they were.
+    `more_calls` are further tuples of positional arguments, which show whether it keeps recompiling.
+
+    Raises `UsageError` for a wrong argument. An exception from `fn` is reported, not raised.
+    """
+    if not callable(fn):
+        raise UsageError(f"fn must be callable, and is of type {type(fn).__name__}.")
+    require_supported()
+    from .probes.describe import Describer, find_roots
+    from .probes.subject import Call, spelled
+    from .probes.trace import environment, trace
+
+    options = CompileOptions.validated(_several(backends), dynamic, mode)
+    policy = Policy.validated(fail_on, _several(ignore))
+    calls = [Call(_positional(arguments), dict(kwargs or {})) for arguments in (args, *more_calls)]
+    name = getattr(fn, "__name__", type(fn).__name__)
+    describer = Describer(find_roots(os.getcwd()))
+
+    events: list[Event] = [InputsChosen("the caller", spelled(calls[0]), len(calls))]
+    try:
+        trace(fn, name, calls, options, describer, events.append)
+    except Exception as error:
+        events.append(CheckerFailed(describer.failure(error)))
+    events.append(
+        Unchecked(
+            "crashes, and first-call work that has already run", "they need a fresh process, as `trace` has"
+        )
+    )
+    return CheckReport("trace", environment(), (judge(name, events, options, policy),))
+
+
+def _several(names: Iterable[str]) -> Iterable[str]:
+    return (names,) if isinstance(names, str) else names
+
+
+def _positional(arguments: Sequence[Any] | torch.Tensor) -> tuple[Any, ...]:
+    if isinstance(arguments, torch.Tensor):  # unpacking it would pass its rows
+        return (arguments,)
+    if not isinstance(arguments, list | tuple):
+        raise UsageError(
+            f"arguments must come in a tuple, not a {type(arguments).__name__}; keywords go in kwargs."
+        )
+    return tuple(arguments)

@@ -1,0 +1,52 @@
+"""The `compilecheck` command. It never imports torch or the user's code."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..model.errors import UsageError
+from .explain import explain
+from .trace import trace
+
+app = typer.Typer(
+    name="compilecheck",
+    help="Name every cause that stops a kernel from compiling under torch.compile.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,  # plain help starts twice as fast, and leaves brackets such as f32[4,8] alone
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command()(trace)
+app.command()(explain)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"compilecheck {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    # Unwinding, rather than dying on the spot, is what removes the workers' folders.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        app(prog_name="compilecheck")
+    except UsageError as error:
+        from ..render.literal import literal
+
+        print(f"error: {literal(str(error))}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,136 @@
+"""From one target's events to its result."""
+
+from collections.abc import Iterator, Sequence
+
+from ..model.events import (
+    BackendRan,
+    Died,
+    Differed,
+    Entered,
+    Event,
+    InputsChosen,
+    Printed,
+    TargetLoaded,
+    Unchecked,
+    each,
+    last,
+)
+from ..model.report import (
+    BackendResult,
+    Finding,
+    Inputs,
+    NotChecked,
+    Outcome,
+    Result,
+    Severity,
+    Status,
+)
+from ..model.request import CompileOptions, format_size
+from ..rules import RULES, breaks
+from ..rules.compiling import backend_failure, recompile, shared_wrapper
+from ..rules.correctness import wrong_result
+from ..rules.rule import Family
+from .policy import Policy
+from .problems import crashed_only_compiled, find_problem, how_it_died
+
+_JUDGES = (breaks, shared_wrapper, recompile, backend_failure, wrong_result)
+_MUCH_OUTPUT = 2**20
+_STAGES = {
+    "eager": "Dynamo captures the graph, but replaying it fails",
+    "aot_eager": "AOTAutograd cannot trace or run the captured graph",
+    "inductor": "the generated code cannot be built or run",
+}
+
+
+def judge(target: str, events: Sequence[Event], options: CompileOptions, policy: Policy) -> Result:
+    chosen = last(events, InputsChosen)
+    inputs = chosen and Inputs(chosen.source, chosen.arguments, chosen.calls, chosen.guessed)
+    if stopped := find_problem(events):
+        outcome, problem = stopped
+        # Breaks say little about a target that does not run; those found before a hang still hold.
+        findings = (
+            _findings(events) if outcome in (Outcome.TIMEOUT, Outcome.MEMORY, Outcome.INTERNAL_ERROR) else []
+        )
+        backends = _backends(events, options, findings, unreached="the check stopped early")
+        kept = tuple(finding for finding in findings if finding.rule not in policy.ignored)
+        return Result(target, outcome, backends, kept, inputs=inputs, problem=problem)
+
+    findings = _findings(events)
+    backends = _backends(events, options, findings, unreached="an earlier stage failed")
+    if not findings and any(backend.status is not Status.PASS for backend in backends.values()):
+        raise AssertionError("a backend did not pass, and no finding says why")
+    kept = tuple(finding for finding in findings if finding.rule not in policy.ignored)
+    fails = any(finding.severity.reaches(policy.fail_on) for finding in kept)
+    return Result(
+        target,
+        Outcome.FINDINGS if fails else Outcome.PASS,
+        backends,
+        kept,
+        tuple(dict.fromkeys(_not_checked(events, findings))),
+        inputs,
+        tuple(_notes(events, ignored=len(findings) - len(kept))),
+    )
+
+
+def _findings(events: Sequence[Event]) -> list[Finding]:
+    findings = [finding for rules in _JUDGES for finding in rules.findings(events)]
+    died, entered = last(events, Died), last(events, Entered)
+    if died and entered and entered.backend and crashed_only_compiled(events):
+        findings.append(backend_failure.for_crash(entered.backend, how_it_died(died), died.stack, events))
+    return findings
+
+
+def _stops_capture(finding: Finding) -> bool:
+    return RULES[finding.rule].family is Family.BREAKS or finding.rule == "needs-gpu"
+
+
+def _backends(
+    events: Sequence[Event], options: CompileOptions, findings: Sequence[Finding], unreached: str
+) -> dict[str, BackendResult]:
+    ran = {event.backend: event for event in each(events, BackendRan)}
+    differed = {event.backend for event in each(events, Differed)}
+    stoppers = [f for f in findings if f.severity is Severity.ERROR and f.rule != wrong_result.RULE.id]
+    results = {}
+    for backend in options.backends:
+        if run := ran.get(backend):
+            status, reason = (
+                (Status.FAIL, "it runs, but the result is wrong")
+                if backend in differed
+                else (Status.PASS, None)
+            )
+            results[backend] = BackendResult(
+                status, reason, run.seconds, run.graphs, run.backward, run.compared
+            )
+        elif stoppers:
+            results[backend] = BackendResult(Status.FAIL, _implication(backend, stoppers[0]))
+            stoppers, unreached = [], f"it builds on the stage that failed under {backend}"
+        else:
+            results[backend] = BackendResult(Status.SKIPPED, unreached)
+    return results
+
+
+def _implication(backend: str, finding: Finding) -> str:
+    if _stops_capture(finding):
+        return "Dynamo cannot capture one graph, so no backend can compile it"
+    return (
+        _STAGES[backend]
+        if finding.rule == backend_failure.RULE.id
+        else "Dynamo stops compiling at the recompile limit"
+    )
+
+
+def _not_checked(events: Sequence[Event], findings: Sequence[Finding]) -> Iterator[NotChecked]:
+    if any(map(_stops_capture, findings)):
+        yield NotChecked("results and recompiles", "they need a graph without breaks")
+    for event in each(events, Unchecked):
+        yield NotChecked(event.what, event.reason)
+
+
+def _notes(events: Sequence[Event], ignored: int) -> Iterator[str]:
+    loaded, printed = last(events, TargetLoaded), last(events, Printed)
+    if loaded and loaded.was_compiled:
+        yield f"`{loaded.name}` is already wrapped by torch.compile; what it wraps was checked."
+    if printed and printed.total_bytes > _MUCH_OUTPUT:
+        yield f"The target printed {format_size(printed.total_bytes)}B, which was cut."
+    if ignored:
+        yield f"{ignored} ignored finding{'s are' if ignored > 1 else ' is'} not shown."

@@ -1,0 +1,19 @@
+"""Which findings count."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..model.errors import choose
+from ..model.report import Severity
+from ..rules import RULES
+
+
+@dataclass(frozen=True)
+class Policy:
+    fail_on: Severity = Severity.ERROR
+    ignored: frozenset[str] = frozenset()
+
+    @classmethod
+    def validated(cls, fail_on: str, ignored: Iterable[str]) -> "Policy":
+        threshold = Severity(choose("severity", fail_on, ("error", "warning")))
+        return cls(threshold, frozenset(choose("rule", rule, RULES) for rule in ignored))

@@ -1,0 +1,70 @@
+"""Checking targets, each in a process of its own."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from ..model.errors import UsageError
+from ..model.events import Died, Entered, Event, Phase, Refused, Started, last
+from ..model.report import Report, Result
+from ..model.request import Job, Limits
+from ..model.specs import parse_specs
+from ..model.targets import existing_file, names_saved_inputs, parse_reference
+from ..runner.supervisor import Supervisor, find_interpreter
+from .judge import judge
+from .policy import Policy
+from .problems import crashed_before_reference
+
+Progress = Callable[[Job, Entered], None]
+
+
+def trace(
+    jobs: Sequence[Job], python: str | None, limits: Limits, policy: Policy, progress: Progress
+) -> Report:
+    """The jobs differ only in their targets."""
+    _validate_inputs(jobs[0])
+    environment: dict[str, str] = {}
+    results: list[Result] = []
+    with Supervisor(find_interpreter(python), jobs[0].options.backends, limits) as supervisor:
+        for job in jobs:
+            events = _observe(job, supervisor, progress)
+            if started := last(events, Started):
+                environment = started.environment
+            results.append(judge(job.target, events, job.options, policy))
+    return Report("trace", environment, tuple(results))
+
+
+def _validate_inputs(job: Job) -> None:
+    """Before torch is loaded, so that a slip costs no wait."""
+    parse_specs(job.specs)
+    if job.inputs and names_saved_inputs(job.inputs):
+        existing_file(job.inputs, job.start, suffix=".pt")
+    elif job.inputs:
+        parse_reference(job.inputs, job.start)
+
+
+def _observe(job: Job, supervisor: Supervisor, progress: Progress) -> list[Event]:
+    try:
+        parse_reference(job.target, job.start)
+    except UsageError as error:
+        return [Refused(str(error))]
+
+    def on_event(event: Event) -> None:
+        if isinstance(event, Entered):
+            progress(job, event)
+
+    on_event(Entered(Phase.START))
+    events = supervisor.run(job, on_event)
+    if not crashed_before_reference(events):
+        return events
+    # Whose fault the crash is shows only if the uncompiled run goes first.
+    retried = supervisor.run(dataclasses.replace(job, cold=False), on_event)
+    return (
+        retried
+        if Entered(Phase.COMPILED, job.options.backends[0]) not in retried or last(retried, Died)
+        else _as_compiled_crash(events, job)
+    )
+
+
+def _as_compiled_crash(events: list[Event], job: Job) -> list[Event]:
+    """It runs uncompiled and compiles once warm, so only tracing it before its first call crashes."""
+    return [*events, Entered(Phase.COMPILED, job.options.backends[0])]

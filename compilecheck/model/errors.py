@@ -1,0 +1,33 @@
+"""The error for a request that cannot be carried out as written."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """Something in the request is wrong; the message names it."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The valid spelling closest to `word`, whatever its letter case."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.6)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def advice(word: str, choices: Iterable[str], *, most: int = 12) -> str:
+    """A sentence to follow a complaint about `word`: the nearest choice, or else what there is."""
+    choices = list(choices)
+    if match := nearest(word, choices):
+        return f"Did you mean `{match}`?"
+    if not choices:
+        return ""
+    return f"Choose from {', '.join(choices[:most])}{', ...' if len(choices) > most else '.'}"
+
+
+def choose(what: str, word: str, choices: Iterable[str]) -> str:
+    """`word` if it is one of `choices`."""
+    choices = list(choices)
+    if word not in choices:
+        raise UsageError(f"unknown {what} `{word}`. {advice(word, choices, most=20)}")
+    return word

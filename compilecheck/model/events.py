@@ -1,0 +1,230 @@
+"""What probes and the runner observe. Events record; they never judge."""
+
+import enum
+import json
+import typing
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from .breaks import Break, Function
+from .code import Frame, Roots
+from .codec import decode, encode
+
+
+class Phase(enum.Enum):
+    START = "starting torch"
+    IMPORT = "importing the target"
+    INPUTS = "making the inputs"
+    COLD_TRACE = "tracing before the first call"
+    SURVEY = "running uncompiled to look past the breaks"
+    REFERENCE = "running uncompiled"
+    COMPILED = "compiling and running"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception, with the stack it was raised in."""
+
+    kind: str
+    message: str
+    stack: tuple[Frame, ...] = ()
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Spawned:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Started:
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class RootsFound:
+    roots: Roots
+
+
+@dataclass(frozen=True)
+class Entered:
+    phase: Phase
+    backend: str | None = None
+
+
+@dataclass(frozen=True)
+class TargetLoaded:
+    name: str
+    definition: Frame | None
+    was_compiled: bool
+
+
+@dataclass(frozen=True)
+class InputsChosen:
+    source: str
+    arguments: tuple[str, ...]
+    """The first call's arguments, in the spelling of `-i` where there is one."""
+    calls: int = 1
+    guessed: bool = False
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The request cannot be carried out as written."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class TargetRaised:
+    failure: Failure
+    wanted_gpu: bool = False
+
+
+@dataclass(frozen=True)
+class BreakSeen:
+    found: Break
+    warm: bool
+
+
+@dataclass(frozen=True)
+class Visits:
+    file: str
+    line: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    functions: tuple[Function, ...]
+    visits: tuple[Visits, ...]
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A condition of a compiled graph that a later call did not meet."""
+
+    subject: str
+    text: str
+    about_kind: bool = False
+    """It tests a dtype, device, rank or the like, of which there are only a few."""
+    frame: Frame | None = None
+
+
+@dataclass(frozen=True)
+class Recompiled:
+    backend: str
+    guard: Guard
+
+
+@dataclass(frozen=True)
+class LimitReached:
+    backend: str
+    frame: Frame | None
+    limit: int
+    guard: Guard | None
+    sharers: tuple[str, ...] = ()
+    """The functions that have this frame's code object, when there are several."""
+    wrapper: str | None = None
+    silent: bool = False
+    """torch raised nothing, and ran the frame uncompiled."""
+
+
+@dataclass(frozen=True)
+class FrameSkipped:
+    frame: Frame | None
+    switch: str | None = None
+    """The setting that has turned Dynamo off, if one has."""
+    holds_tensors: bool = True
+
+
+@dataclass(frozen=True)
+class BackendRaised:
+    backend: str
+    failure: Failure
+    compiling: bool
+    backward: bool
+
+
+@dataclass(frozen=True)
+class Differed:
+    backend: str
+    what: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class BackendRan:
+    backend: str
+    seconds: float
+    graphs: int
+    backward: bool
+    compared: bool
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    what: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class CheckerFailed:
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Finished:
+    pass
+
+
+@dataclass(frozen=True)
+class Exited:
+    status: int
+    """As `subprocess` gives it: a signal is negative."""
+
+
+@dataclass(frozen=True)
+class Died:
+    """The worker ended, or was ended, before it had finished."""
+
+    status: int | None = None
+    out_of_seconds: float | None = None
+    out_of_memory: int | None = None
+    stack: tuple[Frame, ...] = ()
+
+
+@dataclass(frozen=True)
+class Printed:
+    tail: str
+    total_bytes: int
+    cut: bool
+
+
+Event = (
+    Spawned | Started | RootsFound | Entered | TargetLoaded | InputsChosen | Refused | TargetRaised
+    | BreakSeen | Surveyed | Recompiled | LimitReached | FrameSkipped | BackendRaised | Differed
+    | BackendRan | Unchecked | CheckerFailed | Finished | Exited | Died | Printed
+)  # fmt: skip
+Emit = Callable[[Event], None]
+E = TypeVar("E")
+
+_KINDS: dict[str, type[Event]] = {kind.__name__: kind for kind in typing.get_args(Event)}
+
+
+def to_line(event: Event) -> bytes:
+    return json.dumps([type(event).__name__, encode(event)]).encode() + b"\n"
+
+
+def from_line(line: bytes) -> Event:
+    kind, fields = json.loads(line)
+    return typing.cast(Event, decode(_KINDS[kind], fields))
+
+
+def each(events: Iterable[Event], kind: type[E]) -> list[E]:
+    return [event for event in events if isinstance(event, kind)]
+
+
+def last(events: Iterable[Event], kind: type[E]) -> E | None:
+    return next(reversed(each(events, kind)), None)

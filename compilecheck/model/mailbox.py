@@ -1,0 +1,42 @@
+"""The files through which the runner and a worker talk about one job.
+
+They are files rather than pipes because a target may close our descriptors, or leave them open in
+a child that outlives it.
+"""
+
+import json
+import os
+from dataclasses import dataclass
+
+from . import events
+from .codec import decode, encode
+from .request import Job
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    folder: str
+
+    @property
+    def events_file(self) -> str:
+        return os.path.join(self.folder, "events.jsonl")
+
+    @property
+    def stack_file(self) -> str:
+        return os.path.join(self.folder, "stack.txt")
+
+    @property
+    def _job_file(self) -> str:
+        return os.path.join(self.folder, "job.json")
+
+    def put_job(self, job: Job) -> None:
+        with open(self._job_file, "w", encoding="ascii") as file:
+            json.dump(encode(job), file)
+
+    def job(self) -> Job:
+        with open(self._job_file, encoding="ascii") as file:
+            return decode(Job, json.load(file))
+
+    def emit(self, event: events.Event) -> None:
+        with open(self.events_file, "ab") as file:
+            file.write(events.to_line(event))

@@ -1,0 +1,146 @@
+"""The report. Its field names are those of `--format json`."""
+
+import enum
+from dataclasses import dataclass, field
+
+from .code import Frame
+
+SCHEMA_VERSION = 1
+
+
+class Severity(str, enum.Enum):
+    ERROR = "error"
+    WARNING = "warning"
+    NOTE = "note"
+
+    def reaches(self, threshold: "Severity") -> bool:
+        gravest_first = list(Severity)
+        return gravest_first.index(self) <= gravest_first.index(threshold)
+
+
+class Outcome(str, enum.Enum):
+    PASS = "pass"
+    FINDINGS = "findings"
+    TARGET_ERROR = "target-error"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    MEMORY = "memory"
+    INTERNAL_ERROR = "internal-error"
+
+    @property
+    def exit_status(self) -> int:
+        return {Outcome.PASS: 0, Outcome.FINDINGS: 1}.get(self, 2)
+
+
+class Status(str, enum.Enum):
+    PASS = "pass"
+    FAIL = "fail"
+    SKIPPED = "skipped"
+
+
+class Change(str, enum.Enum):
+    WRAP = "wrap"
+    WRAP_PART = "wrap-part"
+    """The function cannot become an op as it stands; the launch inside it has to."""
+    HOIST = "hoist"
+    HOIST_PART = "hoist-part"
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+    function: str
+    source: str = ""
+    column: int | None = None
+    end_column: int | None = None
+
+    @classmethod
+    def of(cls, frame: Frame) -> "Location":
+        return cls(frame.file, frame.line, frame.function, frame.source, frame.column, frame.end_column)
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The one function to change so that a group of findings goes away."""
+
+    file: str
+    line: int
+    function: str
+    action: Change
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    severity: Severity
+    message: str
+    remedy: str
+    location: Location | None = None
+    library: str | None = None
+    boundary: Boundary | None = None
+    call_path: tuple[Location, ...] = ()
+    count: int = 1
+    notes: tuple[str, ...] = ()
+    backend: str | None = None
+    dynamo_id: str | None = None
+    torch_error: str | None = None
+
+
+@dataclass(frozen=True)
+class BackendResult:
+    status: Status
+    reason: str | None = None
+    seconds: float | None = None
+    graphs: int | None = None
+    backward: bool = False
+    compared: bool = False
+
+
+@dataclass(frozen=True)
+class NotChecked:
+    what: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Inputs:
+    source: str
+    arguments: tuple[str, ...]
+    calls: int
+    guessed: bool
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a target could not be checked."""
+
+    message: str
+    remedy: str | None = None
+    location: Location | None = None
+    call_path: tuple[Location, ...] = ()
+    output: str | None = None
+    traceback: str | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    target: str
+    outcome: Outcome
+    backends: dict[str, BackendResult] = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()
+    not_checked: tuple[NotChecked, ...] = ()
+    inputs: Inputs | None = None
+    notes: tuple[str, ...] = ()
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    command: str
+    environment: dict[str, str]
+    results: tuple[Result, ...]
+
+    @property
+    def exit_status(self) -> int:
+        return max((result.outcome.exit_status for result in self.results), default=0)

@@ -1,0 +1,63 @@
+"""What the user asks for."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .errors import UsageError, choose
+
+BACKENDS = ("eager", "aot_eager", "inductor")
+"""In the order of torch.compile's stages: each runs the ones before it."""
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+DEFAULT_TIMEOUT = 600.0
+
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    backends: tuple[str, ...] = BACKENDS
+    dynamic: bool | None = None
+    mode: str | None = None
+
+    @classmethod
+    def validated(cls, backends: Iterable[str], dynamic: bool | None, mode: str | None) -> "CompileOptions":
+        wanted = {choose("backend", backend, BACKENDS) for backend in backends}
+        if not wanted:
+            raise UsageError(f"no backend was given. Choose from {', '.join(BACKENDS)}.")
+        if mode is not None and choose("mode", mode, MODES) and "inductor" not in wanted:
+            raise UsageError(f"mode `{mode}` applies to the inductor backend, which was not chosen.")
+        return cls(tuple(backend for backend in BACKENDS if backend in wanted), dynamic, mode)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One target, as it is handed to a worker."""
+
+    target: str
+    start: str
+    options: CompileOptions = CompileOptions()
+    specs: tuple[str, ...] = ()
+    inputs: str | None = None
+    device: str | None = None
+    cold: bool = True
+    """Whether to trace before the first uncompiled call as well as after it."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = DEFAULT_TIMEOUT
+    memory: int | None = None
+    """Bytes; `None` leaves it to the runner, which knows the machine."""
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]*)?)\s*([KMGT])(?:I?B)?", text.strip().upper())
+    if not match or not float(match[1]):
+        raise UsageError(f"`{text}` is not an amount of memory; write it like `512M` or `2G`.")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def format_size(size: int) -> str:
+    unit = next((unit for unit in "TGM" if size >= _UNITS[unit]), "K")
+    return f"{size / _UNITS[unit]:.4g}{unit}"

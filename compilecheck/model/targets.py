@@ -1,0 +1,78 @@
+"""References to code: `package.module:fn` and `path/file.py:Class.method`."""
+
+import os
+from dataclasses import dataclass
+
+from .errors import UsageError, nearest
+
+_FORMS = "Write `path/file.py:function` or `package.module:function`."
+
+
+@dataclass(frozen=True)
+class Reference:
+    container: str
+    """A module's dotted name, or a file's path."""
+    attribute: str
+    """Empty when the user named none; whoever imports the module can then list what there is."""
+
+    @property
+    def is_file(self) -> bool:
+        return self.container.lower().endswith(".py") or "/" in self.container or os.sep in self.container
+
+
+def parse_reference(text: str, start: str) -> Reference:
+    """Read a reference, with a file's path made absolute from the folder `start`."""
+    container, colon, attribute = text.strip().rpartition(":")
+    if not colon or attribute.lower().endswith(".py"):
+        container, attribute = text.strip(), ""
+    # pytest's `file.py::name` and a trailing `()` are common slips with only one meaning.
+    reference = Reference(container.removesuffix(":"), attribute.removesuffix("()"))
+    if reference.attribute and not _is_dotted_name(reference.attribute):
+        raise UsageError(f"`{reference.attribute}` in `{text}` is not a Python name. {_FORMS}")
+    if reference.is_file:
+        return Reference(existing_file(reference.container, start, suffix=".py"), reference.attribute)
+    if not _is_dotted_name(reference.container):
+        raise UsageError(f"`{text}` is not a target. {_FORMS}")
+    return reference
+
+
+def names_saved_inputs(text: str) -> bool:
+    """Whether the value of `--inputs` is a file from `torch.save` rather than a reference to code."""
+    return text.lower().endswith((".pt", ".pth"))
+
+
+def existing_file(path: str, start: str, *, suffix: str) -> str:
+    absolute = os.path.normpath(os.path.join(start, os.path.expanduser(path)))
+    if os.path.isfile(absolute):
+        return absolute
+    if os.path.isdir(absolute):
+        raise UsageError(f"`{path}` is a folder, not a {suffix} file.")
+    match = _nearest_path(path, start, suffix)
+    raise UsageError(f"there is no file `{path}`." + (f" Did you mean `{match}`?" if match else ""))
+
+
+def _nearest_path(path: str, start: str, suffix: str) -> str | None:
+    """Correct each part of the path against what its folder really holds."""
+    parts = path.split(os.sep)
+    mended = os.sep if os.path.isabs(path) else ""
+    for position, part in enumerate(parts, 1):
+        folder = os.path.join(start, mended)
+        if not os.path.exists(os.path.join(folder, part)):
+            try:
+                names = os.listdir(folder)
+            except (OSError, ValueError):
+                return None
+            if position == len(parts):
+                stems = {name.removesuffix(suffix): name for name in names if name.endswith(suffix)}
+            else:
+                stems = {name: name for name in names}
+            match = nearest(part.removesuffix(suffix), stems)
+            if match is None:
+                return None
+            part = stems[match]
+        mended = os.path.join(mended, part)
+    return mended
+
+
+def _is_dotted_name(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))

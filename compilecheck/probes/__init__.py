@@ -1,0 +1,1 @@
+"""Run code and record what happened. Probes emit events and never judge them."""

@@ -1,0 +1,152 @@
+"""Compiling and running the target under one backend, against the uncompiled reference."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+
+from .._torch import entry, errors, isolation
+from .._torch.dry_run import NotTraced
+from .._torch.recompiles import RecompileLog
+from .._torch.watch import Watch
+from ..model.events import BackendRaised, BackendRan, Differed, Emit, Unchecked
+from ..model.request import CompileOptions
+from .breaks import BreakProbe
+from .compare import coarsest, differences
+from .describe import Describer
+from .recompiles import RecompileProbe
+from .subject import Call, Observation, Subject, came_from_target
+
+_CALLS_BEFORE_CUDA_GRAPHS_REPLAY = 2
+
+
+def run_uncompiled(subject: Subject, call: Call, *, jitter: float = 0.0) -> Observation:
+    # Functions that the target compiles itself run as plain Python too.
+    with torch.compiler.set_stance("force_eager"):
+        return subject.observe(subject.target, call, jitter=jitter)
+
+
+class _Stopped(Exception):
+    """The backend failed, and that has been reported."""
+
+
+@dataclass
+class BackendProbe:
+    backend: str
+    subject: Subject
+    references: list[Observation]
+    options: CompileOptions
+    describer: Describer
+    breaks: BreakProbe
+    emit: Emit
+
+    def run(self) -> bool:
+        """Whether it compiled and ran, so that the later backends stand a chance."""
+        self._watch, self._log = Watch(), RecompileLog()
+        self._comparing, self._compared = True, True
+        mode = self.options.mode if self.backend == "inductor" else None
+        began = time.perf_counter()
+        try:
+            with isolation.fresh_dynamo():
+                self._compiled = entry.compile_apart(
+                    self.subject.target, backend=self.backend, dynamic=self.options.dynamic, mode=mode
+                )
+                for index in range(len(self.subject.calls)):
+                    self._call(index)
+                self._repeat_last_call(at_least=_CALLS_BEFORE_CUDA_GRAPHS_REPLAY if mode else 1)
+        except _Stopped:
+            return False
+        backward = any(reference.ran_backward for reference in self.references)
+        seconds = round(time.perf_counter() - began, 2)
+        self.emit(BackendRan(self.backend, seconds, self._watch.graphs, backward, self._compared))
+        return True
+
+    def _repeat_last_call(self, at_least: int) -> None:
+        """State that changes on every call recompiles with the same inputs, until the limit stops it."""
+        repeats, recompiled = 0, False
+        while recompiled or repeats < at_least:
+            recompiled = self._call(-1)
+            repeats += 1
+
+    def _call(self, index: int) -> bool:
+        """Returns whether the call was compiled anew."""
+        call, reference = self.subject.calls[index], self.references[index]
+        probe = RecompileProbe(self.subject, self.describer)
+        self._log.entries.clear()
+        try:
+            with isolation.quiet(), self._watch.installed(), self._log.installed():
+                seen = self.subject.observe(self._compiled, call)
+        except NotTraced:
+            self.emit(probe.skipped())
+            raise _Stopped from None
+        except (Exception, SystemExit) as error:
+            if not came_from_target(error):
+                raise
+            if not self._report_recompiles(probe, call):
+                self._report_failure(error, call)
+            raise _Stopped from None
+        if self._report_recompiles(probe, call):
+            raise _Stopped
+        if seen.backward_error and not reference.backward_error:
+            self._report_raised(seen.backward_error, backward=True)
+            raise _Stopped
+        if self._comparing:
+            self._compare(index, seen)
+        return any(entry.is_our_entry(recompile.code) for recompile in self._log.entries)
+
+    def _report_recompiles(self, probe: RecompileProbe, call: Call) -> bool:
+        for event in probe.events(self.backend, self._log.entries, call, self._watch.lines):
+            self.emit(event)
+        return any(recompile.limit is not None for recompile in self._log.entries)
+
+    def _report_failure(self, error: BaseException, call: Call) -> None:
+        if found := self._watch.explain(error):
+            self.breaks.search_behind(found, self._watch, call)
+        else:
+            self._report_raised(error, backward=False)
+
+    def _report_raised(self, error: BaseException, *, backward: bool) -> None:
+        cause = errors.root_cause(error)
+        compiling = self._watch.backend_raised or errors.is_from_compiler(error)
+        self.emit(BackendRaised(self.backend, self.describer.failure(cause), compiling, backward))
+
+    def _compare(self, index: int, seen: Observation) -> None:
+        call, reference = self.subject.calls[index], self.references[index]
+        precision = coarsest(self._watch.dtypes, reference)
+        found = differences(reference, seen, precision)
+        if not found:
+            return
+
+        # Before the compiler is blamed, the uncompiled target has to agree with itself.
+        try:
+            again = run_uncompiled(self.subject, call)
+        except Exception:
+            return self._cannot_compare("the target cannot be called again uncompiled")
+        if not differences(again, seen, precision):
+            self.references[index] = again  # its first call was special
+            return None
+        if differences(reference, again, precision):
+            return self._cannot_compare("two uncompiled runs with the same seed give different results")
+        if self.backend == "inductor":
+            if reference.drew_random_numbers:
+                return self._cannot_compare("inductor may draw the target's random numbers in another order")
+            if self._moves_as_much_from_rounding(call, reference, sum(d.elements for d in found)):
+                return self._cannot_compare(
+                    "a rounding error in the inputs changes the uncompiled result as much"
+                )
+        self.emit(Differed(self.backend, found[0].what, found[0].detail))
+        self._comparing = False
+        return None
+
+    def _moves_as_much_from_rounding(self, call: Call, reference: Observation, differing: int) -> bool:
+        """True of `argmax` on a near tie, `round` on a boundary, and sums that cancel."""
+        precision = coarsest(self._watch.dtypes, reference)
+        try:
+            shaken = run_uncompiled(self.subject, call, jitter=2 * precision.epsilon)
+        except Exception:
+            return False
+        return 4 * sum(moved.elements for moved in differences(reference, shaken, precision)) >= differing
+
+    def _cannot_compare(self, reason: str) -> None:
+        self.emit(Unchecked("results", reason))
+        self._comparing = self._compared = False

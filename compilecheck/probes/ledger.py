@@ -1,0 +1,132 @@
+"""What Dynamo has traced, what the real run has executed, and the breaks found so far."""
+
+import dataclasses
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType, FrameType, FunctionType
+
+from .._torch import visibility
+from .._torch.watch import CachedCall, TracedBreak, TracedFrame
+from ..model.breaks import Break, Footing, Function
+from ..model.code import Owner
+from ..model.events import Surveyed, Visits
+from .describe import Describer, Place, definition_line
+from .source import CodeKey, Statement, body_of, key_of
+from .tensors import holds_tensors
+
+
+class Ledger:
+    def __init__(self, describer: Describer) -> None:
+        self._describer = describer
+        self._traced_lines: set[tuple[str, int]] = set()
+        self._entered: set[CodeKey] = set()
+        self._broken: set[CodeKey] = set()
+        self._run: set[CodeKey] = set()
+        self._visits: Counter[Statement] = Counter()
+        self._functions: dict[CodeKey, Function] = {}
+        self._cached: dict[CodeKey, tuple[CachedCall, list[Place]]] = {}
+        self._sites: dict[tuple[str, int], Statement] = {}
+        self._pending: dict[object, tuple[Break, list[Statement]]] = {}
+        self._known: set[object] = set()
+
+    def traced(self, lines: Iterable[tuple[str, int]], codes: Iterable[CodeType]) -> None:
+        self._traced_lines.update(lines)
+        self._entered.update(map(key_of, codes))
+
+    def has_traced(self, frame: FrameType) -> bool:
+        return (frame.f_code.co_filename, frame.f_lineno) in self._traced_lines
+
+    def has_entered(self, code: CodeType) -> bool:
+        return key_of(code) in self._entered
+
+    def has_break(self, code: CodeType) -> bool:
+        return key_of(code) in self._broken
+
+    def visit(self, statement: Statement) -> int:
+        self._visits[statement] += 1
+        return self._visits[statement]
+
+    def called(self, frame: FrameType, owner: Owner) -> None:
+        key = key_of(frame.f_code)
+        if key not in self._run and owner is Owner.USER:
+            arguments = inspect.getargvalues(frame)
+            names = filter(None, (*arguments.args, arguments.varargs, arguments.keywords))
+            self._update(
+                frame.f_code, tensors=tuple(n for n in names if holds_tensors(arguments.locals.get(n)))
+            )
+        self._run.add(key)
+
+    def returned(self, code: CodeType, value: object) -> None:
+        if key_of(code) in self._functions and self.has_break(code):
+            self._update(code, returns_tensors=holds_tensors(value), returns_nothing=value is None)
+
+    def add(self, traced: TracedBreak, above: Sequence[Place], footing: Footing) -> None:
+        places = [
+            *above,
+            *(Place(frame.code, frame.module, frame.line, frame.span) for frame in traced.frames),
+        ]
+        self._broken.update(key_of(place.code) for place in places)
+        for depth, frame in enumerate(traced.frames, len(above) + 1):
+            self._note_callee(frame, places[:depth])
+
+        identity = (
+            footing,
+            *((place.code.co_filename, place.line, place.span) for place in places),
+            traced.explanation,
+        )
+        if identity in self._known:
+            return
+        self._known.add(identity)
+        statements = []
+        for place in places:
+            file = place.code.co_filename
+            visible = self._describer.owner(file).can_be_blamed and not visibility.captures_whole(
+                place.module
+            )
+            if (body := visible and body_of(place.code)) and (statement := body.by_line.get(place.line)):
+                statements.append(statement)
+                for line in {place.line, place.span[0] if place.span else place.line}:
+                    self._sites[self._describer.roots.shorten(file), line] = statement
+        self._pending[identity] = (self._describer.graph_break(traced, above, footing), statements)
+
+    def _note_callee(self, frame: TracedFrame, places: list[Place]) -> None:
+        callee = frame.callee and frame.callee.live
+        function = callee.__init__ if isinstance(callee, type) else callee  # type: ignore[misc]
+        if isinstance(function, FunctionType):  # Dynamo may have refused it without entering it
+            self._broken.add(key_of(function.__code__))
+        if frame.cached_call and (code := getattr(frame.cached_call.function, "__code__", None)):
+            self._update(code, cached=True)
+            if self._describer.owner(code.co_filename).can_be_blamed:
+                self._cached.setdefault(key_of(code), (frame.cached_call, places))
+
+    def cached_calls_not_run(self) -> Iterator[tuple[CachedCall, list[Place]]]:
+        # Following one may turn up others.
+        while key := next((key for key in self._cached if key not in self._run), None):
+            self._run.add(key)
+            yield self._cached[key]
+
+    def take_breaks(self) -> list[Break]:
+        """The breaks not yet taken. A placeholder can send a trace down the wrong branch, so what was
+        found by stepping over counts only once the real run has been there too."""
+        ready = [
+            identity
+            for identity, (found, statements) in self._pending.items()
+            if found.footing is not Footing.STEPPED_OVER or all(map(self._visits.get, statements))
+        ]
+        return [self._pending.pop(identity)[0] for identity in ready]
+
+    def close_pass(self) -> Surveyed:
+        """Sum up one run over the example calls, and start counting afresh."""
+        visits = tuple(Visits(*site, self._visits[statement]) for site, statement in self._sites.items())
+        functions = tuple(facts for key, facts in self._functions.items() if key in self._broken)
+        self._visits.clear()
+        self._known.clear()
+        return Surveyed(functions, visits)
+
+    def _update(self, code: CodeType, **facts: object) -> None:
+        key = key_of(code)
+        known = self._functions.get(key) or Function(
+            self._describer.roots.shorten(code.co_filename), definition_line(code)
+        )
+        self._functions[key] = dataclasses.replace(known, **facts)  # type: ignore[arg-type]

@@ -1,0 +1,37 @@
+"""The global random number generators: torch's, Python's and, if it is loaded, NumPy's."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
+
+import torch
+
+SEED = 0
+
+
+def seed() -> None:
+    torch.default_generator.manual_seed(SEED)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(SEED)
+    random.seed(SEED)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(SEED)
+
+
+def fingerprint() -> object:
+    """Differs from an earlier one if anything was drawn in between."""
+    states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
+    numpy = sys.modules.get("numpy")
+    return [state.tolist() for state in states], random.getstate(), numpy and repr(numpy.random.get_state())
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        stack.enter_context(torch.random.fork_rng(devices=devices))
+        stack.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        yield

@@ -1,0 +1,130 @@
+"""The `trace` probes, in order."""
+
+import platform
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._torch import entry, isolation, version
+from .._torch.dry_run import NotTraced
+from ..model.events import (
+    Emit,
+    Entered,
+    Phase,
+    RootsFound,
+    TargetLoaded,
+    TargetRaised,
+    Unchecked,
+)
+from ..model.request import CompileOptions
+from . import randomness
+from .backends import BackendProbe, run_uncompiled
+from .breaks import BreakProbe
+from .describe import Describer
+from .recompiles import RecompileProbe
+from .subject import Call, Observation, Subject, came_from_target
+
+_GPU_STARTERS = ("torch.cuda", "triton.runtime.driver")
+
+
+def environment() -> dict[str, str]:
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "executable": sys.executable,
+    }
+
+
+def raised(error: BaseException, describer: Describer) -> TargetRaised:
+    failure = describer.failure(error)
+    asked_for_gpu = bool(failure.stack) and failure.stack[-1].module in _GPU_STARTERS
+    return TargetRaised(failure, wanted_gpu=asked_for_gpu and not torch.cuda.is_available())
+
+
+def trace(
+    target: Callable[..., Any],
+    name: str,
+    calls: Sequence[Call],
+    options: CompileOptions,
+    describer: Describer,
+    emit: Emit,
+    *,
+    cold: bool = True,
+    scratch: str | None = None,
+) -> None:
+    target, was_compiled = entry.uncompiled(target)
+    describer = describer.checking(target)
+    emit(RootsFound(describer.roots))
+    emit(TargetLoaded(name, describer.definition(target), was_compiled))
+    if version.is_newer_than_tested():
+        emit(
+            Unchecked(
+                "this torch release", f"{torch.__version__} is newer than any that compilecheck was tested on"
+            )
+        )
+    subject = Subject(target, name, calls, describer)
+    with randomness.preserved():
+        try:
+            _Trace(subject, options, describer, emit).run(cold, scratch)
+        except NotTraced:
+            emit(RecompileProbe(subject, describer).skipped())
+
+
+class _Trace:
+    def __init__(self, subject: Subject, options: CompileOptions, describer: Describer, emit: Emit) -> None:
+        self._subject, self._options, self._describer, self._emit = subject, options, describer, emit
+        self._breaks = BreakProbe(subject, options.dynamic, describer, emit)
+
+    def run(self, cold: bool, scratch: str | None) -> None:
+        # A lazy build happens once, so it can be seen only before the first real call.
+        broken = False
+        if cold:
+            self._emit(Entered(Phase.COLD_TRACE))
+            broken = self._breaks.search(warm=False)
+
+        references = self._run_reference()
+        if references is None:
+            return
+        first = self._options.backends[0]
+        self._emit(Entered(Phase.COMPILED, first))
+        refusal = RecompileProbe(self._subject, self._describer).admission(first)
+        if refusal:
+            self._emit(refusal)
+        if broken:
+            self._breaks.search(warm=True)
+        if broken or refusal:
+            return
+        with isolation.fresh_graph_caches(scratch):
+            for backend in self._options.backends:
+                self._emit(Entered(Phase.COMPILED, backend))
+                probe = BackendProbe(
+                    backend,
+                    self._subject,
+                    references,
+                    self._options,
+                    self._describer,
+                    self._breaks,
+                    self._emit,
+                )
+                if not probe.run():
+                    return
+
+    def _run_reference(self) -> list[Observation] | None:
+        self._emit(Entered(Phase.REFERENCE))
+        references = []
+        for call in self._subject.calls:
+            try:
+                references.append(run_uncompiled(self._subject, call))
+            except (Exception, SystemExit) as error:
+                if not came_from_target(error):
+                    raise
+                self._emit(raised(error, self._describer))
+                return None
+        if error_in_backward := next(
+            (seen.backward_error for seen in references if seen.backward_error), None
+        ):
+            summary = f"{type(error_in_backward).__name__}: {error_in_backward}".splitlines()[0][:200]
+            self._emit(Unchecked("gradients", f"backward raises uncompiled too ({summary})"))
+        return references

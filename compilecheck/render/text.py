@@ -1,0 +1,241 @@
+"""`--format text`."""
+
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from ..model.report import (
+    BackendResult,
+    Boundary,
+    Change,
+    Finding,
+    Location,
+    Outcome,
+    Problem,
+    Report,
+    Result,
+    Severity,
+    Status,
+)
+from .literal import literal, one_line
+
+PLAIN_WIDTH = 110
+_GUTTER = "bold blue"
+_SEVERITY_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
+_STATUS_STYLES = {Status.PASS: "bold green", Status.FAIL: "bold red", Status.SKIPPED: "dim"}
+_HEADINGS = {
+    Change.WRAP: "Wrap `{}` in a custom op",
+    Change.WRAP_PART: "Wrap the launch in `{}` in a custom op",
+    Change.HOIST: "Hoist `{}` out of the compiled code",
+    Change.HOIST_PART: "Hoist the set-up out of `{}`",
+}
+_LONGEST_PATH = 7
+_WORD = re.compile(r"(?:`[^`]{1,70}`|\S)+")
+
+
+def render(report: Report, *, verbose: bool = False, colour: bool = False, width: int = PLAIN_WIDTH) -> str:
+    page = _Page(verbose, width)
+    lines = [line for result in report.results for line in (*page.result(result), Text())]
+    lines += page.summary(report)
+    if not colour:
+        return "".join(f"{line.plain.rstrip()}\n" for line in lines)
+    buffer = io.StringIO()
+    Console(file=buffer, force_terminal=True, color_system="standard", soft_wrap=True).print(
+        Text("\n").join(lines)
+    )
+    return buffer.getvalue()
+
+
+class _Page:
+    def __init__(self, verbose: bool, width: int) -> None:
+        self._verbose, self._width = verbose, width
+
+    def result(self, result: Result) -> Iterator[Text]:
+        yield Text(one_line(result.target), "bold underline")
+        if inputs := result.inputs:
+            more = f", the first of {inputs.calls} calls" if inputs.calls > 1 else ""
+            source = "guessed from the signature" if inputs.guessed else f"from {inputs.source}"
+            arguments = ", ".join(inputs.arguments) or "none"
+            yield from self._paragraph(Text("  inputs     ", "dim"), f"{arguments} ({source}{more})")
+        if not result.problem or any(
+            backend.status is not Status.SKIPPED for backend in result.backends.values()
+        ):
+            for name, backend in result.backends.items():
+                status = Text(f"{backend.status.value:9}", _STATUS_STYLES[backend.status])
+                yield from self._paragraph(Text.assemble(f"  {name:11}", status), _remark(backend))
+        for boundary, findings in _grouped(result.findings):
+            yield from self._group(boundary, findings, alone=len(findings) == len(result.findings))
+        if result.problem:
+            yield Text()
+            yield from self._problem(result.outcome, result.problem)
+        if result.notes or result.not_checked:
+            yield Text()
+        for note in result.notes:
+            yield from self._paragraph(Text("note: ", "bold"), note)
+        for gap in result.not_checked:
+            yield from self._paragraph(Text("not checked: ", "bold"), f"{gap.what}: {gap.reason}")
+
+    def summary(self, report: Report) -> Iterator[Text]:
+        findings = [finding for result in report.results for finding in result.findings]
+        outcomes = Counter(result.outcome.exit_status for result in report.results)
+        parts = [
+            f"{outcomes[status]} {word}"
+            for status, word in enumerate(("passed", "failed", "could not be checked"))
+            if outcomes[status]
+        ]
+        severities = Counter(finding.severity for finding in findings)
+        counts = ", ".join(
+            _counted(severities[severity], severity.value) for severity in Severity if severities[severity]
+        )
+        environment = report.environment
+        yield Text.assemble(
+            (
+                ", ".join(parts) + (f": {counts}" if counts else ""),
+                "bold red" if report.exit_status else "bold green",
+            ),
+            (
+                one_line(f" (torch {environment['torch']}, Python {environment['python']})")
+                if environment
+                else "",
+                "dim",
+            ),
+        )
+        if findings:
+            yield Text(f"For more about a rule, run `compilecheck explain {findings[0].rule}`.", "dim")
+
+    def _group(self, boundary: Boundary | None, findings: list[Finding], *, alone: bool) -> Iterator[Text]:
+        if boundary:
+            yield Text()
+            yield Text.assemble(
+                (f"== {one_line(_HEADINGS[boundary.action].format(boundary.function))}", "bold magenta"),
+                (f" ({one_line(boundary.file)}:{boundary.line})", "dim"),
+            )
+        elif not alone:
+            yield Text()
+            yield Text("== Elsewhere", "bold magenta")
+        # What several findings in a row have in common is said once, after the last of them.
+        for finding, following in itertools.zip_longest(findings, findings[1:]):
+            yield Text()
+            yield from self._finding(finding, following)
+
+    def _finding(self, finding: Finding, following: Finding | None) -> Iterator[Text]:
+        style = _SEVERITY_STYLES[finding.severity]
+        yield from self._paragraph(
+            Text(f"{finding.severity.value}[{finding.rule}]: ", style), finding.message, "bold", indent=2
+        )
+        margin = _margin(finding.location)
+        yield from _excerpt(
+            finding.location, style, f"runs {finding.count:,} times" if finding.count > 1 else ""
+        )
+        yield from self._path(margin, finding.call_path)
+        for note in finding.notes:
+            if not following or note not in following.notes:
+                yield from self._remark(margin, "note", note)
+        if not following or following.remedy != finding.remedy:
+            yield from self._remark(margin, "help", finding.remedy)
+        if self._verbose and finding.torch_error:
+            yield from _quoted(margin, "torch's error", finding.torch_error)
+
+    def _problem(self, outcome: Outcome, problem: Problem) -> Iterator[Text]:
+        yield from self._paragraph(Text(f"{outcome.value}: ", "bold red"), problem.message, "bold", indent=2)
+        margin = _margin(problem.location)
+        yield from _excerpt(problem.location, "bold red", "")
+        yield from self._path(margin, problem.call_path)
+        if problem.remedy:
+            yield from self._remark(margin, "help", problem.remedy)
+        if problem.output:
+            yield from _quoted(margin, "output", problem.output)
+        if self._verbose and problem.traceback:
+            yield from _quoted(margin, "traceback", problem.traceback)
+
+    def _path(self, margin: str, path: Sequence[Location]) -> Iterator[Text]:
+        if len(path) < 2:
+            return
+        steps, file = [], None
+        for place in path:
+            name = place.file.replace("\\", "/").rpartition("/")[2]
+            steps.append(
+                f"{place.function}\xa0({name + ':' if place.file != file else 'line' + chr(0xA0)}{place.line})"
+            )
+            file = place.file
+        if len(steps) > _LONGEST_PATH and not self._verbose:
+            steps[3:-3] = [f"{len(steps) - 6}\xa0more"]
+        yield from self._remark(margin, "path", " -> ".join(steps))
+
+    def _remark(self, margin: str, label: str, text: str) -> Iterator[Text]:
+        yield from self._paragraph(Text.assemble((f"{margin} = ", _GUTTER), (f"{label}: ", "bold")), text)
+
+    def _paragraph(self, lead: Text, text: str, style: str = "", indent: int | None = None) -> Iterator[Text]:
+        """Wrap between words, but not inside `code`, so that it can be copied."""
+        hang = " " * (lead.cell_len if indent is None else indent)
+        for source_line in literal(text).split("\n"):
+            words: list[str] = []
+            for word in _WORD.findall(source_line.replace("\xa0", "\0")):
+                if words and lead.cell_len + cell_len(" ".join([*words, word])) > self._width:
+                    yield _line(lead, words, style)
+                    lead, words = Text(hang), []
+                words.append(word.replace("\0", " "))
+            yield _line(lead, words, style)
+            lead = Text(hang)
+
+
+def _line(lead: Text, words: list[str], style: str) -> Text:
+    body = Text(" ".join(words), style)
+    body.highlight_regex(r"`[^`]*`", "cyan")
+    return Text.assemble(lead, body)
+
+
+def _grouped(findings: Sequence[Finding]) -> list[tuple[Boundary | None, list[Finding]]]:
+    groups: dict[Boundary | None, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(finding.boundary, []).append(finding)
+    return sorted(groups.items(), key=lambda group: group[0] is None)
+
+
+def _remark(backend: BackendResult) -> str:
+    if backend.reason or backend.graphs is None:
+        return backend.reason or ""
+    passes = "forward and backward" if backend.backward else "forward"
+    verdict = (
+        f"{'match' if backend.backward else 'matches'} uncompiled" if backend.compared else "not compared"
+    )
+    return f"{_counted(backend.graphs, 'graph')}, {passes} {verdict}, {backend.seconds:.1f} s"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _margin(location: Location | None) -> str:
+    return " " * max(len(str(location.line)) if location else 0, 2)
+
+
+def _excerpt(location: Location | None, style: str, label: str) -> Iterator[Text]:
+    if location is None:
+        return
+    margin, source = _margin(location), location.source
+    column = f":{location.column}" if location.column else ""
+    yield Text.assemble((f"{margin}--> ", _GUTTER), one_line(f"{location.file}:{location.line}{column}"))
+    if not source.strip():
+        return
+    indentation = len(source) - len(source.lstrip())
+    start = location.column - 1 if location.column else indentation
+    end = location.end_column - 1 if location.end_column else len(source)
+    before, marked = (cell_len(literal(part)) for part in (source[indentation:start], source[start:end]))
+    yield Text(f"{margin} |", _GUTTER)
+    yield Text.assemble((f"{location.line:>{len(margin)}} | ", _GUTTER), literal(source[indentation:]))
+    yield Text.assemble(
+        (f"{margin} | ", _GUTTER), (f"{' ' * before}{'^' * max(marked, 1)} {label}".rstrip(), style)
+    )
+
+
+def _quoted(margin: str, label: str, text: str) -> Iterator[Text]:
+    yield Text.assemble((f"{margin} = ", _GUTTER), (f"{label}:", "bold"))
+    for line in literal(text.rstrip()).split("\n"):
+        yield Text(f"{margin}     {line}", "dim")

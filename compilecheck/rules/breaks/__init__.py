@@ -1,0 +1,6 @@
+"""Rules about graph breaks: one finding for each cause at each of the user's lines."""
+
+from .classify import KINDS
+from .findings import findings
+
+__all__ = ["KINDS", "findings"]

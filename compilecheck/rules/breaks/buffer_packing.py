@@ -1,0 +1,55 @@
+from ...model.breaks import Role
+from ..rule import Family, Rule
+from .kind import BreakKind, wrapping_or_hoisting
+
+RULE = Rule(
+    id="buffer-packing",
+    family=Family.BREAKS,
+    summary="The traced code packs or reads raw bytes with `struct`, `memoryview`, `bytearray` or `array`.",
+    why="""
+        Launchers lay out a kernel's arguments in a byte buffer, and Dynamo has no model of one.
+        Newer releases fold `struct.pack` of constants, which is then not reported.
+    """,
+    remedy="""
+        If the bytes are a launch's arguments, pack them inside the custom op that launches. If they are
+        a table, decode it once, outside the compiled code.
+    """,
+    bad="""
+        import struct
+        import torch
+
+        TABLE = struct.pack("2f", 0.5, 2.0)
+
+        def fn(x):
+            low, high = memoryview(TABLE).cast("f")
+            return x.clamp(low, high)
+    """,
+    good="""
+        import struct
+        import torch
+
+        LOW, HIGH = memoryview(struct.pack("2f", 0.5, 2.0)).cast("f")
+
+        def fn(x):
+            return x.clamp(LOW, HIGH)
+    """,
+)
+
+_BUFFERS = ("builtins.memoryview", "builtins.bytearray", "array.array", "mmap.mmap", "_io.BytesIO")
+
+KIND = BreakKind(
+    RULE,
+    deed=lambda site: "packs or reads a raw byte buffer",
+    remedy=wrapping_or_hoisting,
+    calls=(
+        "struct",
+        "_struct",
+        "builtins.bytes",
+        "builtins.int.to_bytes",
+        "builtins.int.from_bytes",
+        *_BUFFERS,
+    ),
+    handles=_BUFFERS,
+    matches=lambda site: bool(site.callee and site.callee.method == "tobytes"),
+    launches=lambda site: site.involves(Role.ADDRESS),
+)

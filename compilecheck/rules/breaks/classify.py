@@ -1,0 +1,113 @@
+"""Which rule a break falls under, from its structure alone."""
+
+from collections.abc import Iterable
+
+from ...model.breaks import Complaint, Footing, Role
+from . import (
+    buffer_packing,
+    compiler_disable,
+    ctypes_,
+    data_dependent,
+    data_pointer,
+    file_io,
+    lock,
+    missing_fake,
+    native_call,
+    needs_gpu,
+    other_break,
+    side_effect,
+    source_inspection,
+    subprocess_,
+)
+from .kind import BreakKind
+from .site import Site, is_standard
+
+KINDS = tuple(
+    module.KIND
+    for module in (
+        subprocess_, ctypes_, buffer_packing, source_inspection, lock, native_call, data_pointer, file_io,
+        compiler_disable, data_dependent, side_effect, missing_fake, other_break, needs_gpu,
+    )
+)  # fmt: skip
+_BY_CALL = {name: kind for kind in KINDS for name in kind.calls}
+_BY_OPERAND = {name: kind for kind in KINDS for name in kind.handles}
+_PUBLIC_NAMES = {
+    "posix": "os",
+    "nt": "os",
+    "posixpath": "os.path",
+    "ntpath": "os.path",
+    "genericpath": "os.path",
+}
+
+_BREAKS_WHATEVER_THE_ARGUMENTS = (
+    subprocess_.KIND,
+    ctypes_.KIND,
+    side_effect.KIND,
+    native_call.KIND,
+    needs_gpu.KIND,
+)
+_TRACEABLE_ONLY_IF_MADE_IN_TRACE = (
+    "builtins.generator", "builtins.map", "builtins.zip", "builtins.filter", "builtins.enumerate",
+    "builtins.reversed", "builtins.bytearray", "builtins.dict_", "itertools.", "re.Match", "contextlib.", "torch.",
+)  # fmt: skip
+
+
+def classify(site: Site) -> BreakKind:
+    """The outermost explanation wins: `subprocess.run` is a process, whatever lock it trips over."""
+    return (
+        _first_match(site, needs_gpu.KIND, compiler_disable.KIND)
+        or _by_name(site.names_called, _BY_CALL)
+        or (data_dependent.KIND if data_dependent.is_certain(site) else None)
+        or _first_match(site, file_io.KIND, buffer_packing.KIND, native_call.KIND)
+        or _by_name(site.names_handled, _BY_OPERAND)
+        or _first_match(site, data_pointer.KIND, missing_fake.KIND, data_dependent.KIND)
+        or other_break.KIND
+    )
+
+
+def is_trustworthy(site: Site, kind: BreakKind) -> bool:
+    """False for a break that may exist only because the trace began or carried on where it did."""
+    found = site.found
+    if found.footing is Footing.ENTRY:
+        return True
+    if found.footing is Footing.RESUMED:
+        if kind is other_break.KIND and found.complaint is Complaint.EXCEPTION:
+            return False  # whoever catches it is outside the resumed part
+        return not _uses_carried_over_object(site)
+    if (
+        kind is native_call.KIND
+        and site.callee
+        and (is_standard(site.callee.name) or site.library == "numpy")
+    ):
+        return False  # Dynamo handles many of these when their arguments are known
+    if kind is other_break.KIND or _uses_carried_over_object(site):
+        return False
+    return kind in _BREAKS_WHATEVER_THE_ARGUMENTS or not site.involves(Role.PLACEHOLDER)
+
+
+def _uses_carried_over_object(site: Site) -> bool:
+    operation = site.found.operation
+    callee = operation.callee
+    if callee and not callee.carried and not callee.name.startswith("builtins."):
+        return False  # the callee is what breaks
+    values = [value for value in (callee, *operation.operands) if value and value.carried]
+    return any(
+        value.role is Role.OBJECT
+        and (value.name.startswith(_TRACEABLE_ONLY_IF_MADE_IN_TRACE) or "iterator" in value.name)
+        for value in values
+    ) and not (callee and _by_name([callee.name], _BY_CALL) and not callee.carried)
+
+
+def _first_match(site: Site, *kinds: BreakKind) -> BreakKind | None:
+    return next((kind for kind in kinds if kind.matches(site)), None)
+
+
+def _by_name(names: Iterable[str], table: dict[str, BreakKind]) -> BreakKind | None:
+    """The kind of the first name that the table covers, by its longest entry."""
+    for name in names:
+        module, *parts = name.split(".")
+        parts = [*_PUBLIC_NAMES.get(module, module).split("."), *parts]
+        for length in range(len(parts), 0, -1):
+            if kind := table.get(".".join(parts[:length])):
+                return kind
+    return None

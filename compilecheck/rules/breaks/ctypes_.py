@@ -1,0 +1,82 @@
+from ..rule import Family, Rule
+from .kind import BreakKind, wrapping_or_hoisting
+from .site import Site
+
+RULE = Rule(
+    id="ctypes",
+    family=Family.BREAKS,
+    summary="The traced code calls C through ctypes or cffi.",
+    why="""
+        A foreign call receives raw addresses, and the tensors that Dynamo traces with have none. Nor can
+        it tell which of them the call reads or writes. With cffi, torch's own error names a lock.
+    """,
+    remedy="""
+        Put the call, and the conversions that lead up to it, inside a custom op. Give the op a fake that
+        describes its outputs, and list the arguments that it writes in `mutates_args`.
+    """,
+    bad="""
+        import ctypes
+        import torch
+
+        def copy(x):
+            x = x.contiguous()
+            out = torch.empty_like(x)
+            ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes)
+            return out
+
+        def fn(x):
+            return copy(x).relu()
+    """,
+    good="""
+        import ctypes
+        import torch
+
+        @torch.library.custom_op("example::copy", mutates_args=())
+        def copy(x: torch.Tensor) -> torch.Tensor:
+            x = x.contiguous()
+            out = torch.empty_like(x)
+            ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes)
+            return out
+
+        @copy.register_fake
+        def _(x):
+            return x.new_empty(x.shape)
+
+        def fn(x):
+            return copy(x).relu()
+    """,
+)
+
+_CFFI = ("cffi", "_cffi_backend")
+_LOADERS = ("ctypes.CDLL", "ctypes.PyDLL", "ctypes.LibraryLoader", "ctypes.util", "cffi.api.FFI.dlopen")
+
+
+def _loads_library(site: Site) -> bool:
+    if any(name.startswith("_ctypes.CFuncPtr") for name in site.names_called):
+        return False  # a function's class is defined inside CDLL, and is named after it
+    return any(name.startswith(_LOADERS) for name in site.names_called)
+
+
+def _deed(site: Site) -> str:
+    bridge = (
+        "cffi" if any(name.startswith(_CFFI) for name in site.names_called + site.names_handled) else "ctypes"
+    )
+    if _loads_library(site):
+        return f"loads a library, or looks up a symbol, through {bridge}"
+    callee = site.callee
+    is_function = (
+        callee
+        and not callee.is_class
+        and {"_ctypes.CFuncPtr", "_cffi_backend._CDataBase"} & set(callee.names)
+    )
+    return f"calls C through {bridge}" if is_function else f"makes a C value with {bridge}"
+
+
+KIND = BreakKind(
+    RULE,
+    deed=_deed,
+    remedy=wrapping_or_hoisting,
+    calls=("ctypes", "_ctypes", *_CFFI),
+    handles=("_ctypes", "_cffi_backend"),
+    launches=lambda site: not _loads_library(site),
+)

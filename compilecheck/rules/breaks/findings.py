@@ -1,0 +1,120 @@
+"""From the breaks that were seen to the findings that are reported."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ...model.breaks import Footing
+from ...model.events import BreakSeen, Event, FrameSkipped, Surveyed, each
+from ...model.report import Finding, Location
+from ..paths import call_path
+from . import compiler_disable, ctypes_, data_pointer, native_call, needs_gpu, other_break
+from .boundaries import Boundaries, Cause
+from .classify import classify, is_trustworthy
+from .kind import BreakKind
+from .site import Site
+
+
+def findings(events: Sequence[Event]) -> list[Finding]:
+    seen, surveys = each(events, BreakSeen), each(events, Surveyed)
+    sites = [Site(event.found) for event in seen]
+    classified = [(site, kind) for site in sites if is_trustworthy(site, kind := classify(site))]
+    by_line: dict[object, list[Cause]] = defaultdict(list)
+    for site, kind in classified:
+        by_line[site.frame and (site.frame.file, site.frame.line)].append((site, kind))
+    causes = [cause for on_line in by_line.values() for cause in on_line if not _is_echo(cause, on_line)]
+
+    writer = _Writer(causes, surveys, breaks_when_warm=any(event.warm for event in seen))
+    distinct: dict[object, Cause] = {}
+    for site, kind in sorted(causes, key=_most_telling_first):
+        distinct.setdefault(
+            (kind.rule.id, site.frame and (site.frame.file, site.frame.line), site.library), (site, kind)
+        )
+    in_order = sorted(distinct.values(), key=lambda cause: [(f.file, f.line) for f in cause[0].above])
+    return [writer.finding(*cause) for cause in in_order] + [
+        other_break.for_skipped_frame(skipped) for skipped in each(events, FrameSkipped)
+    ]
+
+
+def _most_telling_first(cause: Cause) -> tuple[bool, int]:
+    site, kind = cause
+    is_the_launch = kind.launches(site) and bool(site.callee and not site.callee.is_class)
+    return not is_the_launch, list(Footing).index(site.found.footing)
+
+
+def _is_echo(cause: Cause, on_line: list[Cause]) -> bool:
+    """Whether another cause on the same line already says all there is to say."""
+    site, kind = cause
+    others = {other for _, other in on_line if other is not kind}
+    if needs_gpu.KIND in others and any(frame.package == "triton" for frame in site.below):
+        return True
+    if kind is data_pointer.KIND:
+        return bool(others & {ctypes_.KIND, native_call.KIND})
+    return (
+        kind is other_break.KIND
+        and site.found.footing is not Footing.ENTRY
+        and not site.is_direct
+        and bool(others)
+    )
+
+
+class _Writer:
+    def __init__(
+        self, causes: Sequence[Cause], surveys: Sequence[Surveyed], *, breaks_when_warm: bool
+    ) -> None:
+        self._boundaries = Boundaries(
+            causes, (function for survey in surveys for function in survey.functions)
+        )
+        self._passes = [{(v.file, v.line): v.count for v in survey.visits} for survey in surveys]
+        self._breaks_when_warm = breaks_when_warm
+        disabled = (site.disabled for site, kind in causes if kind is compiler_disable.KIND)
+        self._disabled = {(frame.file, frame.definition_line) for frame in disabled if frame}
+
+    def finding(self, site: Site, kind: BreakKind) -> Finding:
+        boundary = self._boundaries.of(site, kind)
+        inside = (
+            f" inside {site.library}"
+            if site.library and not site.is_direct and kind is not needs_gpu.KIND
+            else ""
+        )
+        return Finding(
+            rule=kind.rule.id,
+            severity=kind.rule.severity,
+            message=f"{site.subject} {_with_place(kind.deed(site), inside)}",
+            remedy=kind.remedy(site, boundary),
+            location=site.frame and Location.of(site.frame),
+            library=site.library,
+            boundary=boundary,
+            call_path=call_path(site.found.stack),
+            count=max([1, *self._visits(site)]),
+            notes=tuple(self._notes(site, kind)),
+            dynamo_id=site.found.dynamo_id,
+            torch_error=site.found.error,
+        )
+
+    def _visits(self, site: Site) -> list[int]:
+        """How often the line ran, in each pass over the example calls."""
+        return (
+            [counts.get((site.frame.file, site.frame.line), 0) for counts in self._passes]
+            if site.frame
+            else []
+        )
+
+    def _notes(self, site: Site, kind: BreakKind) -> Iterator[str]:
+        if kind is other_break.KIND:
+            identifier = f" ({site.found.dynamo_id})" if site.found.dynamo_id else ""
+            yield f"Dynamo says{identifier}: {site.found.explanation}"
+        cached = [frame for frame in site.found.stack if self._boundaries.facts(frame).cached]
+        visits = self._visits(site)
+        if cached:
+            yield f"`lru_cache` on `{cached[0].function}` does not help: Dynamo ignores the cache and traces the function."
+        elif not self._breaks_when_warm or (len(visits) > 1 and visits[0] and not visits[-1]):
+            yield "This runs on the first call only, so an uncompiled call before compiling hides it."
+        for frame in site.above:
+            if (frame.file, frame.definition_line) in self._disabled:
+                yield f"`torch.compiler.disable` on `{frame.function}` does not help: under fullgraph it is a break itself."
+
+
+def _with_place(deed: str, place: str) -> str:
+    """Puts "inside the library" before any explanatory clause."""
+    action, comma, explanation = deed.partition(", which")
+    return f"{action}{place}{comma}{explanation}"

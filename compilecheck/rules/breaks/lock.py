@@ -1,0 +1,66 @@
+from ...model.report import Boundary, Change
+from ..rule import Family, Rule
+from .kind import BreakKind, building_once
+from .site import Site
+
+RULE = Rule(
+    id="lock",
+    family=Family.BREAKS,
+    summary="The traced code makes, takes or releases a lock.",
+    why="""
+        Kernel caches and registries guard themselves with locks. A graph runs none of the Python that it
+        was traced from, so it could not take the lock, and Dynamo refuses to drop it.
+    """,
+    remedy="""
+        Do the guarded lookup once, outside the compiled code. If the lock protects a launch, take it
+        inside the custom op that launches.
+    """,
+    bad="""
+        import threading
+        import torch
+
+        GUARD = threading.Lock()
+        KERNELS = {"silu": torch.nn.functional.silu}
+
+        def lookup(name):
+            with GUARD:
+                return KERNELS[name]
+
+        def fn(x):
+            return lookup("silu")(x)
+    """,
+    good="""
+        import threading
+        import torch
+
+        GUARD = threading.Lock()
+        KERNELS = {"silu": torch.nn.functional.silu}
+
+        with GUARD:
+            silu = KERNELS["silu"]
+
+        def fn(x):
+            return silu(x)
+    """,
+)
+
+_LOCKS = (
+    "_thread.lock", "_thread.RLock", "_thread.LockType", "threading.Condition", "threading.Semaphore",
+    "threading.BoundedSemaphore", "threading.Event", "threading.Barrier", "threading._RLock",
+    "multiprocessing.synchronize", "_multiprocessing.SemLock", "filelock",
+)  # fmt: skip
+
+
+def _remedy(site: Site, boundary: Boundary | None) -> str:
+    if site.library or (boundary and boundary.action is Change.HOIST):
+        return building_once(site, boundary)
+    return "Do the work that the lock guards outside the compiled code, or take the lock inside a custom op."
+
+
+KIND = BreakKind(
+    RULE,
+    deed=lambda site: "uses a lock",
+    remedy=_remedy,
+    calls=("_thread.allocate_lock", "threading.RLock", "queue.Queue", "fcntl.flock", "fcntl.lockf", *_LOCKS),
+    handles=_LOCKS,
+)

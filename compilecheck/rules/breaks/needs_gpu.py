@@ -1,0 +1,63 @@
+from ..rule import Family, Rule
+from .kind import BreakKind
+from .site import Site
+
+RULE = Rule(
+    id="needs-gpu",
+    family=Family.COMPILING,
+    summary="A Triton kernel runs in Triton's interpreter, which torch cannot capture.",
+    why="""
+        On a GPU, torch records a Triton launch in the graph by itself. With `TRITON_INTERPRET=1` the kernel is
+        an ordinary Python object, Dynamo traces into the interpreter, and the break says nothing about the kernel.
+    """,
+    remedy="Do not wrap the kernel. Check it on a machine with a GPU, without `TRITON_INTERPRET`.",
+    bad="""
+        # TRITON_INTERPRET=1 compilecheck trace example.py:fn
+        import torch
+        import triton
+        import triton.language as tl
+
+        @triton.jit
+        def double(source, target, N: tl.constexpr):
+            tl.store(target + tl.arange(0, N), 2 * tl.load(source + tl.arange(0, N)))
+
+        def fn(x):
+            out = torch.empty_like(x)
+            double[(1,)](x, out, N=64)
+            return out
+    """,
+    good="""
+        # compilecheck trace example.py:fn --device cuda
+        import torch
+        import triton
+        import triton.language as tl
+
+        @triton.jit
+        def double(source, target, N: tl.constexpr):
+            tl.store(target + tl.arange(0, N), 2 * tl.load(source + tl.arange(0, N)))
+
+        def fn(x):
+            out = torch.empty_like(x)
+            double[(1,)](x, out, N=64)
+            return out
+    """,
+)
+
+
+def _matches(site: Site) -> bool:
+    return any(
+        name.startswith("triton.runtime.interpreter.") for name in site.names_called + site.names_handled
+    )
+
+
+KIND = BreakKind(
+    RULE,
+    deed=lambda site: (
+        "launches a Triton kernel in Triton's interpreter, and torch captures one only on a GPU"
+    ),
+    remedy=lambda site, boundary: (
+        "Do not wrap it. Check again on a machine with a GPU, without TRITON_INTERPRET."
+    ),
+    matches=_matches,
+    can_be_hoisted=False,
+)

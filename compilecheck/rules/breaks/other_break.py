@@ -1,0 +1,59 @@
+from ...model.breaks import Complaint
+from ...model.events import FrameSkipped
+from ...model.report import Boundary, Change, Finding
+from ..paths import location_in
+from ..rule import Family, Rule
+from .kind import BreakKind, wrapping_or_hoisting
+from .site import Site
+
+RULE = Rule(
+    id="other-break",
+    family=Family.BREAKS,
+    summary="Dynamo stops for a reason that no other rule covers, or skips a frame without tracing it.",
+    why="""
+        The finding quotes Dynamo's own explanation and, where torch has one, the break's id in its registry.
+        A skipped frame runs as plain Python, and torch may not say so even under `fullgraph=True`.
+    """,
+    remedy="Run with `-v` for torch's whole error and its hints. Rewrite the line, or move it out of the compiled code.",
+    bad="""
+        import torch
+
+        def fn(x):
+            x = x.sin()
+            torch._dynamo.graph_break()
+            return x.cos()
+    """,
+    good="""
+        def fn(x):
+            return x.sin().cos()
+    """,
+)
+
+
+def _deed(site: Site) -> str:
+    if site.found.complaint is Complaint.EXCEPTION:
+        return "raises an exception when it is traced, though not when it is run"
+    return "cannot be traced"
+
+
+def _remedy(site: Site, boundary: Boundary | None) -> str:
+    if boundary and (boundary.action is Change.HOIST or not site.is_direct):
+        return wrapping_or_hoisting(site, boundary)
+    return "Rewrite this, move it out of the compiled code, or put it inside a custom op. `-v` shows torch's hints."
+
+
+KIND = BreakKind(RULE, deed=_deed, remedy=_remedy, matches=lambda site: True, can_be_hoisted=False)
+
+
+def for_skipped_frame(skipped: FrameSkipped) -> Finding:
+    name = f"`{skipped.frame.function}`" if skipped.frame else "the target"
+    if skipped.switch:
+        cause, remedy = f"{skipped.switch} turns Dynamo off", f"Run without {skipped.switch}."
+    elif not skipped.holds_tensors:
+        cause = "it finds no tensor among its arguments, and no use of `torch`"
+        remedy = f"Pass the tensors to {name} directly, or in a list, tuple or dict."
+    else:
+        cause = "its code is marked to be skipped, or it is a generator"
+        remedy = f"Compile a plain function that calls {name}, or remove the mark."
+    message = f"Dynamo skips {name}, which then runs uncompiled: {cause}"
+    return Finding(RULE.id, RULE.severity, message, remedy, location_in((), skipped.frame))

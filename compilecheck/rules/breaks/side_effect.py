@@ -1,0 +1,64 @@
+from ...model.report import Boundary, Change
+from ..rule import Family, Rule
+from .kind import BreakKind, building_once
+from .site import Site
+
+RULE = Rule(
+    id="side-effect",
+    family=Family.BREAKS,
+    summary="The traced code prints, logs, warns or reads the clock.",
+    why="A graph holds only tensor operations, so Dynamo would have to drop the effect without telling you.",
+    remedy="""
+        Skip it while compiling with `if not torch.compiler.is_compiling():`, or move it to the caller.
+        Either way it no longer happens inside compiled calls.
+    """,
+    bad="""
+        import logging
+
+        log = logging.getLogger(__name__)
+
+        def fn(x):
+            log.info("width %d", x.shape[-1])
+            return x.softmax(-1)
+    """,
+    good="""
+        import logging
+        import torch
+
+        log = logging.getLogger(__name__)
+
+        def fn(x):
+            if not torch.compiler.is_compiling():
+                log.info("width %d", x.shape[-1])
+            return x.softmax(-1)
+    """,
+)
+
+_DEEDS = {
+    "writes to a log": ("logging", "syslog", "loguru", "structlog"),
+    "issues a warning": ("warnings", "_warnings", "_py_warnings"),
+    "prints": ("builtins.print", "builtins.input", "sys.stdout", "sys.stderr", "pprint", "traceback", "tqdm"),
+    "reads or waits for the clock": (
+        "time", "timeit", "datetime.datetime.now", "datetime.datetime.utcnow", "datetime.date.today",
+    ),
+}  # fmt: skip
+
+
+def _deed(site: Site) -> str:
+    deeds = (deed for name in site.names_called for deed, names in _DEEDS.items() if name.startswith(names))
+    return next(deeds, "has an effect outside the graph")
+
+
+def _remedy(site: Site, boundary: Boundary | None) -> str:
+    if boundary and (boundary.action is Change.HOIST or not site.is_direct):
+        return building_once(site, boundary)
+    return "Put it under `if not torch.compiler.is_compiling():`, or move it to the caller. Compiled calls then skip it."
+
+
+KIND = BreakKind(
+    RULE,
+    deed=_deed,
+    remedy=_remedy,
+    calls=tuple(name for names in _DEEDS.values() for name in names),
+    can_be_hoisted=False,
+)

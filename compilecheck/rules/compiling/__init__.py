@@ -1,0 +1,1 @@
+"""Rules about failures other than graph breaks."""

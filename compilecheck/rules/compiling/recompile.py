@@ -1,0 +1,103 @@
+from collections import Counter
+from collections.abc import Sequence
+
+from ...model.code import Frame
+from ...model.events import Event, Guard, LimitReached, Recompiled, TargetLoaded, each, last
+from ...model.report import Finding, Severity
+from ..paths import location_in
+from ..rule import Family, Rule
+
+RULE = Rule(
+    id="recompile",
+    family=Family.COMPILING,
+    severity=Severity.WARNING,
+    summary="A value that the graph depends on keeps changing, so the function is compiled again and again.",
+    why="""
+        Each graph is valid only while its guards hold. Dynamo makes a changing size or integer symbolic after
+        one recompile, but not when Python needs the exact value, and never a string or an object. At the
+        recompile limit, 8 by default, `fullgraph=True` raises and the default mode stops compiling.
+
+        Three recompiles for one value are a warning. Reaching the limit is an error.
+    """,
+    remedy="Express the work in tensor operations, pass the value as a tensor, or round it to a few fixed values.",
+    bad="""
+        import torch
+
+        def fn(x):
+            return torch.stack([x[start : start + 4].sum() for start in range(0, len(x), 4)])
+
+        def example_calls():
+            return [(torch.randn(4 * blocks),) for blocks in range(1, 12)]
+    """,
+    good="""
+        import torch
+
+        def fn(x):
+            return x.reshape(-1, 4).sum(1)
+
+        def example_calls():
+            return [(torch.randn(4 * blocks),) for blocks in range(1, 12)]
+    """,
+)
+
+_TOO_MANY_FOR_ONE_VALUE = 3
+"""A size may well cause two: one to become symbolic, and one for being 0 or 1."""
+
+
+def findings(events: Sequence[Event]) -> list[Finding]:
+    loaded = last(events, TargetLoaded)
+    definition = loaded.definition if loaded else None
+    recompiles = each(events, Recompiled)
+    limits = each(events, LimitReached)
+    found = [_for_limit(hit, recompiles, definition) for hit in limits if not hit.sharers]
+    if limits or not recompiles:
+        return found[:1]
+    backend = recompiles[0].backend  # the others repeat it
+    guards = [event.guard for event in recompiles if event.backend == backend and not event.guard.about_kind]
+    for subject, count in Counter(guard.subject for guard in guards).items():
+        if count >= _TOO_MANY_FOR_ONE_VALUE:
+            guard = _latest(guards, subject)
+            message = f"`{subject}` keeps changing, and has caused {count} recompiles"
+            location = location_in((), guard.frame or definition)
+            found.append(
+                Finding(RULE.id, RULE.severity, message, _remedy(guard), location, notes=_notes(guard))
+            )
+    return found
+
+
+def _for_limit(hit: LimitReached, recompiles: Sequence[Recompiled], definition: Frame | None) -> Finding:
+    earlier = [] if hit.silent else [event.guard for event in recompiles if event.backend == hit.backend]
+    guards = [*earlier, *filter(None, [hit.guard])]
+    guard = (
+        _latest(guards, Counter(guard.subject for guard in guards).most_common(1)[0][0]) if guards else None
+    )
+    name = f"`{hit.frame.function}`" if hit.frame else "the target"
+    cause = f"`{guard.subject}` keeps changing, so " if guard else ""
+    consequence = " and then runs uncompiled, with only a line in the log" if hit.silent else ""
+    return Finding(
+        RULE.id,
+        Severity.ERROR,
+        f"{cause}{name} reaches the limit of {hit.limit} compiles{consequence}",
+        _remedy(guard) if guard else RULE.remedy,
+        location_in((), (guard and guard.frame) or hit.frame or definition),
+        notes=_notes(guard) if guard else (),
+        backend=hit.backend,
+    )
+
+
+def _latest(guards: Sequence[Guard], subject: str) -> Guard:
+    return next(guard for guard in reversed(guards) if guard.subject == subject)
+
+
+def _notes(guard: Guard) -> tuple[str, ...]:
+    return (f"The last guard to fail was `{guard.text}`.",)
+
+
+def _remedy(guard: Guard) -> str:
+    if guard.about_kind:
+        return f"Give `{guard.subject}` fewer forms, or raise `torch._dynamo.config.recompile_limit`."
+    if ".size(" in guard.subject or ".stride(" in guard.subject:
+        return f"Avoid Python that needs the exact `{guard.subject}`, such as a loop over it, or pad it to a few sizes."
+    return (
+        f"Keep `{guard.subject}` in a tensor, use it outside the compiled code, or limit it to a few values."
+    )

@@ -1,0 +1,32 @@
+"""How a rule is declared."""
+
+import enum
+import inspect
+from dataclasses import dataclass, fields
+
+from ..model.report import Severity
+
+
+class Family(enum.Enum):
+    BREAKS = "Breaks"
+    COMPILING = "Compiling"
+    CORRECTNESS = "Correctness"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The texts are Markdown. The examples are modules with a target `fn`, and are run as tests."""
+
+    id: str
+    family: Family
+    summary: str
+    why: str
+    remedy: str
+    bad: str
+    good: str
+    severity: Severity = Severity.ERROR
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if type(text := getattr(self, field.name)) is str:
+                object.__setattr__(self, field.name, inspect.cleandoc(text))

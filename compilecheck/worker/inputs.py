@@ -1,0 +1,167 @@
+"""The calls to make: from the first source that applies."""
+
+import inspect
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..model.errors import UsageError, nearest
+from ..model.events import InputsChosen
+from ..model.request import Job
+from ..model.specs import DtypeSpec, Spec, TensorSpec, parse_specs
+from ..model.targets import existing_file, names_saved_inputs, parse_reference
+from ..probes.subject import Call, signature_of, spelled
+from ..probes.tensors import leaves, map_tensors
+from .guessing import guess
+from .loading import Loaded, load_module, look_up, users_code
+
+MOST_CALLS = 1000
+
+
+def choose_inputs(job: Job, loaded: Loaded) -> tuple[list[Call], InputsChosen]:
+    if job.device:
+        _require_device(job.device)
+    source, calls = _given_calls(job, loaded)
+    guessed = not calls
+    if guessed:
+        source, calls = "a guess", [_from_specs(guess(loaded.target), job.device)]
+    if job.device:
+        calls = [Call(*map_tensors(lambda t: _moved(t, job.device), (c.args, dict(c.kwargs)))) for c in calls]
+    _move_module(loaded, job.device or _device_for_new_module(loaded, calls[0]))
+    for call in calls:
+        _require_fit(loaded, call, source)
+    return calls, InputsChosen(source, spelled(calls[0]), len(calls), guessed)
+
+
+def _given_calls(job: Job, loaded: Loaded) -> tuple[str, list[Call]]:
+    if job.specs:
+        return "-i", [_from_specs(parse_specs(job.specs), job.device)]
+    if job.inputs and names_saved_inputs(job.inputs):
+        return job.inputs, _as_calls(_load_saved(job.inputs, job.start), job.inputs)
+    if job.inputs:
+        reference = parse_reference(job.inputs, job.start)
+        _, factory = look_up(load_module(reference, job.start), reference)
+        return job.inputs, _as_calls(_produce(factory), job.inputs)
+    if hasattr(loaded.module, "example_calls"):
+        return "example_calls()", _several_calls(_produce(loaded.module.example_calls), "example_calls()")
+    for name in ("example_inputs", "get_inputs"):
+        if hasattr(loaded.module, name):
+            return f"{name}()", [_one_call(_produce(getattr(loaded.module, name)), f"{name}()")]
+    return "", []
+
+
+def _produce(factory: Any) -> Any:
+    with users_code():
+        made = factory() if callable(factory) else factory
+        if inspect.isgenerator(made):
+            return [item for item, _ in zip(made, range(MOST_CALLS + 1), strict=False)]
+        return made
+
+
+def _as_calls(made: Any, source: str) -> list[Call]:
+    """A list of tuples is several calls; anything else is one."""
+    if isinstance(made, list) and made and all(isinstance(item, tuple) for item in made):
+        return _several_calls(made, source)
+    return [_one_call(made, source)]
+
+
+def _several_calls(made: Any, source: str) -> list[Call]:
+    if not isinstance(made, list | tuple) or not made:
+        raise UsageError(f"{source} must give a list with a tuple of arguments for each call.")
+    if len(made) > MOST_CALLS:
+        raise UsageError(f"{source} gives more than {MOST_CALLS:,} calls, which is the most that are run.")
+    return [_one_call(item, source) for item in made]
+
+
+def _one_call(made: Any, source: str) -> Call:
+    if made is None:
+        raise UsageError(f"{source} gave None. It must return a tuple of arguments; is `return` missing?")
+    if isinstance(made, Mapping) and all(isinstance(key, str) for key in made):
+        return Call((), dict(made))
+    return Call(tuple(made) if isinstance(made, list | tuple) else (made,))
+
+
+def _load_saved(name: str, start: str) -> Any:
+    path = existing_file(name, start, suffix=".pt")
+    try:
+        return torch.load(path, weights_only=True, map_location=None if torch.cuda.is_available() else "cpu")
+    except pickle.UnpicklingError:
+        raise UsageError(
+            f"`{name}` is not a file of tensors, numbers and containers written by torch.save. It is loaded "
+            "with weights_only=True; for other objects, use --inputs module:factory."
+        ) from None
+    except Exception as error:
+        reason = str(error).splitlines()[0] if str(error) else "it is empty or cut short"
+        raise UsageError(f"cannot load `{name}` with torch.load: {reason}") from None
+
+
+def _from_specs(specs: Sequence[Spec], device: str | None) -> Call:
+    values = [(spec.keyword, _built(spec.value, device)) for spec in specs]
+    return Call(
+        tuple(value for name, value in values if not name), {name: value for name, value in values if name}
+    )
+
+
+def _built(spec: object, default_device: str | None) -> object:
+    if isinstance(spec, DtypeSpec):
+        return getattr(torch, spec.dtype)
+    if not isinstance(spec, TensorSpec):
+        return spec
+    dtype, device = getattr(torch, spec.dtype), default_device or spec.device or "cpu"
+    _require_device(device)
+    try:
+        if not (dtype.is_floating_point or dtype.is_complex):
+            # Zeros and ones are valid as indices, lengths and masks alike.
+            tensor = torch.randint(*spec.values or (0, 2), spec.shape, dtype=dtype, device="cpu")
+        elif spec.values:
+            tensor = torch.empty(spec.shape, device="cpu").uniform_(*spec.values)
+        else:
+            tensor = torch.randn(spec.shape, dtype=dtype if dtype.itemsize > 1 else None, device="cpu")
+        return tensor.to(device, dtype).requires_grad_(spec.requires_grad)
+    except RuntimeError as error:
+        raise UsageError(f"cannot make `{spec}`: {str(error).splitlines()[0]}") from None
+
+
+def _require_device(name: str) -> None:
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise UsageError(
+            f"there is no device `{name}`: torch {torch.__version__} sees {count or 'no'} GPU(s) here."
+        )
+
+
+def _moved(tensor: torch.Tensor, device: str | None) -> torch.Tensor:
+    moved = tensor.detach().to(device)
+    return tensor if moved.device == tensor.device else moved.requires_grad_(tensor.requires_grad)
+
+
+def _device_for_new_module(loaded: Loaded, call: Call) -> str | None:
+    """A module that we built ourselves follows its inputs."""
+    tensors = [value for _, value in leaves((call.args, call.kwargs), "") if isinstance(value, torch.Tensor)]
+    on_gpu = next((str(tensor.device) for tensor in tensors if tensor.is_cuda), None)
+    return on_gpu if loaded.instance is not None else None
+
+
+def _move_module(loaded: Loaded, device: str | None) -> None:
+    module = getattr(loaded.target, "__self__", loaded.target)
+    if device and isinstance(module, torch.nn.Module):
+        with users_code():
+            module.to(device)
+
+
+def _require_fit(loaded: Loaded, call: Call, source: str) -> None:
+    # Without following `__wrapped__`: a decorator may supply some of the arguments itself.
+    signature = signature_of(loaded.target, follow_wrapped=False)
+    if signature is None:
+        return
+    try:
+        signature.bind(*call.args, **call.kwargs)
+    except TypeError as error:
+        unknown = [name for name in call.kwargs if name not in signature.parameters]
+        match = unknown and nearest(unknown[0], signature.parameters)
+        reason = f"it has no parameter `{unknown[0]}`. Did you mean `{match}`?" if match else f"{error}."
+        raise UsageError(
+            f"the inputs from {source} do not fit `{loaded.name}({', '.join(signature.parameters)})`: {reason}"
+        ) from None

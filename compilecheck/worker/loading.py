@@ -1,0 +1,189 @@
+"""Importing what a reference names."""
+
+import contextlib
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..model.errors import UsageError, advice, nearest
+from ..model.targets import Reference
+
+_CONVENTIONS = ("example_calls", "example_inputs", "get_inputs", "get_init_inputs")
+
+
+class UserCodeError(Exception):
+    """The user's own code raised while it was being loaded."""
+
+    def __init__(self, original: BaseException) -> None:
+        self.original = original
+
+
+@contextlib.contextmanager
+def users_code() -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except BaseException as error:
+        raise UserCodeError(error) from None
+
+
+@dataclass(frozen=True)
+class Loaded:
+    module: ModuleType
+    name: str
+    target: Callable[..., Any]
+    instance: object = None
+    """The object that was built for a class or one of its methods."""
+
+
+def load_target(reference: Reference, start: str) -> Loaded:
+    module = load_module(reference, start)
+    owner, target = look_up(module, reference)
+    instance = None
+    method = reference.attribute.rpartition(".")[2]
+    if isinstance(owner, type) and inspect.isfunction(inspect.getattr_static(owner, method, None)):
+        instance = _instantiate(owner, module)
+        target = getattr(instance, method)
+    elif isinstance(target, type):
+        # An autograd.Function is called through `apply`, never through an instance.
+        is_function = any(base.__module__ == "torch.autograd.function" for base in target.__mro__)
+        target = instance = target.apply if is_function else _instantiate(target, module)  # type: ignore[attr-defined]
+    if not callable(target):
+        raise UsageError(f"`{reference.attribute}` cannot be called: it is of type {type(target).__name__}.")
+    return Loaded(module, reference.attribute, target, instance)
+
+
+def load_module(reference: Reference, start: str) -> ModuleType:
+    _make_importable(start)
+    sys.argv[:] = [reference.container]  # an argument parser at import must not see ours
+    if reference.is_file:
+        return _import_file(Path(reference.container), Path(start))
+    with users_code():
+        try:
+            return importlib.import_module(reference.container)
+        except ModuleNotFoundError as error:
+            if error.name and f"{reference.container}.".startswith(f"{error.name}."):
+                raise UsageError(_no_such_module(error.name, reference)) from None
+            raise
+
+
+def look_up(module: ModuleType, reference: Reference) -> tuple[object, Any]:
+    """The named object, and the object that it is an attribute of."""
+    where = os.path.basename(reference.container)
+    if not reference.attribute:
+        raise UsageError(
+            f"name a function after a colon, as in `{where}:NAME`. {advice('', _callables(module))}".strip()
+        )
+    owner: object = None
+    value: Any = module
+    for part in reference.attribute.split("."):
+        with users_code():
+            if not hasattr(value, part):
+                raise UsageError(f"`{where}` has no `{part}`. {advice(part, _callables(value))}".strip())
+            owner, value, where = value, getattr(value, part), part
+    return owner, value
+
+
+def _callables(holder: object) -> list[str]:
+    """Names worth suggesting: a module's own functions and objects, not those it imported."""
+    names = [name for name in dir(holder) if not name.startswith("__") and name not in _CONVENTIONS]
+    values = {name: inspect.getattr_static(holder, name, None) for name in names}
+    names = [name for name, value in values.items() if callable(value) or isinstance(value, classmethod)]
+    if not isinstance(holder, ModuleType):
+        return names
+    imported = {
+        name
+        for name in names
+        if (inspect.isroutine(values[name]) or inspect.isclass(values[name]))
+        and not str(getattr(values[name], "__module__", "")).startswith(holder.__name__)
+    }
+    return [name for name in names if name not in imported] or names
+
+
+def _instantiate(kind: type, module: ModuleType) -> Any:
+    with users_code():
+        arguments = module.get_init_inputs() if hasattr(module, "get_init_inputs") else []
+    if not isinstance(arguments, list | tuple):
+        raise UsageError(
+            f"get_init_inputs() must return a list of arguments, not {type(arguments).__name__}."
+        )
+    args, kwargs = list(arguments), {}
+    if len(args) == 2 and isinstance(args[0], list | tuple) and isinstance(args[1], dict):
+        args, kwargs = list(args[0]), args[1]  # KernelBook's `[args, kwargs]`
+    try:
+        inspect.signature(kind).bind(*args, **kwargs)
+    except TypeError as error:
+        raise UsageError(
+            f"cannot build a `{kind.__name__}`: {error}. Define get_init_inputs() beside it to return "
+            "its arguments as a list, or name an instance as the target."
+        ) from None
+    except ValueError:
+        pass  # a native class has no signature to test
+    with users_code():
+        return kind(*args, **kwargs)
+
+
+def _import_file(path: Path, start: Path) -> ModuleType:
+    root = path.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    if root == path.parent and start in path.parents and re.search(rb"(?m)^\s*from \.", path.read_bytes()):
+        root = start  # a namespace package
+    # Last, so that a module of the package cannot shadow a top-level one of the same name.
+    if str(path.parent) not in sys.path and root != path.parent:
+        sys.path.append(str(path.parent))
+    _make_importable(str(root))
+
+    parts = path.relative_to(root).with_suffix("").parts
+    name = ".".join(parts[:-1] if parts[-1] == "__init__" else parts)
+    with users_code():
+        if path.suffix == ".py" and "." not in path.stem and _would_import(name, root):
+            return importlib.import_module(name)
+        # Its name is taken, as `token.py`'s is, or is not one that `import` could find.
+        name = "_target_" + re.sub(r"\W", "_", name)
+        loader = importlib.machinery.SourceFileLoader(name, str(path))
+        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+        assert spec
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+        return module
+
+
+def _would_import(name: str, root: Path) -> bool:
+    top = name.partition(".")[0]
+    try:
+        spec = importlib.util.find_spec(top)
+    except ValueError:  # `__main__`
+        return False
+    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    return (
+        str(root / (top if name != top or (root / top / "__init__.py").is_file() else f"{top}.py")) in places
+    )
+
+
+def _make_importable(folder: str) -> None:
+    if folder in sys.path:
+        sys.path.remove(folder)
+    sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+
+
+def _no_such_module(missing: str, reference: Reference) -> str:
+    package, _, name = missing.rpartition(".")
+    search_path = getattr(sys.modules.get(package), "__path__", []) if package else None
+    match = nearest(name, (module.name for module in pkgutil.iter_modules(search_path)))
+    message = f"there is no module `{missing}` for {sys.executable}."
+    if package and not search_path and not reference.attribute:
+        return f"{message} Did you mean `{package}:{reference.container.removeprefix(package + '.')}`?"
+    return f"{message} Did you mean `{package + '.' if package else ''}{match}`?" if match else message

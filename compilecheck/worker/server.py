@@ -1,0 +1,88 @@
+"""Imports torch once, then forks a fresh process for each job.
+
+Jobs arrive on standard input, a mailbox folder per line. When that closes, for whatever reason the
+command ended, everything started from here is ended too.
+"""
+
+import contextlib
+import ctypes
+import gc
+import json
+import os
+import select
+import signal
+import sys
+from collections.abc import Sequence
+from typing import BinaryIO, NoReturn
+
+from ..model.events import Exited, Spawned
+from ..model.mailbox import Mailbox
+
+_PR_SET_CHILD_SUBREAPER = 36
+_POLL_SECONDS = 0.01
+
+
+def serve(arguments: Sequence[str]) -> NoReturn:
+    way, *backends = arguments
+    requests = os.fdopen(os.dup(0), "rb", buffering=0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # targets get no input
+
+    gc.disable()  # importing torch makes a million objects, and none of them is garbage
+    try:
+        from .._torch import version
+
+        version.require_supported()
+        from .._torch import preload
+        from . import job
+
+        preload.preload(backends)
+    except Exception as error:
+        sys.exit(f"{type(error).__name__}: {error}")
+    gc.freeze()
+    gc.enable()
+
+    forks = way == "fork" and preload.can_fork()
+    if forks:  # orphans then become our children, even those that started a session of their own
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    while line := requests.readline():
+        mailbox = Mailbox(json.loads(line))
+        child = os.fork() if forks else 0
+        if child == 0:
+            requests.close()
+            if forks:
+                os.setpgid(0, 0)
+            mailbox.emit(Spawned(os.getpid()))
+            job.run_and_exit(mailbox)
+        status = _wait(child, requests)
+        _end_descendants()
+        if status is not None:
+            mailbox.emit(Exited(status))
+    os._exit(0)
+
+
+def _wait(child: int, requests: BinaryIO) -> int | None:
+    """The child's exit status, or `None` if the command went away first."""
+    while not select.select([requests], [], [], _POLL_SECONDS)[0]:
+        ended, status = os.waitpid(child, os.WNOHANG)
+        if ended:
+            return os.waitstatus_to_exitcode(status)
+    return None
+
+
+def _end_descendants() -> None:
+    # Each round's orphans are the next round's children.
+    while children := _children():
+        for pid in children:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for pid in children:
+            os.waitpid(pid, 0)
+
+
+def _children() -> list[int]:
+    children = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
+            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                children.append(int(name))
+    return children
