@@ -1,5 +1,6 @@
 """Reading Dynamo's exceptions."""
 
+import os
 import re
 from collections.abc import Iterator
 
@@ -15,6 +16,8 @@ _DATA_DEPENDENT = (
     fake_tensor.DynamicOutputShapeException,
 )
 _FAKE_FAILED = (exc.TorchRuntimeError, fake_tensor.UnsupportedOperatorException)
+_LONGEST_TEXT = 20_000
+_OUR_FRAME = re.compile(rf' *File "{re.escape(os.path.dirname(__file__))}.*\n(?:    .*\n)*')
 _BY_ID = {
     "GB0034": Complaint.DATA_DEPENDENT,  # assertion on a tensor
     "GB0035": Complaint.DATA_DEPENDENT,  # branch on an object whose __bool__ is a tensor
@@ -67,6 +70,11 @@ def explanation(error: BaseException) -> str:
         if raised := re.search(r"debug context: (raised exception .*)", str(error)):
             text = f"Dynamo concluded that the code {raised[1]}"
     return " ".join(text.strip().split("\n\n")[0].split())[:400] or type(error).__name__
+
+
+def full_text(error: BaseException) -> str:
+    """What torch would print, without the frame of ours that the trace was entered through."""
+    return _OUR_FRAME.sub("", f"{type(error).__name__}: {error}")[:_LONGEST_TEXT]
 
 
 def is_from_compiler(error: BaseException) -> bool:

@@ -126,14 +126,17 @@ def _method_name(tracker: Any) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def _source_name(tracker: Any) -> str:
-    source = vars(tracker).get("source")
-    if source is None:
-        return ""
+def source_text(source: Any) -> str:
+    """The expression by which guards reach a value, such as `L['x'].size()[0]`."""
     try:
-        return str(source.name() if callable(source.name) else source.name)  # a method up to 2.9
+        return str(source.name() if callable(source.name) else source.name)  # a method in older releases
     except NotImplementedError:
         return ""
+
+
+def _source_name(tracker: Any) -> str:
+    source = vars(tracker).get("source")
+    return source_text(source) if source else ""
 
 
 def _python_type(tracker: Any) -> Any:

@@ -80,6 +80,12 @@ def newest_failure(reasons: list[str]) -> FailedGuard | None:
     return _parse(max(entries, key=lambda entry: int(entry[1]))[2]) if entries else None
 
 
+def places_that_fixed(subject: str, size_guards: dict[str, str]) -> tuple[tuple[str, int], ...]:
+    """A size that Python needed exactly fails as a plain tensor guard, which does not say where."""
+    guards = (_parse(f"{source}  # {place}") for source, place in size_guards.items())
+    return next((guard.places for guard in guards if guard.subject == subject), ())
+
+
 def _parse(reason: str) -> FailedGuard:
     places = tuple((a or c, int(b or d)) for a, b, c, d in _PLACE.findall(reason))
     text = re.split(r"\s+# |\n|\. Guard failed on a parameter", reason)[0].strip()

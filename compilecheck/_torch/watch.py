@@ -5,11 +5,12 @@ Its interpreter loop has the whole story: every inlined frame, and each one's li
 """
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any
 from unittest import mock
 
@@ -20,7 +21,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 
 from ..model.breaks import Action, Complaint
 from . import errors
-from .operands import UNAVAILABLE, Operand, flattened, live_value, operand
+from .operands import UNAVAILABLE, Operand, flattened, live_value, operand, source_text
 
 _ACTIONS = (
     (("CALL",), Action.CALL),
@@ -30,7 +31,6 @@ _ACTIONS = (
     (("BINARY_SUBSCR", "BINARY_SLICE"), Action.INDEX),
     (("RETURN",), Action.RETURN),
 )
-_LONGEST_ERROR = 20_000
 _EXTRA_RECURSION = 1000
 """The hooks add frames to every inlined call, which must not be what overflows the stack."""
 
@@ -93,6 +93,8 @@ class Watch:
     graphs: int = 0
     dtypes: set[torch.dtype] = field(default_factory=set)
     """Of every tensor in the graphs that were handed to a backend."""
+    size_guards: dict[str, str] = field(default_factory=dict)
+    """For each symbolic size or integer, the last place that needed to know something about it."""
     backend_raised: bool = False
     _steps: list[Step] = field(default_factory=list)
     _origin: tuple[BaseException, list[_Halt]] | None = None
@@ -107,7 +109,7 @@ class Watch:
             complaint=errors.complaint(error),
             explanation=errors.explanation(error),
             dynamo_id=errors.break_id(error),
-            error=f"{type(error).__name__}: {error}"[:_LONGEST_ERROR],
+            error=errors.full_text(error),
         )
 
     @contextlib.contextmanager
@@ -132,7 +134,9 @@ class Watch:
             raise
         finally:
             self._steps.pop()
-            self.lines.add((translator.f_code.co_filename, translator.lineno))
+            # The jump that ends a loop carries the line of the body's last statement, run or not.
+            if not translator.current_instruction.opname.startswith(("JUMP", "EXTENDED_ARG")):
+                self.lines.add((translator.f_code.co_filename, translator.lineno))
 
     def on_call(self, call: Callable[..., None], translator: Any, fn: Any, args: Any, kwargs: Any) -> None:
         if self._steps and self._steps[-1].call is None:
@@ -164,6 +168,10 @@ class Watch:
             for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
                 if isinstance(value := node.meta.get("example_value"), torch.Tensor):
                     self.dtypes.add(value.dtype)
+        for guard in output.shape_env.guards:
+            for symbol in guard.expr.free_symbols:
+                for source in output.shape_env.var_to_sources.get(symbol, ()):
+                    self.size_guards[source_text(source)] = str(guard.sloc)
         try:
             return compile_graph(output, graph, *rest)
         except Exception as error:
@@ -217,11 +225,11 @@ def _traced_frame(halt: _Halt) -> TracedFrame:
 
 
 def _cached_call(callee: Operand, args: Any, kwargs: Any, translator: Any) -> CachedCall | None:
-    wrapper = getattr(callee.live, "__func__", callee.live) if callable(callee.live) else None
-    if callee.method or not hasattr(type(wrapper), "cache_info"):
+    wrapper = callee.live.__func__ if type(callee.live) is MethodType else callee.live
+    if callee.method or not isinstance(wrapper, functools._lru_cache_wrapper):
         return None
     receiver = (callee.live.__self__,) if wrapper is not callee.live else ()
     values = (*receiver, *(live_value(tracker, translator) for tracker in args))
     keywords = {name: live_value(tracker, translator) for name, tracker in kwargs.items()}
     known = not any(value is UNAVAILABLE for value in (*values, *keywords.values()))
-    return CachedCall(wrapper.__wrapped__, values if known else None, keywords)  # type: ignore[union-attr]
+    return CachedCall(wrapper.__wrapped__, values if known else None, keywords)

@@ -103,6 +103,8 @@ class Break:
     dynamo_id: str | None
     error: str
     footing: Footing = Footing.ENTRY
+    statement_breaks: bool = True
+    """Whether a trace without placeholders also broke under the user's statement."""
 
 
 @dataclass(frozen=True)

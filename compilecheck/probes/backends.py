@@ -95,7 +95,7 @@ class BackendProbe:
         return any(entry.is_our_entry(recompile.code) for recompile in self._log.entries)
 
     def _report_recompiles(self, probe: RecompileProbe, call: Call) -> bool:
-        for event in probe.events(self.backend, self._log.entries, call, self._watch.lines):
+        for event in probe.events(self.backend, self._log.entries, call, self._watch):
             self.emit(event)
         return any(recompile.limit is not None for recompile in self._log.entries)
 

@@ -22,12 +22,13 @@ class Ledger:
         self._traced_lines: set[tuple[str, int]] = set()
         self._entered: set[CodeKey] = set()
         self._broken: set[CodeKey] = set()
+        self._broken_statements: set[Statement] = set()
         self._run: set[CodeKey] = set()
         self._visits: Counter[Statement] = Counter()
         self._functions: dict[CodeKey, Function] = {}
         self._cached: dict[CodeKey, tuple[CachedCall, list[Place]]] = {}
         self._sites: dict[tuple[str, int], Statement] = {}
-        self._pending: dict[object, tuple[Break, list[Statement]]] = {}
+        self._pending: dict[object, tuple[Break, list[tuple[Statement, Owner]]]] = {}
         self._known: set[object] = set()
 
     def traced(self, lines: Iterable[tuple[str, int]], codes: Iterable[CodeType]) -> None:
@@ -78,17 +79,20 @@ class Ledger:
         if identity in self._known:
             return
         self._known.add(identity)
-        statements = []
+        statements = list(self._statements_on(places))
+        if footing is not Footing.STEPPED_OVER:
+            self._broken_statements.update(statement for statement, _ in statements)
+        self._pending[identity] = (self._describer.graph_break(traced, above, footing), statements)
+
+    def _statements_on(self, places: Sequence[Place]) -> Iterator[tuple[Statement, Owner]]:
         for place in places:
             file = place.code.co_filename
-            visible = self._describer.owner(file).can_be_blamed and not visibility.captures_whole(
-                place.module
-            )
-            if (body := visible and body_of(place.code)) and (statement := body.by_line.get(place.line)):
-                statements.append(statement)
+            owner = self._describer.owner(file)
+            body = body_of(place.code) if owner.can_be_blamed else None
+            if body and place.line in body.by_line and not visibility.captures_whole(place.module):
                 for line in {place.line, place.span[0] if place.span else place.line}:
-                    self._sites[self._describer.roots.shorten(file), line] = statement
-        self._pending[identity] = (self._describer.graph_break(traced, above, footing), statements)
+                    self._sites[self._describer.roots.shorten(file), line] = body.by_line[place.line]
+                yield body.by_line[place.line], owner
 
     def _note_callee(self, frame: TracedFrame, places: list[Place]) -> None:
         callee = frame.callee and frame.callee.live
@@ -109,12 +113,16 @@ class Ledger:
     def take_breaks(self) -> list[Break]:
         """The breaks not yet taken. A placeholder can send a trace down the wrong branch, so what was
         found by stepping over counts only once the real run has been there too."""
-        ready = [
-            identity
-            for identity, (found, statements) in self._pending.items()
-            if found.footing is not Footing.STEPPED_OVER or all(map(self._visits.get, statements))
-        ]
-        return [self._pending.pop(identity)[0] for identity in ready]
+        taken = []
+        for identity, (found, statements) in list(self._pending.items()):
+            if found.footing is Footing.STEPPED_OVER:
+                if not all(self._visits[statement] for statement, _ in statements):
+                    continue
+                users = [statement for statement, owner in statements if owner is Owner.USER]
+                found = dataclasses.replace(found, statement_breaks=self._broken_statements >= set(users[-1:]))
+            taken.append(found)
+            del self._pending[identity]
+        return taken
 
     def close_pass(self) -> Surveyed:
         """Sum up one run over the example calls, and start counting afresh."""

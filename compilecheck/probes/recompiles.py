@@ -1,7 +1,6 @@
 """Recompiles, the limit on them, and frames that Dynamo passes over without a word."""
 
 import ast
-import dataclasses
 import gc
 import inspect
 import linecache
@@ -10,7 +9,8 @@ from collections.abc import Iterable
 from types import CodeType, FunctionType
 
 from .._torch import entry
-from .._torch.recompiles import FailedGuard, Recompile, recompile_limit
+from .._torch.recompiles import FailedGuard, Recompile, places_that_fixed, recompile_limit
+from .._torch.watch import Watch
 from ..model.code import LONGEST_SOURCE_LINE, Frame, Owner
 from ..model.events import Event, FrameSkipped, Guard, LimitReached, Recompiled
 from . import source
@@ -46,12 +46,12 @@ class RecompileProbe:
         return FrameSkipped(frame, holds_tensors=holds_tensors)
 
     def events(
-        self, backend: str, log: Iterable[Recompile], call: Call, lines: set[tuple[str, int]]
+        self, backend: str, log: Iterable[Recompile], call: Call, watch: Watch
     ) -> list[Event]:
         events: list[Event] = []
         for recompile in log:
             ours = entry.is_our_entry(recompile.code)
-            guard = recompile.guard and self._guard(recompile.guard, call if ours else None, lines)
+            guard = recompile.guard and self._guard(recompile.guard, call if ours else None, watch)
             if recompile.limit is not None:
                 events.append(self._limit_reached(backend, recompile, guard, silent=not ours))
             elif ours and guard:
@@ -70,7 +70,7 @@ class RecompileProbe:
         self, backend: str, hit: Recompile, guard: Guard | None, *, silent: bool
     ) -> LimitReached:
         assert hit.limit is not None
-        guard = guard or (hit.guard and self._guard(hit.guard, None, set()))
+        guard = guard or (hit.guard and self._guard(hit.guard, None, Watch()))
         sharers = () if entry.is_our_entry(hit.code) else _functions_with(hit.code)
         if not self._describer.owner(hit.code.co_filename).can_be_blamed:
             frame = self._describer.definition(self._subject.target)
@@ -92,11 +92,11 @@ class RecompileProbe:
                 return self._describer.frame(Place(code, "", node.lineno, span))
         return self._describer.start_of(code)
 
-    def _guard(self, failed: FailedGuard, call: Call | None, lines: set[tuple[str, int]]) -> Guard:
+    def _guard(self, failed: FailedGuard, call: Call | None, watch: Watch) -> Guard:
         subject, text = failed.subject, failed.text
         if call:
             subject, text = self._in_users_names(subject, call), self._in_users_names(text, call)
-        return Guard(subject, text, failed.about_kind, self._origin(failed, {file for file, _ in lines}))
+        return Guard(subject, text, failed.about_kind, self._origin(failed, watch))
 
     def _in_users_names(self, text: str, call: Call) -> str:
         names = self._subject.parameter_names(call)
@@ -108,13 +108,14 @@ class RecompileProbe:
             text,
         )
 
-    def _origin(self, failed: FailedGuard, files: set[str]) -> Frame | None:
-        for path, line in failed.places:
+    def _origin(self, failed: FailedGuard, watch: Watch) -> Frame | None:
+        files = {file for file, _ in watch.lines}
+        for path, line in (*places_that_fixed(failed.subject, watch.size_guards), *failed.places):
             for file in files:
                 if file.endswith(path) and self._describer.owner(file) is Owner.USER:
                     text = linecache.getline(file, line).rstrip()[:LONGEST_SOURCE_LINE]
-                    frame = Frame(self._describer.roots.shorten(file), line, source.function_at(file, line))
-                    return dataclasses.replace(frame, source=text)
+                    name = source.function_at(file, line)
+                    return Frame(self._describer.roots.shorten(file), line, name, source=text)
         return None
 
 

@@ -69,7 +69,13 @@ def callee_at(file: str, line: int, span: Span | None) -> str | None:
     calls = definitions.calls.get(span[1] if span else line, []) if definitions else []
     if span:
         calls = [call for call in calls if call.end_col_offset == span[3]]
-    return ast.unparse(calls[0].func) if len(calls) == 1 else None
+    return _spelling(calls[0].func) if len(calls) == 1 else None
+
+
+def _spelling(callee: ast.expr) -> str:
+    if isinstance(callee, ast.Subscript) and not isinstance(callee.slice, ast.Name | ast.Constant):
+        return f"{ast.unparse(callee.value)}[...]"  # a launch grid
+    return ast.unparse(callee)
 
 
 def function_at(file: str, line: int) -> str:

@@ -7,6 +7,7 @@ values. The real run supplies the path and the objects; only Dynamo says what br
 """
 
 import contextlib
+import dis
 import functools
 import inspect
 import sys
@@ -67,6 +68,12 @@ def _drive(target: Callable[..., object], args: Sequence[object], kwargs: Mappin
     return target(*args, **kwargs)
 
 
+def _only_jumps(frame: FrameType) -> bool:
+    """The jump that ends a loop carries the line of the body's last statement, run or not."""
+    opcodes = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 8 : 2]
+    return next((dis.opname[op] for op in opcodes if op != dis.EXTENDED_ARG), "").startswith("JUMP")
+
+
 class Survey:
     def __init__(self, describer: Describer, ledger: Ledger) -> None:
         self._describer, self._ledger = describer, ledger
@@ -98,14 +105,16 @@ class Survey:
                 self._above = ()
 
     def _follow_cached(self, cached: CachedCall) -> None:
-        name = getattr(cached.function, "__qualname__", "a function")
-        if cached.args is None:
-            self.gaps.append(f"`{name}` is cached, and its arguments could not be rebuilt to run it again")
-            return
-        try:
-            self.follow(cached.function, cached.args, cached.kwargs)
-        except Exception as error:
-            self.gaps.append(f"`{name}` is cached, and running it again raised {type(error).__name__}")
+        obstacle = "its arguments exist only inside the trace"
+        if cached.args is not None:
+            try:
+                return self.follow(cached.function, cached.args, cached.kwargs)
+            except Exception as error:
+                obstacle = f"running it again raised {type(error).__name__}"
+        # A library's call has to be wrapped or hoisted whole, whatever else it hides.
+        if self._describer.owner(cached.function.__code__.co_filename) is Owner.USER:
+            self.gaps.append(f"`{cached.function.__qualname__}` is cached, and {obstacle}")
+        return None
 
     @contextlib.contextmanager
     def _tracing(self, is_root: Callable[[FrameType], bool]) -> Iterator[None]:
@@ -153,7 +162,7 @@ class Survey:
         if activation is None or activation.frame is not frame:
             return None  # a generator, resumed from hidden code
         try:
-            if event == "line":
+            if event == "line" and not _only_jumps(frame):
                 self._on_line(activation)
             elif event == "return":
                 self._top = activation.caller

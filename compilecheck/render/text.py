@@ -1,7 +1,6 @@
 """`--format text`."""
 
 import io
-import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -120,19 +119,21 @@ class _Page:
             yield Text()
             yield Text("== Elsewhere", "bold magenta")
         # What several findings in a row have in common is said once, after the last of them.
-        for finding, following in itertools.zip_longest(findings, findings[1:]):
-            yield Text()
-            yield from self._finding(finding, following)
+        for previous, finding, following in zip([None, *findings], findings, [*findings[1:], None], strict=False):
+            same_place = previous is not None and previous.location == finding.location
+            if not same_place:
+                yield Text()
+            yield from self._finding(finding, following, excerpt=not same_place)
 
-    def _finding(self, finding: Finding, following: Finding | None) -> Iterator[Text]:
+    def _finding(self, finding: Finding, following: Finding | None, *, excerpt: bool) -> Iterator[Text]:
         style = _SEVERITY_STYLES[finding.severity]
         yield from self._paragraph(
             Text(f"{finding.severity.value}[{finding.rule}]: ", style), finding.message, "bold", indent=2
         )
         margin = _margin(finding.location)
-        yield from _excerpt(
-            finding.location, style, f"runs {finding.count:,} times" if finding.count > 1 else ""
-        )
+        if excerpt:
+            count = f"runs {finding.count:,} times" if finding.count > 1 else ""
+            yield from _excerpt(finding.location, style, count)
         yield from self._path(margin, finding.call_path)
         for note in finding.notes:
             if not following or note not in following.notes:

@@ -82,7 +82,11 @@ def is_trustworthy(site: Site, kind: BreakKind) -> bool:
         return False  # Dynamo handles many of these when their arguments are known
     if kind is other_break.KIND or _uses_carried_over_object(site):
         return False
-    return kind in _BREAKS_WHATEVER_THE_ARGUMENTS or not site.involves(Role.PLACEHOLDER)
+    if kind in _BREAKS_WHATEVER_THE_ARGUMENTS:
+        return True
+    # With real values a number from `.item()` is a constant, so only stepping over can show these two.
+    needs_earlier_values = kind in (data_dependent.KIND, data_pointer.KIND)
+    return (found.statement_breaks or needs_earlier_values) and not site.involves(Role.PLACEHOLDER)
 
 
 def _uses_carried_over_object(site: Site) -> bool:

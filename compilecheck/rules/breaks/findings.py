@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ...model.breaks import Footing
+from ...model.code import Owner
 from ...model.events import BreakSeen, Event, FrameSkipped, Surveyed, each
 from ...model.report import Finding, Location
 from ..paths import call_path
@@ -11,6 +12,7 @@ from . import compiler_disable, ctypes_, data_pointer, native_call, needs_gpu, o
 from .boundaries import Boundaries, Cause
 from .classify import classify, is_trustworthy
 from .kind import BreakKind
+from .libraries import ADVICE
 from .site import Site
 
 
@@ -29,10 +31,17 @@ def findings(events: Sequence[Event]) -> list[Finding]:
         distinct.setdefault(
             (kind.rule.id, site.frame and (site.frame.file, site.frame.line), site.library), (site, kind)
         )
-    in_order = sorted(distinct.values(), key=lambda cause: [(f.file, f.line) for f in cause[0].above])
+    in_order = sorted(distinct.values(), key=lambda cause: _reading_order(cause[0]))
     return [writer.finding(*cause) for cause in in_order] + [
         other_break.for_skipped_frame(skipped) for skipped in each(events, FrameSkipped)
     ]
+
+
+def _reading_order(site: Site) -> tuple[bool, list[int]]:
+    """Down the target's lines, and into each call. A backward pass starts elsewhere, and comes last."""
+    frames = [frame for frame in site.above if frame.owner is Owner.USER]
+    in_backward = bool(site.above) and site.above[0].module == "torch.autograd.function"
+    return in_backward, [frame.line for frame in frames]
 
 
 def _most_telling_first(cause: Cause) -> tuple[bool, int]:
@@ -71,15 +80,10 @@ class _Writer:
 
     def finding(self, site: Site, kind: BreakKind) -> Finding:
         boundary = self._boundaries.of(site, kind)
-        inside = (
-            f" inside {site.library}"
-            if site.library and not site.is_direct and kind is not needs_gpu.KIND
-            else ""
-        )
         return Finding(
             rule=kind.rule.id,
             severity=kind.rule.severity,
-            message=f"{site.subject} {_with_place(kind.deed(site), inside)}",
+            message=_message(site, kind),
             remedy=kind.remedy(site, boundary),
             location=site.frame and Location.of(site.frame),
             library=site.library,
@@ -109,12 +113,16 @@ class _Writer:
             yield f"`lru_cache` on `{cached[0].function}` does not help: Dynamo ignores the cache and traces the function."
         elif not self._breaks_when_warm or (len(visits) > 1 and visits[0] and not visits[-1]):
             yield "This runs on the first call only, so an uncompiled call before compiling hides it."
+        if site.library in ADVICE:
+            yield ADVICE[site.library]
         for frame in site.above:
             if (frame.file, frame.definition_line) in self._disabled:
                 yield f"`torch.compiler.disable` on `{frame.function}` does not help: under fullgraph it is a break itself."
 
 
-def _with_place(deed: str, place: str) -> str:
-    """Puts "inside the library" before any explanatory clause."""
-    action, comma, explanation = deed.partition(", which")
-    return f"{action}{place}{comma}{explanation}"
+def _message(site: Site, kind: BreakKind) -> str:
+    if site.is_direct or not site.library or site.library in kind.calls or kind is needs_gpu.KIND:
+        return f"{site.subject} {kind.deed(site)}"
+    culprit = next(frame for frame in reversed(site.below) if frame.owner.can_be_blamed)
+    spelling = f"`{culprit.callee}`" if culprit.callee and len(culprit.callee) <= 40 else f"`{culprit.function}`"
+    return f"{site.subject} runs {site.library}'s code, where {spelling} {kind.deed(site)}"

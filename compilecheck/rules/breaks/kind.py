@@ -43,7 +43,7 @@ def wrapping(site: Site, boundary: Boundary) -> str:
 
 def hoisting(site: Site, boundary: Boundary | None) -> str:
     if boundary and boundary.action is Change.HOIST:
-        name = boundary.function.removesuffix(".__init__")
+        name = site.spelling_of(boundary) or boundary.function.removesuffix(".__init__")
         return f"Call `{name}` once, at import or in `__init__`, and let the compiled code read the stored result."
     where = f"`{site.frame.function}`" if site.frame else "the compiled code"
     return f"Do this once, at import or in `__init__`, and let {where} read the stored result."

@@ -51,6 +51,13 @@ _LOCKS = (
 )  # fmt: skip
 
 
+def _deed(site: Site) -> str:
+    callee = site.callee
+    if callee and not callee.method and (callee.is_class or callee.name.endswith(("allocate_lock", "RLock"))):
+        return "makes a lock"
+    return "releases a lock" if callee and callee.method in ("release", "__exit__") else "takes a lock"
+
+
 def _remedy(site: Site, boundary: Boundary | None) -> str:
     if site.library or (boundary and boundary.action is Change.HOIST):
         return building_once(site, boundary)
@@ -59,7 +66,7 @@ def _remedy(site: Site, boundary: Boundary | None) -> str:
 
 KIND = BreakKind(
     RULE,
-    deed=lambda site: "uses a lock",
+    deed=_deed,
     remedy=_remedy,
     calls=("_thread.allocate_lock", "threading.RLock", "queue.Queue", "fcntl.flock", "fcntl.lockf", *_LOCKS),
     handles=_LOCKS,

@@ -55,6 +55,8 @@ def _matches(site: Site) -> bool:
     callee = site.callee
     if callee is None or not callee.native or callee.role is not Role.OBJECT:
         return False
+    if is_standard(callee.name) and not callee.foreign and not site.involves(Role.TENSOR, Role.ARRAY):
+        return False  # much of the standard library is written in C, and is no kernel
     # PyO3 and many hand-written extensions give their classes no module, which reads as `builtins`.
     return not callee.name.startswith(_MODELLED_BY_DYNAMO) or callee.foreign
 

@@ -37,7 +37,7 @@ RULE = Rule(
 _DEEDS = {
     "writes to a log": ("logging", "syslog", "loguru", "structlog"),
     "issues a warning": ("warnings", "_warnings", "_py_warnings"),
-    "prints": ("builtins.print", "builtins.input", "sys.stdout", "sys.stderr", "pprint", "traceback", "tqdm"),
+    "writes to the console": ("builtins.print", "builtins.input", "sys.stdout", "sys.stderr", "pprint", "traceback", "tqdm"),
     "reads or waits for the clock": (
         "time", "timeit", "datetime.datetime.now", "datetime.datetime.utcnow", "datetime.date.today",
     ),

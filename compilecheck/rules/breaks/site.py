@@ -1,11 +1,17 @@
 """A break as the user sees it: their own line, and what lies beneath it."""
 
+import itertools
 import sys
 from dataclasses import dataclass
 from functools import cached_property
 
 from ...model.breaks import Action, Break, Role, Value
 from ...model.code import Frame, Owner
+from ...model.report import Boundary
+
+
+_BACKENDS_OF = {"_cffi_backend": "cffi"}
+"""Compiled halves that are installed beside their library rather than inside it."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,8 @@ class Site:
 
     @cached_property
     def library(self) -> str | None:
-        return self._library_from(self._depth)
+        package = self._library_from(self._depth)
+        return package and _BACKENDS_OF.get(package, package)
 
     @property
     def is_direct(self) -> bool:
@@ -71,6 +78,13 @@ class Site:
         return next(
             (callee.definition for callee in callees if callee and callee.role is Role.DISABLED), None
         )
+
+    def spelling_of(self, boundary: Boundary) -> str | None:
+        """How its caller names the function, which a decorator's wrapper does not reveal."""
+        for caller, frame in itertools.pairwise(self.above):
+            if (frame.file, frame.definition_line) == (boundary.file, boundary.line):
+                return caller.callee
+        return None
 
     def involves(self, *roles: Role) -> bool:
         return self.found.operation.involves(*roles) or self.found.innermost.involves(*roles)

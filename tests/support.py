@@ -1,0 +1,53 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+EXTENSION_SOURCE = r"""
+#include <Python.h>
+static PyObject *negate_(PyObject *self, PyObject *tensor) {
+    PyObject *address = PyObject_CallMethod(tensor, "data_ptr", NULL);
+    PyObject *count = PyObject_CallMethod(tensor, "numel", NULL);
+    if (!address || !count) return NULL;
+    float *values = PyLong_AsVoidPtr(address);
+    for (long i = PyLong_AsLong(count); i--;) values[i] = -values[i];
+    Py_DECREF(address);
+    Py_DECREF(count);
+    return Py_NewRef(tensor);
+}
+static PyObject *tile(PyObject *self, PyObject *unused) { return PyLong_FromLong(4); }
+static PyObject *call(PyObject *self, PyObject *callback) { return PyObject_CallNoArgs(callback); }
+static PyMethodDef methods[] = {
+    {"negate_", negate_, METH_O}, {"tile", tile, METH_NOARGS}, {"call", call, METH_O}, {NULL}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "native", NULL, -1, methods};
+PyMODINIT_FUNC PyInit_native(void) { return PyModule_Create(&definition); }
+"""
+
+
+def run(*arguments, **options):
+    command = [sys.executable, "-m", "compilecheck", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+
+
+def trace(*arguments, **options):
+    """The results of `compilecheck trace`, by target, after checking the exit status against them."""
+    done = run("trace", *arguments, "--format", "json", **options)
+    assert done.stderr == ""
+    results = json.loads(done.stdout)["results"]
+    assert done.returncode == max({"pass": 0, "findings": 1}.get(r["outcome"], 2) for r in results)
+    return {result["target"]: result for result in results}
+
+
+def marked(module):
+    """The (line, rule) pairs that a module's `#! rule` comments announce."""
+    lines = Path(module.__file__).read_text(encoding="utf-8").splitlines()
+    found = ((number, re.search(r"#! (.*)", line)) for number, line in enumerate(lines, 1))
+    return sorted((number, rule) for number, match in found if match for rule in match[1].split())
+
+
+def reported(report):
+    assert report.result.problem is None, report.to_text(verbose=True)
+    return sorted((f.location.line if f.location else 0, f.rule) for f in report.findings)
