@@ -115,7 +115,7 @@ class BackendProbe:
         precision = coarsest(self._watch.dtypes, reference)
         found = differences(reference, seen, precision)
         if not found:
-            return
+            return None
 
         # Before the compiler is blamed, the uncompiled target has to agree with itself.
         try:

@@ -119,7 +119,9 @@ class Ledger:
                 if not all(self._visits[statement] for statement, _ in statements):
                     continue
                 users = [statement for statement, owner in statements if owner is Owner.USER]
-                found = dataclasses.replace(found, statement_breaks=self._broken_statements >= set(users[-1:]))
+                found = dataclasses.replace(
+                    found, statement_breaks=self._broken_statements >= set(users[-1:])
+                )
             taken.append(found)
             del self._pending[identity]
         return taken

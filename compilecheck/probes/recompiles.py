@@ -45,9 +45,7 @@ class RecompileProbe:
             return FrameSkipped(frame, switch=switch)
         return FrameSkipped(frame, holds_tensors=holds_tensors)
 
-    def events(
-        self, backend: str, log: Iterable[Recompile], call: Call, watch: Watch
-    ) -> list[Event]:
+    def events(self, backend: str, log: Iterable[Recompile], call: Call, watch: Watch) -> list[Event]:
         events: list[Event] = []
         for recompile in log:
             ours = entry.is_our_entry(recompile.code)

@@ -295,7 +295,7 @@ class Survey:
         assert activation.statement
         return any(
             [self._first_time(scope, name) for name in suspects(activation.statement, activation.frame)]
-        )  # noqa: C419
+        )
 
     @staticmethod
     def _user_line(activation: _Activation) -> Statement | None:

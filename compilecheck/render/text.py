@@ -119,7 +119,9 @@ class _Page:
             yield Text()
             yield Text("== Elsewhere", "bold magenta")
         # What several findings in a row have in common is said once, after the last of them.
-        for previous, finding, following in zip([None, *findings], findings, [*findings[1:], None], strict=False):
+        for previous, finding, following in zip(
+            [None, *findings], findings, [*findings[1:], None], strict=False
+        ):
             same_place = previous is not None and previous.location == finding.location
             if not same_place:
                 yield Text()

@@ -1,10 +1,13 @@
 """Importing what a reference names."""
 
+import codecs
 import contextlib
 import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import io
+import linecache
 import os
 import pkgutil
 import re
@@ -12,7 +15,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from ..model.errors import UsageError, advice, nearest
@@ -148,16 +151,37 @@ def _import_file(path: Path, start: Path) -> ModuleType:
     parts = path.relative_to(root).with_suffix("").parts
     name = ".".join(parts[:-1] if parts[-1] == "__init__" else parts)
     with users_code():
-        if path.suffix == ".py" and "." not in path.stem and _would_import(name, root):
+        if (
+            path.suffix == ".py"
+            and "." not in path.stem
+            and not _is_utf16(path)
+            and _would_import(name, root)
+        ):
             return importlib.import_module(name)
-        # Its name is taken, as `token.py`'s is, or is not one that `import` could find.
-        name = "_target_" + re.sub(r"\W", "_", name)
-        loader = importlib.machinery.SourceFileLoader(name, str(path))
-        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+        # Its name is taken, as `token.py`'s is, or it is not a file that `import` could load.
+        package = name.rpartition(".")[0] if "." not in path.stem else ""
+        name = ".".join(filter(None, (package, "_target_" + re.sub(r"\W", "_", path.stem))))
+        loader = _Utf16Loader if _is_utf16(path) else importlib.machinery.SourceFileLoader
+        spec = importlib.util.spec_from_file_location(name, path, loader=loader(name, str(path)))
         assert spec
+        assert spec.loader
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        loader.exec_module(module)
+        spec.loader.exec_module(module)
         return module
+
+
+def _is_utf16(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+class _Utf16Loader(importlib.machinery.SourceFileLoader):
+    """PowerShell's `>` writes UTF-16, which Python's own loader cannot read."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        text = Path(self.path).read_text(encoding="utf-16")
+        linecache.cache[self.path] = (len(text), None, io.StringIO(text).readlines(), self.path)
+        return compile(text, self.path, "exec", dont_inherit=True)
 
 
 def _would_import(name: str, root: Path) -> bool:

@@ -1,6 +1,7 @@
 from ...model.breaks import Role
 from ..rule import Family, Rule
 from .kind import BreakKind, wrapping_or_hoisting
+from .site import Site
 
 RULE = Rule(
     id="buffer-packing",
@@ -37,6 +38,11 @@ RULE = Rule(
 
 _BUFFERS = ("builtins.memoryview", "builtins.bytearray", "array.array", "mmap.mmap", "_io.BytesIO")
 
+
+def _makes_bytes(site: Site) -> bool:
+    return bool(site.callee and (site.callee.name == "builtins.bytes" or site.callee.method == "tobytes"))
+
+
 KIND = BreakKind(
     RULE,
     deed=lambda site: "packs or reads a raw byte buffer",
@@ -44,12 +50,11 @@ KIND = BreakKind(
     calls=(
         "struct",
         "_struct",
-        "builtins.bytes",
         "builtins.int.to_bytes",
         "builtins.int.from_bytes",
         *_BUFFERS,
     ),
     handles=_BUFFERS,
-    matches=lambda site: bool(site.callee and site.callee.method == "tobytes"),
+    matches=_makes_bytes,
     launches=lambda site: site.involves(Role.ADDRESS),
 )

@@ -48,7 +48,7 @@ _BREAKS_WHATEVER_THE_ARGUMENTS = (
 )
 _TRACEABLE_ONLY_IF_MADE_IN_TRACE = (
     "builtins.generator", "builtins.map", "builtins.zip", "builtins.filter", "builtins.enumerate",
-    "builtins.reversed", "builtins.bytearray", "builtins.dict_", "itertools.", "re.Match", "contextlib.", "torch.",
+    "builtins.reversed", "builtins.bytearray", "builtins.bytes", "builtins.dict_", "itertools.", "re.Match", "contextlib.", "torch.",
 )  # fmt: skip
 
 
@@ -90,16 +90,15 @@ def is_trustworthy(site: Site, kind: BreakKind) -> bool:
 
 
 def _uses_carried_over_object(site: Site) -> bool:
-    operation = site.found.operation
-    callee = operation.callee
-    if callee and not callee.carried and not callee.name.startswith("builtins."):
-        return False  # the callee is what breaks
-    values = [value for value in (callee, *operation.operands) if value and value.carried]
-    return any(
-        value.role is Role.OBJECT
-        and (value.name.startswith(_TRACEABLE_ONLY_IF_MADE_IN_TRACE) or "iterator" in value.name)
-        for value in values
-    ) and not (callee and _by_name([callee.name], _BY_CALL) and not callee.carried)
+    """A resumed trace is handed objects, such as iterators, that Dynamo follows only if it made them."""
+    callee = site.callee
+    if callee and not callee.carried:
+        is_generic = callee.name.startswith("builtins.") and not _by_name([callee.name], _BY_CALL)
+        if not is_generic:
+            return False  # the callee is what breaks
+    values = (callee, *site.found.operation.operands)
+    names = [value.name for value in values if value and value.carried and value.role is Role.OBJECT]
+    return any(name.startswith(_TRACEABLE_ONLY_IF_MADE_IN_TRACE) or "iterator" in name for name in names)
 
 
 def _first_match(site: Site, *kinds: BreakKind) -> BreakKind | None:

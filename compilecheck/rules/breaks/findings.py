@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from ...model.breaks import Footing
 from ...model.code import Owner
 from ...model.events import BreakSeen, Event, FrameSkipped, Surveyed, each
-from ...model.report import Finding, Location
+from ...model.report import Boundary, Finding, Location, Severity
 from ..paths import call_path
 from . import compiler_disable, ctypes_, data_pointer, native_call, needs_gpu, other_break
 from .boundaries import Boundaries, Cause
@@ -66,6 +66,11 @@ def _is_echo(cause: Cause, on_line: list[Cause]) -> bool:
     )
 
 
+def _is_incidental(site: Site, kind: BreakKind, boundary: Boundary | None) -> bool:
+    """Such as parsing what a process printed: it leaves the graph along with the cause before it."""
+    return kind is other_break.KIND and boundary is not None and site.found.footing is not Footing.ENTRY
+
+
 class _Writer:
     def __init__(
         self, causes: Sequence[Cause], surveys: Sequence[Surveyed], *, breaks_when_warm: bool
@@ -82,7 +87,7 @@ class _Writer:
         boundary = self._boundaries.of(site, kind)
         return Finding(
             rule=kind.rule.id,
-            severity=kind.rule.severity,
+            severity=Severity.NOTE if _is_incidental(site, kind, boundary) else kind.rule.severity,
             message=_message(site, kind),
             remedy=kind.remedy(site, boundary),
             location=site.frame and Location.of(site.frame),
@@ -124,5 +129,7 @@ def _message(site: Site, kind: BreakKind) -> str:
     if site.is_direct or not site.library or site.library in kind.calls or kind is needs_gpu.KIND:
         return f"{site.subject} {kind.deed(site)}"
     culprit = next(frame for frame in reversed(site.below) if frame.owner.can_be_blamed)
-    spelling = f"`{culprit.callee}`" if culprit.callee and len(culprit.callee) <= 40 else f"`{culprit.function}`"
+    spelling = (
+        f"`{culprit.callee}`" if culprit.callee and len(culprit.callee) <= 40 else f"`{culprit.function}`"
+    )
     return f"{site.subject} runs {site.library}'s code, where {spelling} {kind.deed(site)}"

@@ -1,6 +1,6 @@
 from ...model.breaks import Complaint
 from ...model.events import FrameSkipped
-from ...model.report import Boundary, Change, Finding
+from ...model.report import Boundary, Finding
 from ..paths import location_in
 from ..rule import Family, Rule
 from .kind import BreakKind, wrapping_or_hoisting
@@ -12,6 +12,7 @@ RULE = Rule(
     summary="Dynamo stops for a reason that no other rule covers, or skips a frame without tracing it.",
     why="""
         The finding quotes Dynamo's own explanation and, where torch has one, the break's id in its registry.
+        It is only a note when it follows another cause inside a function that has to be wrapped or hoisted anyway.
         A skipped frame runs as plain Python, and torch may not say so even under `fullgraph=True`.
     """,
     remedy="Run with `-v` for torch's whole error and its hints. Rewrite the line, or move it out of the compiled code.",
@@ -37,7 +38,7 @@ def _deed(site: Site) -> str:
 
 
 def _remedy(site: Site, boundary: Boundary | None) -> str:
-    if boundary and (boundary.action is Change.HOIST or not site.is_direct):
+    if boundary:
         return wrapping_or_hoisting(site, boundary)
     return "Rewrite this, move it out of the compiled code, or put it inside a custom op. `-v` shows torch's hints."
 

@@ -9,7 +9,6 @@ from ...model.breaks import Action, Break, Role, Value
 from ...model.code import Frame, Owner
 from ...model.report import Boundary
 
-
 _BACKENDS_OF = {"_cffi_backend": "cffi"}
 """Compiled halves that are installed beside their library rather than inside it."""
 

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+TORCH = 2.13.0
+MATRIX = 2.7.1 2.16.0
+BIN = .venv/bin
+JOBS ?= 2
+TORCH_FACING = tests/_torch tests/probes tests/rules tests/worker tests/test_api.py
+
+.PHONY: demo test lint matrix libraries docs benchmarks
+
+demo: .venv/ready
+	$(BIN)/compilecheck trace examples/softplus.py:broken; test $$? -eq 1
+	$(BIN)/compilecheck trace examples/softplus.py:fixed
+
+test: .venv/ready
+	$(BIN)/pytest -n $(JOBS) -m "not libraries"
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+matrix: $(MATRIX:%=.venv-torch-%/ready)
+	set -e; for version in $(MATRIX); do .venv-torch-$$version/bin/pytest -n $(JOBS) -m "not libraries" $(TORCH_FACING); done
+
+# Apart from .venv, because having triton installed changes what torch does.
+libraries: .venv-libraries/ready
+	.venv-libraries/bin/pytest -n $(JOBS) -m libraries
+
+docs: .venv/ready
+	$(BIN)/python docs/write_rule_pages.py
+
+benchmarks: .venv/ready
+	$(BIN)/python benchmarks/trace.py > reports/benchmarks.md
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==$(TORCH) -e '.[test,lint]'
+	touch $@
+
+.venv-libraries/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q torch==$(TORCH) -e '.[test]' flydsl==0.5.0 ninja numba setuptools triton==3.7.1
+	touch $@
+
+# Each is a download of several gigabytes, which uv keeps for next time.
+.venv-torch-%/ready: pyproject.toml | .venv/ready
+	$(BIN)/pip install -q uv
+	$(BIN)/uv venv -q --allow-existing --python $(PYTHON) $(@D)
+	$(BIN)/uv pip install -q --compile-bytecode --python $(@D)/bin/python torch==$* -e '.[test]' setuptools
+	touch $@

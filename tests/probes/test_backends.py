@@ -1,0 +1,159 @@
+"""Compiled against uncompiled: what is reported, and what must not be."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+from compilecheck import check
+
+CHEAP = ["eager", "aot_eager"]
+
+
+def statuses(report):
+    return [backend.status.value for backend in report.result.backends.values()]
+
+
+def assert_quiet(report):
+    assert (report.passed, report.findings) == (True, ()), report.to_text(verbose=True)
+
+
+def test_a_model_passes_forward_and_backward_under_every_backend():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.GELU())
+    report = check(model, (torch.randn(4, 8),))
+    assert_quiet(report)
+    assert all(backend.backward and backend.compared for backend in report.result.backends.values())
+
+
+def test_low_precision_inside_a_float32_function_is_no_alarm():
+    assert_quiet(check(lambda x: ((x.bfloat16() * 1.37 + 3) * x.bfloat16()).float(), (torch.randn(64),)))
+
+
+def test_a_step_that_rounding_can_flip_is_no_alarm():
+    report = check(
+        lambda x: ((x * 1.37 + 3) * 9.1).floor().long(), (torch.randn(4096).bfloat16(),), backends="inductor"
+    )
+    assert_quiet(report)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.log(),
+        lambda x: x / 0,
+        lambda x: {"a": [x + 1, None], "n": 3, "s": "text"},
+        lambda x: x.mul_(2),
+        lambda x: torch.complex(x, x).conj(),
+        lambda x: x[:0],
+        lambda x: x + torch.rand_like(x),
+        lambda x: None,
+    ],
+)
+def test_unusual_but_right_results(fn):
+    assert_quiet(check(fn, (torch.randn(8),), backends=CHEAP))
+
+
+def test_inputs_keep_their_strides_and_their_sharing():
+    def fn(whole, part):
+        assert part.stride() == (8,)
+        part.zero_()
+        return whole.sum(0)[1].eq(0).float().log()
+
+    whole = torch.ones(4, 8)
+    assert_quiet(check(fn, (whole, whole[:, 1]), backends="eager"))
+
+
+def test_an_intermediate_input_may_be_written_in_place():
+    assert_quiet(check(lambda x: x.relu_(), (torch.randn(4, requires_grad=True) * 2,), backends=CHEAP))
+
+
+def test_a_target_that_disagrees_with_itself_is_not_compared():
+    counter = itertools.count()
+
+    @torch.library.custom_op("test_backends::next", mutates_args=())
+    def following(x: torch.Tensor) -> torch.Tensor:
+        return x + next(counter)
+
+    following.register_fake(lambda x: torch.empty_like(x))
+    report = check(lambda x: following(x), (torch.ones(2),), backends="eager")
+    assert_quiet(report)
+    assert not report.result.backends["eager"].compared
+    assert "results" in [gap.what for gap in report.result.not_checked]
+
+
+def test_a_wrong_output_names_the_element():
+    def fn(x):
+        return x, x + (torch.arange(4) == 2) * torch.compiler.is_compiling()
+
+    report = check(fn, (torch.zeros(4),), backends=CHEAP)
+    (finding,) = report.findings
+    assert finding.message.startswith("`output[1]` is not the same under `eager`")
+    assert "1 of 4 elements differ; at [2] it holds 1 instead of 0" in finding.message
+    assert statuses(report) == ["fail", "fail"]
+
+
+def test_a_lost_write_to_an_input_is_found_at_the_stage_that_loses_it(load):
+    module = load("""
+        import torch
+        @torch.library.custom_op("ops::fill", mutates_args=())
+        def fill(x: torch.Tensor) -> None:
+            x.numpy()[:] = 7
+        fill.register_fake(lambda x: None)
+        def fn(cache):
+            fill(cache)
+            return torch.ones(1)
+    """)
+    report = check(module.fn, (torch.zeros(4),), backends=CHEAP)
+    assert statuses(report) == ["pass", "fail"]
+    assert report.findings[0].message.startswith("`cache` after the call")
+
+
+def test_a_wrong_gradient_is_found():
+    def fn(x):
+        return x.detach() * 2 + x * 0 if torch.compiler.is_compiling() else x * 2
+
+    (finding,) = check(fn, (torch.ones(3, requires_grad=True),), backends="eager").findings
+    assert finding.message.startswith("the gradient of `x`")
+
+
+def test_an_op_without_a_backward_fails_from_aot_eager_on(load):
+    module = load("""
+        import torch
+        @torch.library.custom_op("ops::shift", mutates_args=())
+        def shift(x: torch.Tensor) -> torch.Tensor:
+            return x + 1
+        shift.register_fake(lambda x: torch.empty_like(x))
+        def fn(x):
+            return shift(x)
+    """)
+    report = check(module.fn, (torch.ones(3, requires_grad=True),))
+    assert statuses(report) == ["pass", "fail", "skipped"]
+    assert [finding.rule for finding in report.findings] == ["backend-failure"]
+    assert "autograd formula" in report.findings[0].message
+
+
+def test_a_fake_with_the_wrong_strides_fails_only_under_inductor(load):
+    module = load("""
+        import torch
+        @torch.library.custom_op("ops::flip", mutates_args=())
+        def flip(x: torch.Tensor) -> torch.Tensor:
+            return x.t().clone()
+        flip.register_fake(lambda x: x.new_empty(x.shape[::-1]))
+        def fn(x):
+            return flip(x)
+    """)
+    report = check(module.fn, (torch.ones(3, 4),))
+    assert statuses(report) == ["pass", "pass", "fail"]
+    assert "`aot_eager` runs it" in report.findings[0].notes[0]
+
+
+def test_a_changed_backward_is_not_hidden_by_a_cached_graph():
+    @torch.library.custom_op("test_backends::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    double.register_fake(lambda x: torch.empty_like(x))
+    for gain in (2, 3):  # a graph kept from the first round would give the old gradient
+        double.register_autograd(lambda ctx, grad, gain=gain: grad * gain)
+        assert_quiet(check(lambda x: double(x), (torch.ones(3, requires_grad=True),), backends="inductor"))

@@ -1,0 +1,39 @@
+"""Each rule's two examples, as its page shows them."""
+
+import pytest
+import torch
+
+from compilecheck import check
+from compilecheck.render import rule_pages
+from compilecheck.rules import RULES
+
+from ..support import ROOT
+
+NEED_NO_GPU = [rule for rule in RULES if rule != "needs-gpu"]
+
+
+def rules_reported(module):
+    if hasattr(module, "example_calls"):
+        calls = module.example_calls()
+    else:
+        calls = [module.example_inputs() if hasattr(module, "example_inputs") else (torch.randn(8, 8),)]
+    report = check(module.fn, calls[0], more_calls=calls[1:], backends=["eager", "aot_eager"])
+    assert report.result.problem is None, report.to_text(verbose=True)
+    return {finding.rule for finding in report.findings}
+
+
+@pytest.mark.parametrize("rule", NEED_NO_GPU)
+def test_the_bad_example_gets_its_rule_alone(load, rule):
+    assert rules_reported(load(RULES[rule].bad)) == {rule}
+
+
+@pytest.mark.parametrize("rule", NEED_NO_GPU)
+def test_the_good_example_is_quiet(load, rule):
+    assert rules_reported(load(RULES[rule].good)) == set()
+
+
+def test_the_pages_are_up_to_date():
+    pages = {f"{rule.id}.md": rule_pages.page(rule) for rule in RULES.values()}
+    pages["README.md"] = rule_pages.index(RULES.values(), links=True)
+    written = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "docs/rules").iterdir()}
+    assert written == pages, "run `make docs`"

@@ -1,0 +1,116 @@
+"""The examples, with the real libraries they use."""
+
+import importlib.util
+import os
+import shutil
+
+import pytest
+
+from compilecheck.rules import RULES
+
+from .support import ROOT, trace
+
+
+def needs(package):
+    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
+
+
+def example(name, *functions, options=(), **environment):
+    targets = [f"examples/{name}.py:{function}" for function in functions]
+    results = trace(*targets, *options, cwd=ROOT, env={**os.environ, **environment}).values()
+    assert [result["problem"] for result in results] == [None] * len(targets)
+    return list(results)
+
+
+def causes(result):
+    return [
+        (f["rule"], f["library"], f["boundary"] and f["boundary"]["function"]) for f in result["findings"]
+    ]
+
+
+def test_ctypes():
+    broken, fixed = example("softplus", "broken", "fixed")
+    assert [rule for rule, _, _ in causes(broken)] == ["ctypes", "subprocess", "ctypes"]
+    assert {boundary for _, _, boundary in causes(broken)} == {"softplus"}
+    assert [backend["status"] for backend in fixed["backends"].values()] == ["pass"] * 3
+
+
+@pytest.mark.libraries
+@needs("numba")
+def test_numba():
+    broken, fixed = example("numba_average", "broken", "fixed")
+    assert (causes(broken), fixed["outcome"]) == ([("native-call", "numba", "average")], "pass")
+
+
+@pytest.mark.libraries
+@needs("ninja")
+def test_pybind():
+    broken, fixed = example("pybind_cummax", "broken", "fixed")
+    assert (causes(broken), fixed["outcome"]) == ([("native-call", None, "broken")], "pass")
+
+
+@pytest.mark.libraries
+@needs("triton")
+def test_triton_in_its_interpreter(write):
+    (result,) = example("triton_square", "fn", TRITON_INTERPRET="1")
+    assert causes(result) == [("needs-gpu", "triton", None)]
+    write("bad.py", RULES["needs-gpu"].bad)
+    (result,) = trace("bad.py:fn", env={**os.environ, "TRITON_INTERPRET": "1"}).values()
+    assert causes(result) == [("needs-gpu", "triton", None)]
+
+
+@pytest.mark.libraries
+@needs("flydsl")
+@pytest.mark.skipif(not shutil.which("ld.lld"), reason="needs ld.lld")
+def test_flydsl(tmp_path):
+    (tmp_path / "llvm/bin").mkdir(parents=True)
+    (tmp_path / "llvm/bin/ld.lld").symlink_to(shutil.which("ld.lld"))
+    (result,) = example("flydsl_add", "broken", COMPILE_ONLY="1", ROCM_PATH=str(tmp_path), HOME=str(tmp_path))
+    rules = [rule for rule, _, _ in causes(result)]
+    assert len(rules) == len(set(rules))
+    assert {"subprocess", "source-inspection", "native-call"} <= set(rules)
+    assert {cause[1:] for cause in causes(result)} == {("flydsl", "add")}
+
+
+@pytest.mark.gpu
+@needs("triton")
+def test_triton_on_a_gpu(write):
+    (result,) = example("triton_square", "fn", options=("--device", "cuda", "--mode", "reduce-overhead"))
+    assert (result["outcome"], result["findings"]) == ("pass", [])
+    write("good.py", RULES["needs-gpu"].good)
+    assert trace("good.py:fn", "--device", "cuda")["good.py:fn"]["outcome"] == "pass"
+
+
+@pytest.mark.gpu
+@needs("ninetoothed")
+def test_ninetoothed_on_a_gpu():
+    broken, fixed = example("ninetoothed_add", "broken", "fixed")
+    assert {cause[1:] for cause in causes(broken)} == {("ninetoothed", "build")}
+    assert fixed["outcome"] == "pass"
+
+
+@pytest.mark.gpu
+def test_models_and_faults_on_a_gpu(write):
+    write(
+        "m.py",
+        """
+        import ctypes, torch
+        model = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+        def out_of_range(x):
+            return x[torch.full((1,), 1000, device=x.device)]
+        class Foreign(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                print("forward")
+                return x + 1
+            @staticmethod
+            def backward(ctx, grad):
+                ctypes.c_int(1)
+                return grad
+        """,
+    )
+    options = ("-i", "f32[2,16,64]:grad", "--device", "cuda")
+    faulty, model, foreign = trace("m:out_of_range", "m:model", "m:Foreign", *options).values()
+    assert (faulty["outcome"], model["outcome"]) == ("target-error", "pass")
+    assert model["backends"]["inductor"]["backward"]
+    assert [finding["rule"] for finding in foreign["findings"]] == ["side-effect", "ctypes"]
