@@ -69,8 +69,8 @@ def check(
     if not callable(fn):
         raise UsageError(f"fn must be callable, and is of type {type(fn).__name__}.")
     require_supported()
+    from .probes.calls import Call, spelled
     from .probes.describe import Describer, find_roots
-    from .probes.subject import Call, spelled
     from .probes.trace import environment, trace
 
     options = CompileOptions.validated(_several(backends), dynamic, mode)
@@ -85,9 +85,7 @@ def check(
     except Exception as error:
         events.append(CheckerFailed(describer.failure(error)))
     events.append(
-        Unchecked(
-            "crashes, and first-call work that has already run", "they need a fresh process, as `trace` has"
-        )
+        Unchecked("crashes, and first-call work that has already run", "they need a fresh process, as `trace` has")
     )
     return CheckReport("trace", environment(), (judge(name, events, options, policy),))
 
@@ -100,7 +98,5 @@ def _positional(arguments: Sequence[Any] | torch.Tensor) -> tuple[Any, ...]:
     if isinstance(arguments, torch.Tensor):  # unpacking it would pass its rows
         return (arguments,)
     if not isinstance(arguments, list | tuple):
-        raise UsageError(
-            f"arguments must come in a tuple, not a {type(arguments).__name__}; keywords go in kwargs."
-        )
+        raise UsageError(f"arguments must come in a tuple, not a {type(arguments).__name__}; keywords go in kwargs.")
     return tuple(arguments)

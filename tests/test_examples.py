@@ -23,9 +23,7 @@ def example(name, *functions, options=(), **environment):
 
 
 def causes(result):
-    return [
-        (f["rule"], f["library"], f["boundary"] and f["boundary"]["function"]) for f in result["findings"]
-    ]
+    return [(f["rule"], f["library"], f["boundary"] and f["boundary"]["function"]) for f in result["findings"]]
 
 
 def test_ctypes():

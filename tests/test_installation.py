@@ -15,17 +15,13 @@ pytestmark = pytest.mark.packaging
 
 
 def call(*command, **options):
-    return subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, check=True, **options
-    ).stdout
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True, **options).stdout
 
 
 @pytest.fixture
 def checkout(tmp_path):
     folder = tmp_path / "checkout"
-    shutil.copytree(
-        ROOT / "compilecheck", folder / "compilecheck", ignore=shutil.ignore_patterns("__pycache__")
-    )
+    shutil.copytree(ROOT / "compilecheck", folder / "compilecheck", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
@@ -67,9 +63,9 @@ def test_an_installed_copy_traces_an_example(tmp_path, checkout, distribute):
         "cwd": tmp_path,
         "env": {name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
     }
-    assert call(
-        home / "bin/python", "-c", "import compilecheck; print(compilecheck.__file__)", **options
-    ).startswith(str(site))
+    assert call(home / "bin/python", "-c", "import compilecheck; print(compilecheck.__file__)", **options).startswith(
+        str(site)
+    )
     assert (site / "compilecheck/py.typed").exists()
     assert "1 passed" in call(
         home / "bin/compilecheck", "trace", "softplus.py:fixed", "--backend", "aot_eager", **options

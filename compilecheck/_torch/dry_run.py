@@ -3,7 +3,7 @@
 import contextlib
 import types
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch._dynamo.variables import ConstantVariable
 
 from .isolation import fresh_dynamo, quiet, with_own_code
 from .operands import CARRIED, Placeholder, operand
+from .visibility import traceable
 from .watch import TracedBreak, Watch, hook
 
 _MOST_STEPS_OVER_ONE_LINE = 6
@@ -32,7 +33,6 @@ class Halt(BaseException):
 @dataclass(frozen=True)
 class DryRun:
     breaks: tuple[TracedBreak, ...]
-    finished: bool
     lines: frozenset[tuple[str, int]]
     codes: frozenset[types.CodeType]
 
@@ -49,7 +49,7 @@ def dry_run(
 
 def resume(function: Callable[..., object], variables: Sequence[object]) -> DryRun:
     """Trace the remainder of a function, given its variables, up to the next break."""
-    return _trace(_Exact(), function, variables, (), {}, (), False)
+    return _trace(_Exact(), function, map(traceable, variables), (), {}, (), False)
 
 
 def step_over(
@@ -64,7 +64,7 @@ def step_over(
     that breaks, from code that `can_step_in` accepts, gives a placeholder.
     """
     watch = _SteppingOver(results=list(results), can_step_in=can_step_in)
-    return _trace(watch, function, variables, (), {}, list(results.values()), False)
+    return _trace(watch, function, map(traceable, variables), (), {}, list(results.values()), False)
 
 
 def _question(function: Any, carried_variables: Any, args: Any, kwargs: Any, results: Any) -> None:
@@ -79,7 +79,6 @@ assert CARRIED in _question.__code__.co_varnames
 @dataclass
 class _Exact(Watch):
     breaks: list[TracedBreak] = field(default_factory=list)
-    finished: bool = False
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[Watch]:
@@ -87,7 +86,6 @@ class _Exact(Watch):
             yield self
 
     def _on_end(self, *_: Any, **__: Any) -> None:
-        self.finished = True
         raise Halt
 
 
@@ -144,7 +142,7 @@ def _code_run_by(fn: Any, translator: Any) -> types.CodeType | None:
 def _trace(
     watch: _Exact,
     function: Callable[..., object],
-    variables: Sequence[object],
+    variables: Iterable[object],
     args: Sequence[object],
     kwargs: Mapping[str, object],
     results: Sequence[object],
@@ -165,4 +163,4 @@ def _trace(
                 raise NotTraced(str(error)) from error
     if not watch.codes:
         raise NotTraced
-    return DryRun(tuple(watch.breaks), watch.finished, frozenset(watch.lines), frozenset(watch.codes))
+    return DryRun(tuple(watch.breaks), frozenset(watch.lines), frozenset(watch.codes))

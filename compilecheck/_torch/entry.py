@@ -70,7 +70,6 @@ class Admission:
     skipped: tuple[types.CodeType, ...]
     """Frames that ran before Dynamo began to trace any."""
     traced: bool
-    without_tensors: frozenset[types.CodeType]
     limit_hit: Recompile | None
 
 
@@ -78,7 +77,6 @@ def try_admission(target: Target, args: Sequence[object], kwargs: Mapping[str, o
     """Call the compiled target, and leave as soon as Dynamo starts on its first instruction."""
     here = sys._getframe()
     running: list[types.CodeType] = []
-    without_tensors = set()
     traced = False
 
     def on_step(*_: Any) -> None:
@@ -90,11 +88,6 @@ def try_admission(target: Target, args: Sequence[object], kwargs: Mapping[str, o
             frame = frame.f_back
         raise Halt
 
-    def on_tensor_search(search: Callable[[Any], bool], frame: Any) -> bool:
-        if not (found := search(frame)):
-            without_tensors.add(frame.f_code)
-        return found
-
     def backend(graph: Any, _: Any) -> Any:  # new each time, so that no cached graph matches
         return graph
 
@@ -103,7 +96,6 @@ def try_admission(target: Target, args: Sequence[object], kwargs: Mapping[str, o
         fresh_dynamo(),
         RecompileLog().installed() as log,
         hook(InstructionTranslatorBase, "step", on_step),
-        hook(convert_frame, "has_tensor_in_frame", on_tensor_search),
     ):
         try:
             torch.compile(target, backend=backend, fullgraph=True)(*args, **kwargs)
@@ -111,11 +103,9 @@ def try_admission(target: Target, args: Sequence[object], kwargs: Mapping[str, o
             pass
         except Exception:
             pass  # a refusal: the log, or the absence of any step, says which
-    inside_dynamo = next(
-        (at for at, code in enumerate(running) if code.co_filename == convert_frame.__file__), 0
-    )
+    inside_dynamo = next((at for at, code in enumerate(running) if code.co_filename == convert_frame.__file__), 0)
     limit_hit = next((entry for entry in log.entries if entry.limit is not None), None)
-    return Admission(tuple(running[:inside_dynamo]), traced, frozenset(without_tensors), limit_hit)
+    return Admission(tuple(running[:inside_dynamo]), traced, limit_hit)
 
 
 def graphs_cached_on(code: types.CodeType) -> int:

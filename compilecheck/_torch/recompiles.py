@@ -51,9 +51,7 @@ class RecompileLog:
         ):
             yield self
 
-    def _on_compile(
-        self, compile_frame: Callable[..., Any], code: CodeType, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _on_compile(self, compile_frame: Callable[..., Any], code: CodeType, *args: Any, **kwargs: Any) -> Any:
         self._code, self._guard = code, None
         return compile_frame(code, *args, **kwargs)
 

@@ -42,9 +42,7 @@ def deliver(text: str, output: Path | None = None) -> None:
             return
         except OSError as error:
             deliver(text)
-            raise UsageError(
-                f"--output: cannot write `{output}`: {error.strerror}. The report is above."
-            ) from None
+            raise UsageError(f"--output: cannot write `{output}`: {error.strerror}. The report is above.") from None
     encoding = sys.stdout.encoding or "utf-8"
     try:
         sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))

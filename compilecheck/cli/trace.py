@@ -30,7 +30,8 @@ def trace(
             "-i",
             "--input",
             metavar="SPEC",
-            help="An argument: 'f32[4,8]', 'bf16[2,128]@cuda:grad', 'i64[16]:0..100', a Python literal, or name=SPEC. Repeats.",
+            help="An argument: 'f32[4,8]', 'bf16[2,128]@cuda:grad', 'i64[16]:0..100', a Python literal, "
+            "or name=SPEC. Repeats.",
         ),
     ] = None,
     inputs: Annotated[
@@ -46,34 +47,22 @@ def trace(
     ] = None,
     dynamic: Annotated[
         bool | None,
-        Option(
-            "--dynamic/--no-dynamic", help="Compile for any size, or for each size. Default: torch decides."
-        ),
+        Option("--dynamic/--no-dynamic", help="Compile for any size, or for each size. Default: torch decides."),
     ] = None,
-    mode: Annotated[
-        str | None, Option("--mode", metavar="MODE", help=f"Inductor's mode: {', '.join(MODES)}.")
-    ] = None,
+    mode: Annotated[str | None, Option("--mode", metavar="MODE", help=f"Inductor's mode: {', '.join(MODES)}.")] = None,
     python: Annotated[
         str | None, Option(metavar="PATH", help="Check with this interpreter, which needs only torch.")
     ] = None,
-    timeout: Annotated[
-        float, Option(metavar="SECONDS", help="Time allowed for each target.")
-    ] = DEFAULT_TIMEOUT,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="Time allowed for each target.")] = DEFAULT_TIMEOUT,
     max_memory: Annotated[
         str | None,
-        Option(
-            metavar="SIZE", help="Memory allowed for each target, such as 2G. Default: 90% of what is free."
-        ),
+        Option(metavar="SIZE", help="Memory allowed for each target, such as 2G. Default: 90% of what is free."),
     ] = None,
     fail_on: Annotated[
         str, Option(metavar="SEVERITY", help="error or warning: what makes the exit status 1.")
     ] = "error",
-    ignore: Annotated[
-        list[str] | None, Option(metavar="RULE", help="Leave out this rule's findings. Repeats.")
-    ] = None,
-    report_format: Annotated[
-        str, Option("--format", metavar="FORMAT", help=f"{' or '.join(_FORMATS)}.")
-    ] = "text",
+    ignore: Annotated[list[str] | None, Option(metavar="RULE", help="Leave out this rule's findings. Repeats.")] = None,
+    report_format: Annotated[str, Option("--format", metavar="FORMAT", help=f"{' or '.join(_FORMATS)}.")] = "text",
     output: Annotated[
         Path | None,
         Option("-o", "--output", metavar="FILE", help="Write the report here instead of to standard output."),

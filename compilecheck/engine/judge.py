@@ -44,13 +44,11 @@ _STAGES = {
 
 def judge(target: str, events: Sequence[Event], options: CompileOptions, policy: Policy) -> Result:
     chosen = last(events, InputsChosen)
-    inputs = chosen and Inputs(chosen.source, chosen.arguments, chosen.calls, chosen.guessed)
+    inputs = Inputs(chosen.source, chosen.arguments, chosen.calls, chosen.guessed) if chosen else None
     if stopped := find_problem(events):
         outcome, problem = stopped
         # Breaks say little about a target that does not run; those found before a hang still hold.
-        findings = (
-            _findings(events) if outcome in (Outcome.TIMEOUT, Outcome.MEMORY, Outcome.INTERNAL_ERROR) else []
-        )
+        findings = _findings(events) if outcome in (Outcome.TIMEOUT, Outcome.MEMORY, Outcome.INTERNAL_ERROR) else []
         backends = _backends(events, options, findings, unreached="the check stopped early")
         kept = tuple(finding for finding in findings if finding.rule not in policy.ignored)
         return Result(target, outcome, backends, kept, inputs=inputs, problem=problem)
@@ -94,13 +92,9 @@ def _backends(
     for backend in options.backends:
         if run := ran.get(backend):
             status, reason = (
-                (Status.FAIL, "it runs, but the result is wrong")
-                if backend in differed
-                else (Status.PASS, None)
+                (Status.FAIL, "it runs, but the result is wrong") if backend in differed else (Status.PASS, None)
             )
-            results[backend] = BackendResult(
-                status, reason, run.seconds, run.graphs, run.backward, run.compared
-            )
+            results[backend] = BackendResult(status, reason, run.seconds, run.graphs, run.backward, run.compared)
         elif stoppers:
             results[backend] = BackendResult(Status.FAIL, _implication(backend, stoppers[0]))
             stoppers, unreached = [], f"it builds on the stage that failed under {backend}"
@@ -113,9 +107,7 @@ def _implication(backend: str, finding: Finding) -> str:
     if _stops_capture(finding):
         return "Dynamo cannot capture one graph, so no backend can compile it"
     return (
-        _STAGES[backend]
-        if finding.rule == backend_failure.RULE.id
-        else "Dynamo stops compiling at the recompile limit"
+        _STAGES[backend] if finding.rule == backend_failure.RULE.id else "Dynamo stops compiling at the recompile limit"
     )
 
 

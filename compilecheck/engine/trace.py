@@ -17,9 +17,7 @@ from .problems import crashed_before_reference
 Progress = Callable[[Job, Entered], None]
 
 
-def trace(
-    jobs: Sequence[Job], python: str | None, limits: Limits, policy: Policy, progress: Progress
-) -> Report:
+def trace(jobs: Sequence[Job], python: str | None, limits: Limits, policy: Policy, progress: Progress) -> Report:
     """The jobs differ only in their targets."""
     _validate_inputs(jobs[0])
     environment: dict[str, str] = {}
@@ -58,13 +56,7 @@ def _observe(job: Job, supervisor: Supervisor, progress: Progress) -> list[Event
         return events
     # Whose fault the crash is shows only if the uncompiled run goes first.
     retried = supervisor.run(dataclasses.replace(job, cold=False), on_event)
-    return (
-        retried
-        if Entered(Phase.COMPILED, job.options.backends[0]) not in retried or last(retried, Died)
-        else _as_compiled_crash(events, job)
-    )
-
-
-def _as_compiled_crash(events: list[Event], job: Job) -> list[Event]:
-    """It runs uncompiled and compiles once warm, so only tracing it before its first call crashes."""
-    return [*events, Entered(Phase.COMPILED, job.options.backends[0])]
+    compiling = Entered(Phase.COMPILED, job.options.backends[0])
+    if compiling in retried and not last(retried, Died):
+        return [*events, compiling]  # only tracing before the first call crashes it
+    return retried

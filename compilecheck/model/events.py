@@ -136,7 +136,6 @@ class FrameSkipped:
     frame: Frame | None
     switch: str | None = None
     """The setting that has turned Dynamo off, if one has."""
-    holds_tensors: bool = True
 
 
 @dataclass(frozen=True)
@@ -219,7 +218,7 @@ def to_line(event: Event) -> bytes:
 
 def from_line(line: bytes) -> Event:
     kind, fields = json.loads(line)
-    return typing.cast(Event, decode(_KINDS[kind], fields))
+    return decode(_KINDS[kind], fields)
 
 
 def each(events: Iterable[Event], kind: type[E]) -> list[E]:

@@ -12,10 +12,11 @@ from .._torch.watch import Watch
 from ..model.events import BackendRaised, BackendRan, Differed, Emit, Unchecked
 from ..model.request import CompileOptions
 from .breaks import BreakProbe
+from .calls import Call
 from .compare import coarsest, differences
 from .describe import Describer
 from .recompiles import RecompileProbe
-from .subject import Call, Observation, Subject, came_from_target
+from .subject import Observation, Subject, came_from_target
 
 _CALLS_BEFORE_CUDA_GRAPHS_REPLAY = 2
 
@@ -131,9 +132,7 @@ class BackendProbe:
             if reference.drew_random_numbers:
                 return self._cannot_compare("inductor may draw the target's random numbers in another order")
             if self._moves_as_much_from_rounding(call, reference, sum(d.elements for d in found)):
-                return self._cannot_compare(
-                    "a rounding error in the inputs changes the uncompiled result as much"
-                )
+                return self._cannot_compare("a rounding error in the inputs changes the uncompiled result as much")
         self.emit(Differed(self.backend, found[0].what, found[0].detail))
         self._comparing = False
         return None

@@ -4,9 +4,10 @@ from .._torch import dry_run
 from .._torch.watch import TracedBreak, Watch
 from ..model.breaks import Footing
 from ..model.events import BreakSeen, Emit, Entered, Phase, Unchecked
+from .calls import Call
 from .describe import Describer
 from .ledger import Ledger
-from .subject import Call, Subject
+from .subject import Subject
 from .survey import Survey
 
 MOST_CALLS_SURVEYED = 16
@@ -25,9 +26,7 @@ class BreakProbe:
         if broken:
             self._look_behind(broken, warm=warm)
             if len(self._subject.calls) > len(calls):
-                self._emit(
-                    Unchecked("breaks in later calls", f"only the first {len(calls)} calls are searched")
-                )
+                self._emit(Unchecked("breaks in later calls", f"only the first {len(calls)} calls are searched"))
         return bool(broken)
 
     def search_behind(self, found: TracedBreak, watch: Watch, call: Call) -> None:
@@ -49,14 +48,7 @@ class BreakProbe:
         self._emit(Entered(Phase.SURVEY))
         for call in calls:
             with self._subject.fresh(call) as twin:
-                self._survey.look_over_entry(self._subject.target, twin.args, twin.kwargs)
-                try:
-                    self._survey.follow(self._subject.target, twin.args, twin.kwargs)
-                except (Exception, SystemExit) as error:
-                    self._survey.gaps.append(
-                        f"running the compiled path uncompiled raised {type(error).__name__}"
-                    )
-                self._survey.follow_cached_calls()
+                self._survey.run(self._subject.target, twin)
         self._report(warm)
         self._emit(self._ledger.close_pass())
         for gap in list(dict.fromkeys(self._survey.gaps))[:3]:

@@ -46,11 +46,7 @@ class Difference:
 def coarsest(dtypes: Iterable[torch.dtype], observation: Observation) -> Precision:
     """A float32 result is only as exact as the least exact step on the way to it."""
     tensors = [value for value in observation.values.values() if isinstance(value, torch.Tensor)]
-    floats = {
-        dtype
-        for dtype in (*dtypes, *(t.dtype for t in tensors))
-        if dtype.is_floating_point or dtype.is_complex
-    }
+    floats = {dtype for dtype in (*dtypes, *(t.dtype for t in tensors)) if dtype.is_floating_point or dtype.is_complex}
     precisions = [_BY_DTYPE.get(dtype, _EIGHT_BIT) for dtype in floats]
     may_use_tf32 = torch.float32 in floats and any(tensor.is_cuda for tensor in tensors)
     return max([*precisions, _TF32 if may_use_tf32 else _DOUBLE], key=lambda precision: precision.tolerance)
@@ -64,9 +60,7 @@ def differences(expected: Observation, actual: Observation, precision: Precision
     if expected.ran_backward and not actual.backward_error:
         # Whether an unused input gets zeros or no gradient at all differs by design.
         for what, either in (actual.gradients | expected.gradients).items():
-            zeros = (
-                either.new_zeros(()).expand(either.shape) if either.layout is torch.strided else either * 0
-            )
+            zeros = either.new_zeros(()).expand(either.shape) if either.layout is torch.strided else either * 0
             pairs.append((what, expected.gradients.get(what, zeros), actual.gradients.get(what, zeros)))
     found = (_difference(what, first, second, precision.tolerance) for what, first, second in pairs)
     return [difference for difference in found if difference]
@@ -92,9 +86,7 @@ def _difference(what: str, expected: Any, actual: Any, tolerance: float) -> Diff
     return None if same else Difference(what, f"it is {_brief(actual)} instead of {_brief(expected)}")
 
 
-def _tensor_difference(
-    what: str, expected: torch.Tensor, actual: torch.Tensor, tolerance: float
-) -> Difference | None:
+def _tensor_difference(what: str, expected: torch.Tensor, actual: torch.Tensor, tolerance: float) -> Difference | None:
     if expected.is_nested and actual.is_nested:
         expected, actual = (torch.cat([part.flatten() for part in t.unbind()]) for t in (expected, actual))
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
@@ -111,9 +103,7 @@ def _tensor_difference(
         gaps = wrong.to(torch.uint8)
     if not (count := int(wrong.sum())):
         return None
-    worst = (
-        tuple(int(index) for index in torch.unravel_index(gaps.argmax(), gaps.shape)) if gaps.dim() else ()
-    )
+    worst = tuple(int(index) for index in torch.unravel_index(gaps.argmax(), gaps.shape)) if gaps.dim() else ()
     detail = f"it holds {_brief(actual[worst].item())} instead of {_brief(expected[worst].item())}"
     if worst:
         detail = f"{count:,} of {wrong.numel():,} elements differ; at {list(worst)} {detail}"

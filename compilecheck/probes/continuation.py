@@ -67,10 +67,8 @@ def _build(frame: types.FrameType, body: Body, nodes: list[ast.stmt]) -> Continu
     block = [_Detach(receiver).visit(node) for node in copy.deepcopy(nodes)]
 
     # A loop that runs once gives `break` and `continue` somewhere to go.
-    once = ast.For(ast.Name("__once__", ast.Store()), ast.Constant((0,)), block, [])
-    shared = [
-        name for node in in_own_scope(body.definition) if isinstance(node, ast.Global) for name in node.names
-    ]
+    once = ast.For(ast.Name("__once__", ast.Store()), ast.Constant("1"), block, [])
+    shared = [name for node in in_own_scope(body.definition) if isinstance(node, ast.Global) for name in node.names]
     definition = ast.parse(f"def {code.co_name}({', '.join(variables)}): pass").body[0]
     assert isinstance(definition, ast.FunctionDef)
     ast.increment_lineno(definition, code.co_firstlineno - 1)

@@ -12,6 +12,7 @@ from ..model.breaks import Break, Footing, Function
 from ..model.code import Owner
 from ..model.events import Surveyed, Visits
 from .describe import Describer, Place, definition_line
+from .operations import describe_break
 from .source import CodeKey, Statement, body_of, key_of
 from .tensors import holds_tensors
 
@@ -53,13 +54,11 @@ class Ledger:
         if key not in self._run and owner is Owner.USER:
             arguments = inspect.getargvalues(frame)
             names = filter(None, (*arguments.args, arguments.varargs, arguments.keywords))
-            self._update(
-                frame.f_code, tensors=tuple(n for n in names if holds_tensors(arguments.locals.get(n)))
-            )
+            self._update(frame.f_code, tensors=tuple(n for n in names if holds_tensors(arguments.locals.get(n))))
         self._run.add(key)
 
     def returned(self, code: CodeType, value: object) -> None:
-        if key_of(code) in self._functions and self.has_break(code):
+        if key_of(code) in self._functions:
             self._update(code, returns_tensors=holds_tensors(value), returns_nothing=value is None)
 
     def add(self, traced: TracedBreak, above: Sequence[Place], footing: Footing) -> None:
@@ -82,7 +81,7 @@ class Ledger:
         statements = list(self._statements_on(places))
         if footing is not Footing.STEPPED_OVER:
             self._broken_statements.update(statement for statement, _ in statements)
-        self._pending[identity] = (self._describer.graph_break(traced, above, footing), statements)
+        self._pending[identity] = (describe_break(self._describer, traced, above, footing), statements)
 
     def _statements_on(self, places: Sequence[Place]) -> Iterator[tuple[Statement, Owner]]:
         for place in places:
@@ -119,9 +118,7 @@ class Ledger:
                 if not all(self._visits[statement] for statement, _ in statements):
                     continue
                 users = [statement for statement, owner in statements if owner is Owner.USER]
-                found = dataclasses.replace(
-                    found, statement_breaks=self._broken_statements >= set(users[-1:])
-                )
+                found = dataclasses.replace(found, statement_breaks=self._broken_statements >= set(users[-1:]))
             taken.append(found)
             del self._pending[identity]
         return taken

@@ -2,7 +2,6 @@
 
 import ast
 import gc
-import inspect
 import linecache
 import re
 from collections.abc import Iterable
@@ -14,8 +13,9 @@ from .._torch.watch import Watch
 from ..model.code import LONGEST_SOURCE_LINE, Frame, Owner
 from ..model.events import Event, FrameSkipped, Guard, LimitReached, Recompiled
 from . import source
+from .calls import Call
 from .describe import Describer, Place, function_of
-from .subject import Call, Subject
+from .subject import Subject
 
 
 class RecompileProbe:
@@ -28,7 +28,7 @@ class RecompileProbe:
             tried = entry.try_admission(self._subject.target, twin.args, twin.kwargs)
         if tried.limit_hit:
             return self._limit_reached(backend, tried.limit_hit, None, silent=False)
-        skipped = [code for code in tried.skipped if self._does_work(code, tried)]
+        skipped = [code for code in tried.skipped if self._describer.owner(code.co_filename).can_be_blamed]
         if not tried.traced:
             function = self._outermost_function()
             skipped = [function.__code__] if function else []
@@ -37,38 +37,29 @@ class RecompileProbe:
         code = skipped[0] if skipped else None
         if code and entry.graphs_cached_on(code) >= recompile_limit():
             return self._limit_reached(backend, Recompile(code, None, recompile_limit()), None, silent=True)
-        return self.skipped(code, holds_tensors=code not in tried.without_tensors)
+        return self.skipped(code)
 
-    def skipped(self, code: CodeType | None = None, *, holds_tensors: bool = True) -> FrameSkipped:
+    def skipped(self, code: CodeType | None = None) -> FrameSkipped:
         frame = self._describer.start_of(code) if code else self._describer.definition(self._subject.target)
-        if switch := entry.switch_that_disables_dynamo():
-            return FrameSkipped(frame, switch=switch)
-        return FrameSkipped(frame, holds_tensors=holds_tensors)
+        return FrameSkipped(frame, entry.switch_that_disables_dynamo())
 
     def events(self, backend: str, log: Iterable[Recompile], call: Call, watch: Watch) -> list[Event]:
         events: list[Event] = []
         for recompile in log:
             ours = entry.is_our_entry(recompile.code)
-            guard = recompile.guard and self._guard(recompile.guard, call if ours else None, watch)
+            guard = self._guard(recompile.guard, call if ours else None, watch) if recompile.guard else None
             if recompile.limit is not None:
                 events.append(self._limit_reached(backend, recompile, guard, silent=not ours))
             elif ours and guard:
                 events.append(Recompiled(backend, guard))
         return events
 
-    def _does_work(self, code: CodeType, tried: entry.Admission) -> bool:
-        only_forwards = code in tried.without_tensors and code.co_flags & inspect.CO_VARARGS
-        return self._describer.owner(code.co_filename).can_be_blamed and not only_forwards
-
     def _outermost_function(self) -> FunctionType | None:
         function = getattr(self._subject.target, "__func__", self._subject.target)
         return function if isinstance(function, FunctionType) else function_of(function)
 
-    def _limit_reached(
-        self, backend: str, hit: Recompile, guard: Guard | None, *, silent: bool
-    ) -> LimitReached:
+    def _limit_reached(self, backend: str, hit: Recompile, guard: Guard | None, *, silent: bool) -> LimitReached:
         assert hit.limit is not None
-        guard = guard or (hit.guard and self._guard(hit.guard, None, Watch()))
         sharers = () if entry.is_our_entry(hit.code) else _functions_with(hit.code)
         if not self._describer.owner(hit.code.co_filename).can_be_blamed:
             frame = self._describer.definition(self._subject.target)
@@ -81,11 +72,7 @@ class RecompileProbe:
         """Where a decorator's wrapper calls the function that it closes over."""
         body = source.body_of(code)
         for node in source.in_own_scope(body.definition) if body else ():
-            if (
-                isinstance(node, ast.Call)
-                and isinstance(node.func, ast.Name)
-                and node.func.id in code.co_freevars
-            ):
+            if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in code.co_freevars:
                 span = (node.lineno, node.end_lineno or 0, node.col_offset, node.end_col_offset or 0)
                 return self._describer.frame(Place(code, "", node.lineno, span))
         return self._describer.start_of(code)

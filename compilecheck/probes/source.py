@@ -25,6 +25,12 @@ class Statement:
     block: list[ast.stmt]
     parent: "Statement | None"
 
+    def ancestors(self) -> Iterator["Statement"]:
+        parent = self.parent
+        while parent:
+            yield parent
+            parent = parent.parent
+
     @functools.cached_property
     def header(self) -> list[ast.AST]:
         """The nodes that this statement evaluates itself, without those of the blocks under it."""

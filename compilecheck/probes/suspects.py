@@ -32,9 +32,7 @@ def _resolve(node: ast.expr, scopes: tuple[Any, ...]) -> Any:
     if isinstance(node, ast.Attribute) and (owner := _resolve(node.value, scopes)) is not _UNRESOLVED:
         found = inspect.getattr_static(owner, node.attr, _UNRESOLVED)
         return (
-            found.__get__(owner)
-            if type(found) is types.MemberDescriptorType and hasattr(owner, node.attr)
-            else found
+            found.__get__(owner) if type(found) is types.MemberDescriptorType and hasattr(owner, node.attr) else found
         )
     if isinstance(node, ast.Subscript):
         container, key = _resolve(node.value, scopes), _resolve(node.slice, scopes)
@@ -55,9 +53,7 @@ def _suspect(value: Any) -> str | None:
     if kind is types.MethodDescriptorType:
         module, name, native = value.__objclass__.__module__, value.__objclass__.__name__, True
     elif kind in (types.FunctionType, types.BuiltinFunctionType) or issubclass(kind, type):
-        native = kind is types.BuiltinFunctionType or (
-            issubclass(kind, type) and not _is_python(value, "__init__")
-        )
+        native = kind is types.BuiltinFunctionType or (issubclass(kind, type) and not _is_python(value, "__init__"))
         module, name = value.__module__, value.__name__
     else:
         module, name, native = kind.__module__, kind.__name__, not _is_python(kind, "__call__")

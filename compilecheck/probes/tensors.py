@@ -1,16 +1,11 @@
-"""Finding, copying and restoring the tensors that a call can touch."""
+"""Finding, copying and comparing the tensors among arguments and results."""
 
 import copy
 import dataclasses
-import functools
-import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-
-_DEEPEST_OBJECT = 4
-_MOST_OBJECTS = 50_000
 
 
 def leaves(value: object, label: str) -> Iterator[tuple[str, Any]]:
@@ -89,70 +84,6 @@ def _as_intermediate(leaf: torch.Tensor) -> torch.Tensor:
         return leaf.clone()
 
 
-def reachable(
-    root: object, label: str, is_ours: Callable[[types.FunctionType], bool]
-) -> dict[str, torch.Tensor]:
-    """Tensors that a callable keeps: parameters, buffers, attributes, closures and globals."""
-    found: dict[str, torch.Tensor] = {}
-    seen: set[int] = set()
-    pending = [(root, label, 0)]
-    for value, name, depth in pending:  # grows as it goes
-        if id(value) in seen or len(seen) > _MOST_OBJECTS:
-            continue
-        seen.add(id(value))
-        if isinstance(value, torch.Tensor):
-            found.setdefault(name, value)
-        elif isinstance(value, torch.nn.Module):
-            pending += [(item, part, depth) for part, item in _module_parts(value, name)]
-        elif depth < _DEEPEST_OBJECT:
-            pending += [(item, part, depth + 1) for part, item in _parts(value, name, is_ours)]
-    return found
-
-
-def _module_parts(module: torch.nn.Module, name: str) -> Iterator[tuple[str, object]]:
-    named = (
-        module.named_parameters(recurse=False),
-        module.named_buffers(recurse=False),
-        module.named_children(),
-    )
-    attributes = ((key, item) for key, item in vars(module).items() if key not in _MODULE_BOOKKEEPING)
-    for group in (*named, attributes):
-        yield from ((f"{name}.{key}", item) for key, item in group)
-    yield name, type(module).forward
-
-
-_MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
-
-
-def _parts(value: Any, name: str, is_ours: Callable[[types.FunctionType], bool]) -> list[tuple[str, object]]:
-    if type(value) in (list, tuple):
-        return [(f"{name}[{index}]", item) for index, item in enumerate(value[:1000])]
-    if isinstance(value, dict):
-        return [(f"{name}[{key!r}]", item) for key, item in list(value.items())[:1000]]
-    if isinstance(value, types.MethodType):
-        return [("self", value.__self__), (name, value.__func__)]
-    if isinstance(value, functools.partial):
-        return [(name, value.func), (f"{name}.args", value.args), *value.keywords.items()]
-    if isinstance(value, types.FunctionType):
-        code = value.__code__
-        cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
-        closure = [(variable, cell.cell_contents) for variable, cell in cells if _is_filled(cell)]
-        used = code.co_names if is_ours(value) else ()
-        return closure + [
-            (variable, value.__globals__[variable]) for variable in used if variable in value.__globals__
-        ]
-    if isinstance(value, type | types.ModuleType) or type(value).__dictoffset__ == 0:
-        return []
-    return [(f"{name}.{key}", item) for key, item in object.__getattribute__(value, "__dict__").items()]
-
-
-def _is_filled(cell: types.CellType) -> bool:
-    try:
-        return cell.cell_contents is not None
-    except ValueError:
-        return False
-
-
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Equality under which NaN equals itself."""
     if (first.shape, first.dtype) != (second.shape, second.dtype):
@@ -162,34 +93,15 @@ def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
-    return (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(
-        torch.uint8
-    )
+    return (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Dense, with memory of its own that can be read byte by byte."""
     special = tensor.is_meta or tensor.is_quantized or tensor.is_nested
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not special
-    )
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not special
 
 
-class KeptState:
-    """Tensors that outlive a call, with a copy in host memory to put them back from."""
-
-    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self.tensors = {name: tensor for name, tensor in tensors.items() if is_plain(tensor)}
-        self.originals = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self.tensors.items()}
-
-    def changed(self) -> list[str]:
-        return [name for name, tensor in self.tensors.items() if not same_bytes(self.originals[name], tensor)]
-
-    def restore(self) -> None:
-        for name in self.changed():
-            tensor, original = self.tensors[name], self.originals[name]
-            if (tensor.shape, tensor.dtype) != (original.shape, original.dtype):
-                tensor.data = original.to(tensor.device, copy=True)
-            elif 0 not in tensor.stride():  # an expanded view cannot be written through
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.data.copy_(original)
+def kept(value: Any) -> Any:
+    """Safe from later calls, which may reuse an output's memory."""
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value

@@ -22,9 +22,10 @@ from ..model.request import CompileOptions
 from . import randomness
 from .backends import BackendProbe, run_uncompiled
 from .breaks import BreakProbe
+from .calls import Call
 from .describe import Describer
 from .recompiles import RecompileProbe
-from .subject import Call, Observation, Subject, came_from_target
+from .subject import Observation, Subject, came_from_target
 
 _GPU_STARTERS = ("torch.cuda", "triton.runtime.driver")
 
@@ -59,11 +60,7 @@ def trace(
     emit(RootsFound(describer.roots))
     emit(TargetLoaded(name, describer.definition(target), was_compiled))
     if version.is_newer_than_tested():
-        emit(
-            Unchecked(
-                "this torch release", f"{torch.__version__} is newer than any that compilecheck was tested on"
-            )
-        )
+        emit(Unchecked("this torch release", f"{torch.__version__} is newer than any that compilecheck was tested on"))
     subject = Subject(target, name, calls, describer)
     with randomness.preserved():
         try:
@@ -122,9 +119,7 @@ class _Trace:
                     raise
                 self._emit(raised(error, self._describer))
                 return None
-        if error_in_backward := next(
-            (seen.backward_error for seen in references if seen.backward_error), None
-        ):
+        if error_in_backward := next((seen.backward_error for seen in references if seen.backward_error), None):
             summary = f"{type(error_in_backward).__name__}: {error_in_backward}".splitlines()[0][:200]
             self._emit(Unchecked("gradients", f"backward raises uncompiled too ({summary})"))
         return references

@@ -45,9 +45,7 @@ def render(report: Report, *, verbose: bool = False, colour: bool = False, width
     if not colour:
         return "".join(f"{line.plain.rstrip()}\n" for line in lines)
     buffer = io.StringIO()
-    Console(file=buffer, force_terminal=True, color_system="standard", soft_wrap=True).print(
-        Text("\n").join(lines)
-    )
+    Console(file=buffer, force_terminal=True, color_system="standard", soft_wrap=True).print(Text("\n").join(lines))
     return buffer.getvalue()
 
 
@@ -62,9 +60,7 @@ class _Page:
             source = "guessed from the signature" if inputs.guessed else f"from {inputs.source}"
             arguments = ", ".join(inputs.arguments) or "none"
             yield from self._paragraph(Text("  inputs     ", "dim"), f"{arguments} ({source}{more})")
-        if not result.problem or any(
-            backend.status is not Status.SKIPPED for backend in result.backends.values()
-        ):
+        if not result.problem or any(backend.status is not Status.SKIPPED for backend in result.backends.values()):
             for name, backend in result.backends.items():
                 status = Text(f"{backend.status.value:9}", _STATUS_STYLES[backend.status])
                 yield from self._paragraph(Text.assemble(f"  {name:11}", status), _remark(backend))
@@ -99,9 +95,7 @@ class _Page:
                 "bold red" if report.exit_status else "bold green",
             ),
             (
-                one_line(f" (torch {environment['torch']}, Python {environment['python']})")
-                if environment
-                else "",
+                one_line(f" (torch {environment['torch']}, Python {environment['python']})") if environment else "",
                 "dim",
             ),
         )
@@ -119,9 +113,7 @@ class _Page:
             yield Text()
             yield Text("== Elsewhere", "bold magenta")
         # What several findings in a row have in common is said once, after the last of them.
-        for previous, finding, following in zip(
-            [None, *findings], findings, [*findings[1:], None], strict=False
-        ):
+        for previous, finding, following in zip([None, *findings], findings, [*findings[1:], None], strict=False):
             same_place = previous is not None and previous.location == finding.location
             if not same_place:
                 yield Text()
@@ -205,9 +197,7 @@ def _remark(backend: BackendResult) -> str:
     if backend.reason or backend.graphs is None:
         return backend.reason or ""
     passes = "forward and backward" if backend.backward else "forward"
-    verdict = (
-        f"{'match' if backend.backward else 'matches'} uncompiled" if backend.compared else "not compared"
-    )
+    verdict = f"{'match' if backend.backward else 'matches'} uncompiled" if backend.compared else "not compared"
     return f"{_counted(backend.graphs, 'graph')}, {passes} {verdict}, {backend.seconds:.1f} s"
 
 
@@ -233,9 +223,7 @@ def _excerpt(location: Location | None, style: str, label: str) -> Iterator[Text
     before, marked = (cell_len(literal(part)) for part in (source[indentation:start], source[start:end]))
     yield Text(f"{margin} |", _GUTTER)
     yield Text.assemble((f"{location.line:>{len(margin)}} | ", _GUTTER), literal(source[indentation:]))
-    yield Text.assemble(
-        (f"{margin} | ", _GUTTER), (f"{' ' * before}{'^' * max(marked, 1)} {label}".rstrip(), style)
-    )
+    yield Text.assemble((f"{margin} | ", _GUTTER), (f"{' ' * before}{'^' * max(marked, 1)} {label}".rstrip(), style))
 
 
 def _quoted(margin: str, label: str, text: str) -> Iterator[Text]:

@@ -12,6 +12,4 @@ _DECLARED = (
     backend_failure.RULE,
     wrong_result.RULE,
 )
-RULES: dict[str, Rule] = {
-    rule.id: rule for rule in sorted(_DECLARED, key=lambda r: list(Family).index(r.family))
-}
+RULES: dict[str, Rule] = {rule.id: rule for rule in sorted(_DECLARED, key=lambda r: list(Family).index(r.family))}

@@ -13,9 +13,7 @@ _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 def parse_dump(text: str, roots: Roots) -> tuple[Frame, ...]:
     """The stack of the thread at fault, outermost frame first."""
     _, *pieces = _THREAD.split(text)
-    threads = [
-        (heading, _frames(body, roots)) for heading, body in zip(pieces[::2], pieces[1::2], strict=True)
-    ]
+    threads = [(heading, _frames(body, roots)) for heading, body in zip(pieces[::2], pieces[1::2], strict=True)]
     # A signal may be handled on a thread that runs no Python. The main thread is listed last.
     threads.reverse()
     threads.sort(key=lambda thread: thread[0] == "Thread")
@@ -24,13 +22,14 @@ def parse_dump(text: str, roots: Roots) -> tuple[Frame, ...]:
 
 
 def _frames(body: str, roots: Roots) -> tuple[Frame, ...]:
-    frames = []
+    frames: list[Frame] = []
     for escaped_file, line, function in reversed(_FRAME.findall(body)):
         file = _unescaped(escaped_file)
         source = linecache.getline(file, int(line)).rstrip()[:LONGEST_SOURCE_LINE]
         owner = roots.owner(file)
-        if owner is Owner.USER and not (
-            source and (roots.is_in_project(file) or not frames or frames[-1].owner is not Owner.TORCH)
+        called_by_torch = bool(frames) and frames[-1].owner is Owner.TORCH  # as inductor's code is
+        if owner is Owner.USER and (
+            not source or (called_by_torch and not roots.is_in_project(file))
         ):
             owner = Owner.GENERATED
         if owner is not Owner.CHECKER:

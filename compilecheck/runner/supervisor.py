@@ -82,15 +82,11 @@ class Supervisor:
         if not last(seen, Finished):
             roots = last(seen, RootsFound)
             dump = Path(mailbox.stack_file)
-            stack = (
-                parse_dump(dump.read_text(errors="replace"), roots.roots) if roots and dump.exists() else ()
-            )
+            stack = parse_dump(dump.read_text(errors="replace"), roots.roots) if roots and dump.exists() else ()
             seen.append(Died(died.status, died.out_of_seconds, died.out_of_memory, stack))
         return [*seen, self._output.take()]
 
-    def _watch(
-        self, server: subprocess.Popen[bytes], mailbox: Mailbox, seen: list[Event], on_event: Emit
-    ) -> Died:
+    def _watch(self, server: subprocess.Popen[bytes], mailbox: Mailbox, seen: list[Event], on_event: Emit) -> Died:
         deadline, refreshed = time.monotonic() + _STARTUP_SECONDS, 0.0
         worker, overrun, unfinished = server.pid, None, b""
         with open(mailbox.events_file, "rb") as channel:

@@ -9,7 +9,7 @@ import torch
 
 from ..model.errors import UsageError
 from ..model.specs import DtypeSpec, Spec, TensorSpec
-from ..probes.subject import signature_of
+from ..probes.calls import signature_of
 
 _SIZE = 8
 """Square, so that any two guessed tensors can be added or multiplied."""
@@ -33,9 +33,7 @@ def guess(target: Callable[..., Any]) -> list[Spec]:
             "the target has no signature to guess its inputs from. Give them with -i, as in -i 'f32[4,8]'."
         )
     parameters = signature.parameters.values()
-    required = [
-        p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
+    required = [p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     specs = [Spec(p.name if p.kind is p.KEYWORD_ONLY else None, _value_for(p)) for p in required]
     if not specs and any(p.kind is p.VAR_POSITIONAL for p in parameters):
         specs = [Spec(None, TensorSpec("float32", (_SIZE, _SIZE)))]

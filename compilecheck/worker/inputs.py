@@ -12,7 +12,7 @@ from ..model.events import InputsChosen
 from ..model.request import Job
 from ..model.specs import DtypeSpec, Spec, TensorSpec, parse_specs
 from ..model.targets import existing_file, names_saved_inputs, parse_reference
-from ..probes.subject import Call, signature_of, spelled
+from ..probes.calls import Call, signature_of, spelled
 from ..probes.tensors import leaves, map_tensors
 from .guessing import guess
 from .loading import Loaded, load_module, look_up, users_code
@@ -99,9 +99,7 @@ def _load_saved(name: str, start: str) -> Any:
 
 def _from_specs(specs: Sequence[Spec], device: str | None) -> Call:
     values = [(spec.keyword, _built(spec.value, device)) for spec in specs]
-    return Call(
-        tuple(value for name, value in values if not name), {name: value for name, value in values if name}
-    )
+    return Call(tuple(value for name, value in values if not name), {name: value for name, value in values if name})
 
 
 def _built(spec: object, default_device: str | None) -> object:
@@ -127,9 +125,7 @@ def _built(spec: object, default_device: str | None) -> object:
 def _require_device(name: str) -> None:
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
-        raise UsageError(
-            f"there is no device `{name}`: torch {torch.__version__} sees {count or 'no'} GPU(s) here."
-        )
+        raise UsageError(f"there is no device `{name}`: torch {torch.__version__} sees {count or 'no'} GPU(s) here.")
 
 
 def _moved(tensor: torch.Tensor, device: str | None) -> torch.Tensor:

@@ -118,9 +118,7 @@ def _instantiate(kind: type, module: ModuleType) -> Any:
     with users_code():
         arguments = module.get_init_inputs() if hasattr(module, "get_init_inputs") else []
     if not isinstance(arguments, list | tuple):
-        raise UsageError(
-            f"get_init_inputs() must return a list of arguments, not {type(arguments).__name__}."
-        )
+        raise UsageError(f"get_init_inputs() must return a list of arguments, not {type(arguments).__name__}.")
     args, kwargs = list(arguments), {}
     if len(args) == 2 and isinstance(args[0], list | tuple) and isinstance(args[1], dict):
         args, kwargs = list(args[0]), args[1]  # KernelBook's `[args, kwargs]`
@@ -151,12 +149,7 @@ def _import_file(path: Path, start: Path) -> ModuleType:
     parts = path.relative_to(root).with_suffix("").parts
     name = ".".join(parts[:-1] if parts[-1] == "__init__" else parts)
     with users_code():
-        if (
-            path.suffix == ".py"
-            and "." not in path.stem
-            and not _is_utf16(path)
-            and _would_import(name, root)
-        ):
+        if path.suffix == ".py" and "." not in path.stem and not _is_utf16(path) and _would_import(name, root):
             return importlib.import_module(name)
         # Its name is taken, as `token.py`'s is, or it is not a file that `import` could load.
         package = name.rpartition(".")[0] if "." not in path.stem else ""
@@ -191,9 +184,7 @@ def _would_import(name: str, root: Path) -> bool:
     except ValueError:  # `__main__`
         return False
     places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-    return (
-        str(root / (top if name != top or (root / top / "__init__.py").is_file() else f"{top}.py")) in places
-    )
+    return str(root / (top if name != top or (root / top / "__init__.py").is_file() else f"{top}.py")) in places
 
 
 def _make_importable(folder: str) -> None:

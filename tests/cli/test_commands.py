@@ -17,9 +17,7 @@ def on_terminal(*arguments, **environment):
     ours, theirs = pty.openpty()
     clean = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
     command = [sys.executable, "-m", "compilecheck", *arguments]
-    process = subprocess.Popen(
-        command, stdout=theirs, stderr=theirs, env={**clean, "TERM": "xterm", **environment}
-    )
+    process = subprocess.Popen(command, stdout=theirs, stderr=theirs, env={**clean, "TERM": "xterm", **environment})
     os.close(theirs)
     shown = b""
     try:

@@ -74,11 +74,7 @@ def test_a_spec_reads_back_as_it_prints(dtype, shape, device, grad, values):
 
 
 @quick
-@given(
-    st.lists(
-        st.sampled_from(["f32", "[", "]", ",", "4", "@", "cuda", ":", "..", "=", "'", "\0", "²", "{", "-"])
-    )
-)
+@given(st.lists(st.sampled_from(["f32", "[", "]", ",", "4", "@", "cuda", ":", "..", "=", "'", "\0", "²", "{", "-"])))
 def test_any_text_is_read_or_refused(pieces):
     with contextlib.suppress(UsageError):
         assert isinstance(parse_spec("".join(pieces)), Spec)

@@ -1,5 +1,3 @@
-import dataclasses
-
 import pytest
 import torch
 
@@ -65,9 +63,7 @@ def test_recompiles_that_settle_are_quiet_under_each_backend(calls):
 
 def test_dynamic_is_passed_on():
     calls = [(torch.ones(n),) for n in (4, 5, 6)]
-    graphs = [
-        with_calls(torch.sin, calls, dynamic=d).result.backends["eager"].graphs for d in (True, None, False)
-    ]
+    graphs = [with_calls(torch.sin, calls, dynamic=d).result.backends["eager"].graphs for d in (True, None, False)]
     assert graphs == [1, 2, 3]
 
 
@@ -111,19 +107,18 @@ def test_a_limit_reached_inside_an_op_is_not_silent(load):
     assert "runs uncompiled" in finding.message
 
 
-@dataclasses.dataclass
-class Batch:
-    x: object
-
-
-def test_a_frame_with_no_tensor_in_sight_is_skipped_by_dynamo():
-    def doubled(batch):
-        return batch.x * 2
-
-    finding = only_finding(check(doubled, (Batch(torch.ones(2)),), backends="eager"))
-    assert finding.rule == "other-break"
-    assert "Dynamo skips" in finding.message
-    assert "no tensor" in finding.message
+@pytest.mark.parametrize("call", ["x.sin()", "helper(x)"])  # torch is content if it compiles the helper
+def test_a_frame_that_dynamo_skips(load, call):
+    module = load(f"""
+        def helper(x):
+            return x.sin()
+        def fn(x):
+            return {call} * 2
+    """)
+    torch._dynamo.eval_frame.skip_code(module.fn.__code__)
+    finding = only_finding(check(module.fn, (torch.ones(2),), backends="eager"))
+    assert (finding.rule, finding.location.line) == ("other-break", 4)
+    assert "Dynamo skips `fn`" in finding.message
 
 
 def test_a_dynamo_that_is_switched_off_is_no_pass():

@@ -110,9 +110,7 @@ def test_markup_and_control_codes_stay_text():
 def test_any_text_is_printable_and_survives_json(words):
     report = with_text_everywhere(words)
     rendered = text.render(report, verbose=True)
-    assert not any(
-        ord(character) < 32 or 127 <= ord(character) < 160 for character in rendered.replace("\n", "")
-    )
+    assert not any(ord(character) < 32 or 127 <= ord(character) < 160 for character in rendered.replace("\n", ""))
     fields = json.loads(json_.render(report))
     assert fields.pop("schema_version") == 1
     assert decode(Report, fields) == report

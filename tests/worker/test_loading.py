@@ -54,7 +54,18 @@ def test_every_form_of_target(write):
     write("odd folder/neighbour.py", "")
     write("odd folder/my-kernel.v2.py", "import neighbour\n" + PLAIN)
     write("scripts/token.py", PLAIN)
-    names = ["fn", "Model", "Model.encode", "Model.static", "Model.shared", "Double", "op", "model", "model.encode", "compiled"]
+    names = [
+        "fn",
+        "Model",
+        "Model.encode",
+        "Model.static",
+        "Model.shared",
+        "Double",
+        "op",
+        "model",
+        "model.encode",
+        "compiled",
+    ]
     targets = [f"pkg.forms:{name}" for name in names]
     targets += [
         "pkg/forms.py:fn",
@@ -81,9 +92,7 @@ def test_the_order_of_input_sources_in_a_module(write):
     for skipped in range(4):
         write(f"m{skipped}.py", PLAIN + "".join(definitions[skipped:]))
     results = trace(*(f"m{index}:fn" for index in range(4)), *EAGER)
-    assert [
-        (r["inputs"]["arguments"], r["inputs"]["calls"], r["inputs"]["guessed"]) for r in results.values()
-    ] == [
+    assert [(r["inputs"]["arguments"], r["inputs"]["calls"], r["inputs"]["guessed"]) for r in results.values()] == [
         (["f32[1]"], 2, False),
         (["f32[2]"], 1, False),
         (["f32[3]"], 1, False),
@@ -151,9 +160,7 @@ def test_guesses(write):
 
 
 def test_slips_get_the_nearest_spelling(write):
-    write(
-        "kernels.py", "def softmax(x): return x\nWIDTH = 3\nclass Needy:\n    def __init__(self, width): pass"
-    )
+    write("kernels.py", "def softmax(x): return x\nWIDTH = 3\nclass Needy:\n    def __init__(self, width): pass")
     write("forgetful.py", PLAIN + "def example_inputs(): torch.ones(1)")
     write("unfit.py", PLAIN + "def example_inputs(): return torch.ones(1), 2")
     write("syntax.py", "x = 1\ndef fn(:\n")
@@ -191,10 +198,7 @@ def test_files_as_people_save_them_give_the_same_findings(tmp_path):
         (tmp_path / name).write_bytes(content)
     results = trace(*(f"{name}:fn" for name in files), *EAGER, cwd=tmp_path)
     places = {
-        target: [
-            (f["rule"], *(f["location"][key] for key in ("line", "column", "source")))
-            for f in result["findings"]
-        ]
+        target: [(f["rule"], *(f["location"][key] for key in ("line", "column", "source"))) for f in result["findings"]]
         for target, result in results.items()
     }
     assert [place[:2] for place in places["clean.py:fn"]] == [("side-effect", 3), ("file-io", 4)]

@@ -51,9 +51,7 @@ class Boundaries:
         for frame in reversed(frames):
             # Wrapping the target itself would leave nothing to compile, so there only the launch counts.
             is_target = frame is frames[0]
-            if _key(frame) in self._wrapped and (
-                not is_target or (frame.file, frame.line) in self._launch_lines
-            ):
+            if _key(frame) in self._wrapped and (not is_target or (frame.file, frame.line) in self._launch_lines):
                 return self._wrapped[_key(frame)]
         return None
 

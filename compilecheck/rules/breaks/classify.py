@@ -48,7 +48,8 @@ _BREAKS_WHATEVER_THE_ARGUMENTS = (
 )
 _TRACEABLE_ONLY_IF_MADE_IN_TRACE = (
     "builtins.generator", "builtins.map", "builtins.zip", "builtins.filter", "builtins.enumerate",
-    "builtins.reversed", "builtins.bytearray", "builtins.bytes", "builtins.dict_", "itertools.", "re.Match", "contextlib.", "torch.",
+    "builtins.reversed", "builtins.bytearray", "builtins.bytes", "builtins.dict_",
+    "itertools.", "re.Match", "contextlib.", "torch.",
 )  # fmt: skip
 
 
@@ -74,11 +75,7 @@ def is_trustworthy(site: Site, kind: BreakKind) -> bool:
         if kind is other_break.KIND and found.complaint is Complaint.EXCEPTION:
             return False  # whoever catches it is outside the resumed part
         return not _uses_carried_over_object(site)
-    if (
-        kind is native_call.KIND
-        and site.callee
-        and (is_standard(site.callee.name) or site.library == "numpy")
-    ):
+    if kind is native_call.KIND and site.callee and (is_standard(site.callee.name) or site.library == "numpy"):
         return False  # Dynamo handles many of these when their arguments are known
     if kind is other_break.KIND or _uses_carried_over_object(site):
         return False

@@ -51,9 +51,7 @@ def _remedy(site: Site, boundary: Boundary | None) -> str:
 
 KIND = BreakKind(
     RULE,
-    deed=lambda site: (
-        "goes through `torch.compiler.disable`, which ends the graph instead of hiding the call in it"
-    ),
+    deed=lambda site: "goes through `torch.compiler.disable`, which ends the graph instead of hiding the call in it",
     remedy=_remedy,
     matches=_matches,
     can_be_hoisted=False,

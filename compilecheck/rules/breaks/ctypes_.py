@@ -58,16 +58,12 @@ def _loads_library(site: Site) -> bool:
 
 
 def _deed(site: Site) -> str:
-    bridge = (
-        "cffi" if any(name.startswith(_CFFI) for name in site.names_called + site.names_handled) else "ctypes"
-    )
+    bridge = "cffi" if any(name.startswith(_CFFI) for name in site.names_called + site.names_handled) else "ctypes"
     if _loads_library(site):
         return f"loads a library, or looks up a symbol, through {bridge}"
     callee = site.callee
     is_function = (
-        callee
-        and not callee.is_class
-        and {"_ctypes.CFuncPtr", "_cffi_backend._CDataBase"} & set(callee.names)
+        callee and not callee.is_class and {"_ctypes.CFuncPtr", "_cffi_backend._CDataBase"} & set(callee.names)
     )
     return f"calls C through {bridge}" if is_function else f"makes a C value with {bridge}"
 

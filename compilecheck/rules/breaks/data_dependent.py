@@ -63,7 +63,9 @@ def _branches(site: Site) -> bool:
 def _remedy(site: Site, boundary: Boundary | None) -> str:
     if _branches(site):
         return "Choose with `torch.where` or `torch.cond`, or state what always holds with `torch._check`."
-    return "Keep the values in tensors, pass them in as Python numbers, or move the code that reads them into a custom op."
+    return (
+        "Keep the values in tensors, pass them in as Python numbers, or move the code that reads them into a custom op."
+    )
 
 
 KIND = BreakKind(

@@ -58,12 +58,7 @@ def _is_echo(cause: Cause, on_line: list[Cause]) -> bool:
         return True
     if kind is data_pointer.KIND:
         return bool(others & {ctypes_.KIND, native_call.KIND})
-    return (
-        kind is other_break.KIND
-        and site.found.footing is not Footing.ENTRY
-        and not site.is_direct
-        and bool(others)
-    )
+    return kind is other_break.KIND and site.found.footing is not Footing.ENTRY and not site.is_direct and bool(others)
 
 
 def _is_incidental(site: Site, kind: BreakKind, boundary: Boundary | None) -> bool:
@@ -72,12 +67,8 @@ def _is_incidental(site: Site, kind: BreakKind, boundary: Boundary | None) -> bo
 
 
 class _Writer:
-    def __init__(
-        self, causes: Sequence[Cause], surveys: Sequence[Surveyed], *, breaks_when_warm: bool
-    ) -> None:
-        self._boundaries = Boundaries(
-            causes, (function for survey in surveys for function in survey.functions)
-        )
+    def __init__(self, causes: Sequence[Cause], surveys: Sequence[Surveyed], *, breaks_when_warm: bool) -> None:
+        self._boundaries = Boundaries(causes, (function for survey in surveys for function in survey.functions))
         self._passes = [{(v.file, v.line): v.count for v in survey.visits} for survey in surveys]
         self._breaks_when_warm = breaks_when_warm
         disabled = (site.disabled for site, kind in causes if kind is compiler_disable.KIND)
@@ -90,7 +81,7 @@ class _Writer:
             severity=Severity.NOTE if _is_incidental(site, kind, boundary) else kind.rule.severity,
             message=_message(site, kind),
             remedy=kind.remedy(site, boundary),
-            location=site.frame and Location.of(site.frame),
+            location=Location.of(site.frame) if site.frame else None,
             library=site.library,
             boundary=boundary,
             call_path=call_path(site.found.stack),
@@ -102,11 +93,7 @@ class _Writer:
 
     def _visits(self, site: Site) -> list[int]:
         """How often the line ran, in each pass over the example calls."""
-        return (
-            [counts.get((site.frame.file, site.frame.line), 0) for counts in self._passes]
-            if site.frame
-            else []
-        )
+        return [counts.get((site.frame.file, site.frame.line), 0) for counts in self._passes] if site.frame else []
 
     def _notes(self, site: Site, kind: BreakKind) -> Iterator[str]:
         if kind is other_break.KIND:
@@ -115,21 +102,19 @@ class _Writer:
         cached = [frame for frame in site.found.stack if self._boundaries.facts(frame).cached]
         visits = self._visits(site)
         if cached:
-            yield f"`lru_cache` on `{cached[0].function}` does not help: Dynamo ignores the cache and traces the function."
+            yield f"`lru_cache` on `{cached[0].function}` does not help: Dynamo traces through the cache."
         elif not self._breaks_when_warm or (len(visits) > 1 and visits[0] and not visits[-1]):
             yield "This runs on the first call only, so an uncompiled call before compiling hides it."
         if site.library in ADVICE:
             yield ADVICE[site.library]
         for frame in site.above:
             if (frame.file, frame.definition_line) in self._disabled:
-                yield f"`torch.compiler.disable` on `{frame.function}` does not help: under fullgraph it is a break itself."
+                yield f"`torch.compiler.disable` on `{frame.function}` does not help: it is a break itself."
 
 
 def _message(site: Site, kind: BreakKind) -> str:
     if site.is_direct or not site.library or site.library in kind.calls or kind is needs_gpu.KIND:
         return f"{site.subject} {kind.deed(site)}"
     culprit = next(frame for frame in reversed(site.below) if frame.owner.can_be_blamed)
-    spelling = (
-        f"`{culprit.callee}`" if culprit.callee and len(culprit.callee) <= 40 else f"`{culprit.function}`"
-    )
+    spelling = f"`{culprit.callee}`" if culprit.callee and len(culprit.callee) <= 40 else f"`{culprit.function}`"
     return f"{site.subject} runs {site.library}'s code, where {spelling} {kind.deed(site)}"

@@ -32,7 +32,8 @@ def wrapping(site: Site, boundary: Boundary) -> str:
     name = boundary.function
     if boundary.action is Change.WRAP:
         return (
-            f'Make `{name}` a custom op: annotate its parameters, add `@torch.library.custom_op("{_namespace(boundary)}::{name}", '
+            f"Make `{name}` a custom op: annotate its parameters, "
+            f'add `@torch.library.custom_op("{_namespace(boundary)}::{name}", '
             f"mutates_args=...)` naming the tensors it writes, and describe its outputs with `@{name}.register_fake`."
         )
     return (

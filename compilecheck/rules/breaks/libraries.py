@@ -10,5 +10,5 @@ ADVICE = {
         "which torch captures on a GPU with no custom op."
     ),
     "numba": "Convert with `.numpy()` inside the op too, so that only tensors cross its boundary.",
-    "cupy": "Inside the op, launch on torch's stream: `cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream)`.",
+    "cupy": "Inside the op, launch on torch's current stream, through `cupy.cuda.ExternalStream`.",
 }

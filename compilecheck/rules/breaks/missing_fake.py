@@ -50,14 +50,10 @@ def _deed(site: Site) -> str:
 def _remedy(site: Site, boundary: Boundary | None) -> str:
     assert site.op
     if site.op.has_fake:
-        return (
-            f"Make the fake of `{site.op.name}` use only shapes, dtypes and strides, never data or addresses."
-        )
+        return f"Make the fake of `{site.op.name}` use only shapes, dtypes and strides, never data or addresses."
     definition = site.op.definition
     decorator = (
-        f"{definition.function}.register_fake"
-        if definition
-        else f'torch.library.register_fake("{site.op.name}")'
+        f"{definition.function}.register_fake" if definition else f'torch.library.register_fake("{site.op.name}")'
     )
     return f"Under `@{decorator}`, add a function with the op's parameters that returns empty tensors like its outputs."
 

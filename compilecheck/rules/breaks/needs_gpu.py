@@ -45,19 +45,13 @@ RULE = Rule(
 
 
 def _matches(site: Site) -> bool:
-    return any(
-        name.startswith("triton.runtime.interpreter.") for name in site.names_called + site.names_handled
-    )
+    return any(name.startswith("triton.runtime.interpreter.") for name in site.names_called + site.names_handled)
 
 
 KIND = BreakKind(
     RULE,
-    deed=lambda site: (
-        "launches a Triton kernel in Triton's interpreter, and torch captures one only on a GPU"
-    ),
-    remedy=lambda site, boundary: (
-        "Do not wrap it. Check again on a machine with a GPU, without TRITON_INTERPRET."
-    ),
+    deed=lambda site: "launches a Triton kernel in Triton's interpreter, and torch captures one only on a GPU",
+    remedy=lambda site, boundary: "Do not wrap it. Check again on a machine with a GPU, without TRITON_INTERPRET.",
     matches=_matches,
     can_be_hoisted=False,
 )

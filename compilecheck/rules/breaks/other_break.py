@@ -15,7 +15,7 @@ RULE = Rule(
         It is only a note when it follows another cause inside a function that has to be wrapped or hoisted anyway.
         A skipped frame runs as plain Python, and torch may not say so even under `fullgraph=True`.
     """,
-    remedy="Run with `-v` for torch's whole error and its hints. Rewrite the line, or move it out of the compiled code.",
+    remedy="Run with `-v` for torch's error and hints. Rewrite the line, or move it out of the compiled code.",
     bad="""
         import torch
 
@@ -50,9 +50,6 @@ def for_skipped_frame(skipped: FrameSkipped) -> Finding:
     name = f"`{skipped.frame.function}`" if skipped.frame else "the target"
     if skipped.switch:
         cause, remedy = f"{skipped.switch} turns Dynamo off", f"Run without {skipped.switch}."
-    elif not skipped.holds_tensors:
-        cause = "it finds no tensor among its arguments, and no use of `torch`"
-        remedy = f"Pass the tensors to {name} directly, or in a list, tuple or dict."
     else:
         cause = "its code is marked to be skipped, or it is a generator"
         remedy = f"Compile a plain function that calls {name}, or remove the mark."

@@ -37,7 +37,9 @@ RULE = Rule(
 _DEEDS = {
     "writes to a log": ("logging", "syslog", "loguru", "structlog"),
     "issues a warning": ("warnings", "_warnings", "_py_warnings"),
-    "writes to the console": ("builtins.print", "builtins.input", "sys.stdout", "sys.stderr", "pprint", "traceback", "tqdm"),
+    "writes to the console": (
+        "builtins.print", "builtins.input", "sys.stdout", "sys.stderr", "pprint", "traceback", "tqdm",
+    ),
     "reads or waits for the clock": (
         "time", "timeit", "datetime.datetime.now", "datetime.datetime.utcnow", "datetime.date.today",
     ),
@@ -52,7 +54,9 @@ def _deed(site: Site) -> str:
 def _remedy(site: Site, boundary: Boundary | None) -> str:
     if boundary and (boundary.action is Change.HOIST or not site.is_direct):
         return building_once(site, boundary)
-    return "Put it under `if not torch.compiler.is_compiling():`, or move it to the caller. Compiled calls then skip it."
+    return (
+        "Put it under `if not torch.compiler.is_compiling():`, or move it to the caller. Compiled calls then skip it."
+    )
 
 
 KIND = BreakKind(

@@ -74,9 +74,7 @@ class Site:
     def disabled(self) -> Frame | None:
         """Where the function under `torch.compiler.disable` is defined."""
         callees = (self.callee, self.found.innermost.callee)
-        return next(
-            (callee.definition for callee in callees if callee and callee.role is Role.DISABLED), None
-        )
+        return next((callee.definition for callee in callees if callee and callee.role is Role.DISABLED), None)
 
     def spelling_of(self, boundary: Boundary) -> str | None:
         """How its caller names the function, which a decorator's wrapper does not reveal."""

@@ -77,9 +77,7 @@ def _for_exception(raised: BackendRaised, events: Sequence[Event]) -> Finding:
     what = "the backward pass" if raised.backward else "the graph"
     summary = " ".join(failure.message.strip().split("\n\n")[0].split())[:300]
     message = f"{doing} {what} under `{raised.backend}` raises {failure.kind}: {summary}"
-    return _finding(
-        message, _WHERE_TO_LOOK[raised.backend], raised.backend, failure.stack, events, failure.traceback
-    )
+    return _finding(message, _WHERE_TO_LOOK[raised.backend], raised.backend, failure.stack, events, failure.traceback)
 
 
 def for_crash(backend: str, how: str, stack: Sequence[Frame], events: Sequence[Event]) -> Finding:

@@ -59,18 +59,14 @@ def findings(events: Sequence[Event]) -> list[Finding]:
             guard = _latest(guards, subject)
             message = f"`{subject}` keeps changing, and has caused {count} recompiles"
             location = location_in((), guard.frame or definition)
-            found.append(
-                Finding(RULE.id, RULE.severity, message, _remedy(guard), location, notes=_notes(guard))
-            )
+            found.append(Finding(RULE.id, RULE.severity, message, _remedy(guard), location, notes=_notes(guard)))
     return found
 
 
 def _for_limit(hit: LimitReached, recompiles: Sequence[Recompiled], definition: Frame | None) -> Finding:
     earlier = [] if hit.silent else [event.guard for event in recompiles if event.backend == hit.backend]
     guards = [*earlier, *filter(None, [hit.guard])]
-    guard = (
-        _latest(guards, Counter(guard.subject for guard in guards).most_common(1)[0][0]) if guards else None
-    )
+    guard = _latest(guards, Counter(guard.subject for guard in guards).most_common(1)[0][0]) if guards else None
     name = f"`{hit.frame.function}`" if hit.frame else "the target"
     cause = f"`{guard.subject}` keeps changing, so " if guard else ""
     consequence = " and then runs uncompiled, with only a line in the log" if hit.silent else ""
@@ -98,6 +94,4 @@ def _remedy(guard: Guard) -> str:
         return f"Give `{guard.subject}` fewer forms, or raise `torch._dynamo.config.recompile_limit`."
     if ".size(" in guard.subject or ".stride(" in guard.subject:
         return f"Avoid Python that needs the exact `{guard.subject}`, such as a loop over it, or pad it to a few sizes."
-    return (
-        f"Keep `{guard.subject}` in a tensor, use it outside the compiled code, or limit it to a few values."
-    )
+    return f"Keep `{guard.subject}` in a tensor, use it outside the compiled code, or limit it to a few values."

@@ -59,14 +59,15 @@ def _finding(hit: LimitReached) -> Finding:
     )
     inner = str(hit.wrapper).rpartition(".")[2]
     if hit.frame and hit.frame.function == hit.wrapper:
-        remedy = f"Give each its own code object: add `{inner}.__code__ = {inner}.__code__.replace()` before `{inner}` is returned."
+        remedy = f"Before `{inner}` is returned, give it its own code: `{inner}.__code__ = {inner}.__code__.replace()`."
     else:  # the wrapper is torch's or a library's
         remedy = "Compile each through a plain function of its own, which then has its own code object."
     consequence = ", so the next runs uncompiled" if hit.silent else ""
     return Finding(
         RULE.id,
         RULE.severity,
-        f"{len(hit.sharers)} functions share the code of `{hit.wrapper}`, and have used up its limit of {hit.limit} compiles{consequence}",
+        f"{len(hit.sharers)} functions share the code of `{hit.wrapper}`, "
+        f"and have used up its limit of {hit.limit} compiles{consequence}",
         remedy,
         location_in((), hit.frame),
         notes=(f"They are {listing}.",) if len(names) > 1 else (),

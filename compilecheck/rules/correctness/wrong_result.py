@@ -46,8 +46,8 @@ RULE = Rule(
 
 _WHERE_TO_LOOK = {
     "eager": "The captured graph itself differs. Look for an `is_compiling()` branch, or a value fixed while tracing.",
-    "aot_eager": "Look for a custom op that writes to an argument missing from its `mutates_args`, or returns a view of one.",
-    "inductor": "Look for a custom op that ignores strides, reuses its output's memory, or writes more than it declares.",
+    "aot_eager": "Look for a custom op that writes an argument not in its `mutates_args`, or returns a view of one.",
+    "inductor": "Look for a custom op that ignores strides, reuses its output, or writes more than it declares.",
 }
 
 

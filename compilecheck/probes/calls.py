@@ -1,0 +1,45 @@
+"""The arguments of one call, and how they are named and spelled."""
+
+import inspect
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .._torch.custom_ops import implementation
+from .._torch.entry import uncompiled
+from ..model.specs import TensorSpec
+
+
+@dataclass(frozen=True)
+class Call:
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+def signature_of(target: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature | None:
+    target, _ = uncompiled(target)
+    function = target.forward if isinstance(target, torch.nn.Module) else implementation(target) or target
+    try:
+        return inspect.signature(function, follow_wrapped=follow_wrapped)
+    except (TypeError, ValueError):
+        return None
+
+
+def spelled(call: Call) -> tuple[str, ...]:
+    """The arguments as `-i` would take them, as far as it can."""
+
+    def spell(value: object) -> str:
+        if isinstance(value, torch.Tensor) and not value.is_nested:
+            dtype, device = str(value.dtype).removeprefix("torch."), str(value.device)
+            return str(TensorSpec(dtype, tuple(value.shape), None if device == "cpu" else device, value.requires_grad))
+        if isinstance(value, int | float | str | bytes | torch.dtype | None):
+            return reprlib.repr(value)
+        if type(value) in (list, tuple):
+            assert isinstance(value, list | tuple)
+            return f"[{', '.join(map(spell, value[:4]))}{', ...' if len(value) > 4 else ''}]"
+        return f"<{type(value).__name__}>"
+
+    return (*map(spell, call.args), *(f"{name}={spell(value)}" for name, value in call.kwargs.items()))
