@@ -1,6 +1,7 @@
 """Asking Dynamo whether it can trace a call under `fullgraph=True`, without running anything."""
 
 import contextlib
+import sys
 import types
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -151,7 +152,7 @@ def _trace(
     with quiet(), fresh_dynamo(), watch.installed():
         question = torch.compile(with_own_code(_question), backend="eager", fullgraph=True, dynamic=dynamic)
         try:
-            question(function, tuple(variables), tuple(args), dict(kwargs), list(results))
+            _outside_tracing(question, function, tuple(variables), tuple(args), dict(kwargs), list(results))
         except Halt:
             pass
         except Exception as error:
@@ -164,3 +165,13 @@ def _trace(
     if not watch.codes:
         raise NotTraced
     return DryRun(tuple(watch.breaks), frozenset(watch.lines), frozenset(watch.codes))
+
+
+def _outside_tracing(function: Callable[..., object], *args: object) -> None:
+    """From Python 3.12 on, Dynamo declines every frame that is called from a `sys.settrace` callback."""
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    try:
+        sys.call_tracing(function, args)
+    finally:
+        sys.settrace(tracer)

@@ -28,9 +28,7 @@ def _frames(body: str, roots: Roots) -> tuple[Frame, ...]:
         source = linecache.getline(file, int(line)).rstrip()[:LONGEST_SOURCE_LINE]
         owner = roots.owner(file)
         called_by_torch = bool(frames) and frames[-1].owner is Owner.TORCH  # as inductor's code is
-        if owner is Owner.USER and (
-            not source or (called_by_torch and not roots.is_in_project(file))
-        ):
+        if owner is Owner.USER and (not source or (called_by_torch and not roots.is_in_project(file))):
             owner = Owner.GENERATED
         if owner is not Owner.CHECKER:
             frames.append(Frame(roots.shorten(file), int(line), _unescaped(function), owner, source=source))

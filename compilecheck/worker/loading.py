@@ -6,8 +6,6 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
-import io
-import linecache
 import os
 import pkgutil
 import re
@@ -15,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from ..model.errors import UsageError, advice, nearest
@@ -136,10 +134,10 @@ def _instantiate(kind: type, module: ModuleType) -> Any:
 
 
 def _import_file(path: Path, start: Path) -> ModuleType:
-    root = path.parent
+    source, root = _source_bytes(path), path.parent
     while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
-    if root == path.parent and start in path.parents and re.search(rb"(?m)^\s*from \.", path.read_bytes()):
+    if root == path.parent and start in path.parents and re.search(rb"(?m)^\s*from \.", source):
         root = start  # a namespace package
     # Last, so that a module of the package cannot shadow a top-level one of the same name.
     if str(path.parent) not in sys.path and root != path.parent:
@@ -149,32 +147,29 @@ def _import_file(path: Path, start: Path) -> ModuleType:
     parts = path.relative_to(root).with_suffix("").parts
     name = ".".join(parts[:-1] if parts[-1] == "__init__" else parts)
     with users_code():
-        if path.suffix == ".py" and "." not in path.stem and not _is_utf16(path) and _would_import(name, root):
+        if path.suffix == ".py" and "." not in path.stem and _would_import(name, root):
             return importlib.import_module(name)
         # Its name is taken, as `token.py`'s is, or it is not a file that `import` could load.
         package = name.rpartition(".")[0] if "." not in path.stem else ""
         name = ".".join(filter(None, (package, "_target_" + re.sub(r"\W", "_", path.stem))))
-        loader = _Utf16Loader if _is_utf16(path) else importlib.machinery.SourceFileLoader
-        spec = importlib.util.spec_from_file_location(name, path, loader=loader(name, str(path)))
+        loader = importlib.machinery.SourceFileLoader(name, str(path))
+        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
         assert spec
-        assert spec.loader
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        loader.exec_module(module)
         return module
 
 
-def _is_utf16(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-
-
-class _Utf16Loader(importlib.machinery.SourceFileLoader):
-    """PowerShell's `>` writes UTF-16, which Python's own loader cannot read."""
-
-    def get_code(self, fullname: str) -> CodeType:
-        text = Path(self.path).read_text(encoding="utf-16")
-        linecache.cache[self.path] = (len(text), None, io.StringIO(text).readlines(), self.path)
-        return compile(text, self.path, "exec", dont_inherit=True)
+def _source_bytes(path: Path) -> bytes:
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read `{path.name}`: {error.strerror}.") from None
+    if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UsageError(
+            f"`{path.name}` is UTF-16, which neither Python nor torch can read. Save it as UTF-8."
+        )
+    return source
 
 
 def _would_import(name: str, root: Path) -> bool:
