@@ -28,7 +28,7 @@ def causes(result):
 
 def test_ctypes():
     broken, fixed = example("softplus", "broken", "fixed")
-    assert [rule for rule, _, _ in causes(broken)] == ["ctypes", "subprocess", "ctypes"]
+    assert [rule for rule, _, _ in causes(broken)] == ["subprocess", "ctypes", "ctypes"]
     assert {boundary for _, _, boundary in causes(broken)} == {"softplus"}
     assert [backend["status"] for backend in fixed["backends"].values()] == ["pass"] * 3
 

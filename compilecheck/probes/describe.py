@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import itertools
-import linecache
 import os
 import site
 import sys
@@ -95,7 +94,7 @@ class Describer:
             return owner
         # A kernel compiler's output lands in a temporary or hidden folder, or in no file at all.
         by_library = caller in (Owner.LIBRARY, Owner.GENERATED) and not self.roots.is_in_project(file)
-        return Owner.GENERATED if by_library or (caller.can_be_blamed and not linecache.getlines(file)) else owner
+        return Owner.GENERATED if by_library or (caller.can_be_blamed and not source.lines_in(file)) else owner
 
     def stack(self, places: Iterable[Place]) -> tuple[Frame, ...]:
         frames: list[Frame] = []
@@ -114,7 +113,7 @@ class Describer:
         if not owner.can_be_blamed:
             return frame
         body = source.body_of(code)
-        text = linecache.getline(file, line).rstrip()
+        text = "".join(source.lines_in(file)[line - 1 : line]).rstrip()
         column, end_column = _columns(text, line, place.span)
         return dataclasses.replace(
             frame,

@@ -20,8 +20,6 @@ _LOWEST_ADDRESS = 2**24
 _BUILT_IN_TYPES = {
     kind for module in (builtins, types, _collections_abc) for kind in vars(module).values() if isinstance(kind, type)
 }
-_IMMUTABLE_TYPE = 1 << 8
-"""`Py_TPFLAGS_IMMUTABLETYPE`, which only classes defined in C have."""
 
 
 def describe_break(describer: Describer, traced: TracedBreak, above: Iterable[Place], footing: Footing) -> Break:
@@ -107,14 +105,16 @@ def _is_foreign(live: Any) -> bool:
 def _is_native(live: Any, method: str | None) -> bool:
     if method is None and inspect.isroutine(live) and type(live).__module__ == "builtins":
         return type(live) not in (types.FunctionType, types.MethodType)
-    if isinstance(live, type) and method in (None, "__new__"):
-        constructors = (inspect.getattr_static(live, name) for name in ("__new__", "__init__"))
-        return bool(live.__flags__ & _IMMUTABLE_TYPE) or any(map(_is_native_constructor, constructors))
-    attribute = inspect.getattr_static(live if method else type(live), method or "__call__", None)
+    if not isinstance(live, type):
+        return _is_compiled(type(live), method or "__call__")
+    return any(_is_compiled(live, name) for name in ((method,) if method else ("__new__", "__init__")))
+
+
+def _is_compiled(kind: type, name: str) -> bool:
+    """Whether an extension provides the method. Inheriting it from `dict` or from torch does not count."""
+    provider = next((base for base in kind.__mro__ if name in vars(base)), object)
+    if provider in _BUILT_IN_TYPES or provider.__module__.partition(".")[0] == "torch":
+        return False
+    attribute = vars(provider)[name]
     attribute = getattr(attribute, "__func__", attribute)
-    return callable(attribute) and not isinstance(attribute, types.FunctionType)
-
-
-def _is_native_constructor(constructor: Any) -> bool:
-    inherited = constructor is object.__new__ or constructor is object.__init__
-    return not inherited and not isinstance(getattr(constructor, "__func__", constructor), types.FunctionType)
+    return callable(attribute) and not isinstance(attribute, types.FunctionType | functools._lru_cache_wrapper)

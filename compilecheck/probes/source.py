@@ -63,6 +63,11 @@ def in_own_scope(node: ast.AST) -> Iterator[ast.AST]:
     return _walk(node, stop_at=_SCOPES)
 
 
+def lines_in(file: str) -> list[str]:
+    # Python 3.13 files the text of `python -c` under the name that all `exec`ed code has too.
+    return [] if file == "<string>" else linecache.getlines(file)
+
+
 def body_of(code: CodeType) -> Body | None:
     """`None` for a lambda, a comprehension, and code whose source cannot be read."""
     definitions = _definitions(code.co_filename)
@@ -127,7 +132,7 @@ _parsed: dict[str, tuple[list[str], _Definitions | None]] = {}
 
 
 def _definitions(file: str) -> _Definitions | None:
-    lines = linecache.getlines(file)
+    lines = lines_in(file)
     if not lines:
         return None
     # linecache hands out a new list once a file has been edited and reloaded.

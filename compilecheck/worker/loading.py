@@ -166,9 +166,7 @@ def _source_bytes(path: Path) -> bytes:
     except OSError as error:
         raise UsageError(f"cannot read `{path.name}`: {error.strerror}.") from None
     if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise UsageError(
-            f"`{path.name}` is UTF-16, which neither Python nor torch can read. Save it as UTF-8."
-        )
+        raise UsageError(f"`{path.name}` is UTF-16, which neither Python nor torch can read. Save it as UTF-8.")
     return source
 
 

@@ -36,17 +36,17 @@ def test_a_few_recompiles_for_one_argument_are_a_warning():
     assert not with_calls(scale, calls, fail_on="warning").passed
 
 
-def test_a_counter_shows_with_a_single_example():
+def test_changing_state_shows_with_a_single_example():
     class Warmup(torch.nn.Module):
-        step = 0
+        history = ""
 
         def forward(self, x):
-            self.step += 1
-            return x * [1, 1][self.step % 2]
+            self.history += "."
+            return x * len(self.history)
 
     finding = only_finding(check(Warmup(), (torch.ones(2),), backends="eager"))
     assert finding.rule == "recompile"
-    assert "`Warmup.step` keeps changing" in finding.message
+    assert "`Warmup.history` keeps changing" in finding.message
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 from ...model.breaks import Role
 from ..rule import Family, Rule
-from .kind import BreakKind, wrapping_or_hoisting
+from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
@@ -46,7 +46,6 @@ def _makes_bytes(site: Site) -> bool:
 KIND = BreakKind(
     RULE,
     deed=lambda site: "packs or reads a raw byte buffer",
-    remedy=wrapping_or_hoisting,
     calls=(
         "struct",
         "_struct",

@@ -1,7 +1,6 @@
 from ...model.breaks import Complaint, Role
-from ...model.report import Boundary
 from ..rule import Family, Rule
-from .kind import BreakKind, wrapping
+from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
@@ -42,9 +41,7 @@ def _matches(site: Site) -> bool:
     return disabled or site.found.complaint is Complaint.DISABLED
 
 
-def _remedy(site: Site, boundary: Boundary | None) -> str:
-    if boundary:
-        return f"Remove `torch.compiler.disable`. {wrapping(site, boundary)}"
+def _remedy(site: Site) -> str:
     name = f"`{site.disabled.function}`" if site.disabled else "the function"
     return f"Remove `torch.compiler.disable` from {name}, or make it a custom op if it has to stay opaque."
 

@@ -1,5 +1,5 @@
 from ..rule import Family, Rule
-from .kind import BreakKind, wrapping_or_hoisting
+from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
@@ -71,7 +71,6 @@ def _deed(site: Site) -> str:
 KIND = BreakKind(
     RULE,
     deed=_deed,
-    remedy=wrapping_or_hoisting,
     calls=("ctypes", "_ctypes", *_CFFI),
     handles=("_ctypes", "_cffi_backend"),
     launches=lambda site: not _loads_library(site),

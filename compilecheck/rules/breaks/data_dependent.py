@@ -1,5 +1,4 @@
 from ...model.breaks import Action, Complaint, Role
-from ...model.report import Boundary
 from ..rule import Family, Rule
 from .kind import BreakKind
 from .site import Site
@@ -60,7 +59,7 @@ def _branches(site: Site) -> bool:
     return site.found.operation.action is Action.BRANCH
 
 
-def _remedy(site: Site, boundary: Boundary | None) -> str:
+def _remedy(site: Site) -> str:
     if _branches(site):
         return "Choose with `torch.where` or `torch.cond`, or state what always holds with `torch._check`."
     return (

@@ -1,7 +1,6 @@
 from ...model.breaks import Complaint, Role
-from ...model.report import Boundary, Change
 from ..rule import Family, Rule
-from .kind import BreakKind, wrapping
+from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
@@ -50,11 +49,9 @@ def _matches(site: Site) -> bool:
     return site.involves(Role.ADDRESS, Role.STORAGE)
 
 
-def _remedy(site: Site, boundary: Boundary | None) -> str:
+def _remedy(site: Site) -> str:
     if site.op:
         return f"Let `{site.op.name}` take the tensor itself, and call `data_ptr()` inside it."
-    if boundary and boundary.action in (Change.WRAP, Change.WRAP_PART):
-        return wrapping(site, boundary)
     return "Move the use of the address into the custom op that needs it, or decide from shapes and strides."
 
 

@@ -1,6 +1,6 @@
 from ...model.breaks import Action
 from ..rule import Family, Rule
-from .kind import BreakKind, building_once
+from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
@@ -62,7 +62,6 @@ def _deed(site: Site) -> str:
 KIND = BreakKind(
     RULE,
     deed=_deed,
-    remedy=building_once,
     calls=(*_FILES, *_IMPORTS),
     handles=("_io",),
     matches=_is_import_statement,

@@ -1,5 +1,6 @@
 """From the breaks that were seen to the findings that are reported."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +14,7 @@ from .boundaries import Boundaries, Cause
 from .classify import classify, is_trustworthy
 from .kind import BreakKind
 from .libraries import ADVICE
+from .remedies import goes_with, remedy
 from .site import Site
 
 
@@ -31,17 +33,18 @@ def findings(events: Sequence[Event]) -> list[Finding]:
         distinct.setdefault(
             (kind.rule.id, site.frame and (site.frame.file, site.frame.line), site.library), (site, kind)
         )
-    in_order = sorted(distinct.values(), key=lambda cause: _reading_order(cause[0]))
+    in_order = sorted(distinct.values(), key=lambda cause: _reading_order(*cause))
     return [writer.finding(*cause) for cause in in_order] + [
         other_break.for_skipped_frame(skipped) for skipped in each(events, FrameSkipped)
     ]
 
 
-def _reading_order(site: Site) -> tuple[bool, list[int]]:
+def _reading_order(site: Site, kind: BreakKind) -> tuple[bool, list[float]]:
     """Down the target's lines, and into each call. A backward pass starts elsewhere, and comes last."""
     frames = [frame for frame in site.above if frame.owner is Owner.USER]
     in_backward = bool(site.above) and site.above[0].module == "torch.autograd.function"
-    return in_backward, [frame.line for frame in frames]
+    # What a line calls runs before the line's own operation, except for the body of a disabled function.
+    return in_backward, [*(frame.line for frame in frames), 0 if kind is compiler_disable.KIND else math.inf]
 
 
 def _most_telling_first(cause: Cause) -> tuple[bool, int]:
@@ -63,7 +66,8 @@ def _is_echo(cause: Cause, on_line: list[Cause]) -> bool:
 
 def _is_incidental(site: Site, kind: BreakKind, boundary: Boundary | None) -> bool:
     """Such as parsing what a process printed: it leaves the graph along with the cause before it."""
-    return kind is other_break.KIND and boundary is not None and site.found.footing is not Footing.ENTRY
+    follows_another = kind is other_break.KIND and site.found.footing is not Footing.ENTRY
+    return follows_another and boundary is not None and goes_with(site, kind, boundary)
 
 
 class _Writer:
@@ -80,7 +84,7 @@ class _Writer:
             rule=kind.rule.id,
             severity=Severity.NOTE if _is_incidental(site, kind, boundary) else kind.rule.severity,
             message=_message(site, kind),
-            remedy=kind.remedy(site, boundary),
+            remedy=remedy(site, kind, boundary),
             location=Location.of(site.frame) if site.frame else None,
             library=site.library,
             boundary=boundary,

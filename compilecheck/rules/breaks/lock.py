@@ -1,6 +1,5 @@
-from ...model.report import Boundary, Change
 from ..rule import Family, Rule
-from .kind import BreakKind, building_once
+from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
@@ -58,9 +57,7 @@ def _deed(site: Site) -> str:
     return "releases a lock" if callee and callee.method in ("release", "__exit__") else "takes a lock"
 
 
-def _remedy(site: Site, boundary: Boundary | None) -> str:
-    if site.library or (boundary and boundary.action is Change.HOIST):
-        return building_once(site, boundary)
+def _remedy(site: Site) -> str:
     return "Do the work that the lock guards outside the compiled code, or take the lock inside a custom op."
 
 

@@ -1,5 +1,4 @@
 from ...model.breaks import Complaint
-from ...model.report import Boundary
 from ..rule import Family, Rule
 from .kind import BreakKind
 from .site import Site
@@ -47,7 +46,7 @@ def _deed(site: Site) -> str:
     return f"calls the op `{site.op.name}`, which has no fake to tell Dynamo the shapes of its outputs"
 
 
-def _remedy(site: Site, boundary: Boundary | None) -> str:
+def _remedy(site: Site) -> str:
     assert site.op
     if site.op.has_fake:
         return f"Make the fake of `{site.op.name}` use only shapes, dtypes and strides, never data or addresses."

@@ -1,6 +1,6 @@
 from ...model.breaks import Footing, Role
 from ..rule import Family, Rule
-from .kind import BreakKind, wrapping_or_hoisting
+from .kind import BreakKind
 from .site import Site, is_standard
 
 RULE = Rule(
@@ -75,4 +75,4 @@ def _deed(site: Site) -> str:
     return "runs compiled code" if site.is_direct else "calls compiled code"
 
 
-KIND = BreakKind(RULE, deed=_deed, remedy=wrapping_or_hoisting, matches=_matches, launches=_launches)
+KIND = BreakKind(RULE, deed=_deed, matches=_matches, launches=_launches)

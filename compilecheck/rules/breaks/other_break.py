@@ -1,9 +1,9 @@
 from ...model.breaks import Complaint
 from ...model.events import FrameSkipped
-from ...model.report import Boundary, Finding
+from ...model.report import Finding
 from ..paths import location_in
 from ..rule import Family, Rule
-from .kind import BreakKind, wrapping_or_hoisting
+from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
@@ -37,9 +37,7 @@ def _deed(site: Site) -> str:
     return "cannot be traced"
 
 
-def _remedy(site: Site, boundary: Boundary | None) -> str:
-    if boundary:
-        return wrapping_or_hoisting(site, boundary)
+def _remedy(site: Site) -> str:
     return "Rewrite this, move it out of the compiled code, or put it inside a custom op. `-v` shows torch's hints."
 
 

@@ -1,6 +1,5 @@
-from ...model.report import Boundary, Change
 from ..rule import Family, Rule
-from .kind import BreakKind, building_once
+from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
@@ -51,9 +50,7 @@ def _deed(site: Site) -> str:
     return next(deeds, "has an effect outside the graph")
 
 
-def _remedy(site: Site, boundary: Boundary | None) -> str:
-    if boundary and (boundary.action is Change.HOIST or not site.is_direct):
-        return building_once(site, boundary)
+def _remedy(site: Site) -> str:
     return (
         "Put it under `if not torch.compiler.is_compiling():`, or move it to the caller. Compiled calls then skip it."
     )

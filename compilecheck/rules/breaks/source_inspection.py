@@ -1,5 +1,5 @@
 from ..rule import Family, Rule
-from .kind import BreakKind, building_once
+from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
@@ -45,7 +45,6 @@ def _deed(site: Site) -> str:
 KIND = BreakKind(
     RULE,
     deed=_deed,
-    remedy=building_once,
     calls=(
         "inspect",
         "ast",

@@ -1,5 +1,5 @@
 from ..rule import Family, Rule
-from .kind import BreakKind, building_once
+from .kind import BreakKind
 
 RULE = Rule(
     id="subprocess",
@@ -35,7 +35,6 @@ RULE = Rule(
 KIND = BreakKind(
     RULE,
     deed=lambda site: "starts a process",
-    remedy=building_once,
     calls=(
         "subprocess", "_posixsubprocess", "multiprocessing", "asyncio.subprocess", "os.popen", "os.spawnv",
         "os.system", "os.fork", "os.posix_spawn", "os.posix_spawnp", "os.waitpid",
