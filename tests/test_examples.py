@@ -10,6 +10,9 @@ from compilecheck.rules import RULES
 
 from .support import ROOT, trace
 
+# Older ones cannot link the code objects that FlyDSL makes.
+LINKER = next(filter(None, (shutil.which(f"ld.lld-{release}") for release in range(19, 30))), None)
+
 
 def needs(package):
     return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
@@ -59,10 +62,10 @@ def test_triton_in_its_interpreter(write):
 
 @pytest.mark.libraries
 @needs("flydsl")
-@pytest.mark.skipif(not shutil.which("ld.lld"), reason="needs ld.lld")
+@pytest.mark.skipif(not LINKER, reason="needs ld.lld-19 or newer")
 def test_flydsl(tmp_path):
     (tmp_path / "llvm/bin").mkdir(parents=True)
-    (tmp_path / "llvm/bin/ld.lld").symlink_to(shutil.which("ld.lld"))
+    (tmp_path / "llvm/bin/ld.lld").symlink_to(LINKER)
     (result,) = example("flydsl_add", "broken", COMPILE_ONLY="1", ROCM_PATH=str(tmp_path), HOME=str(tmp_path))
     rules = [rule for rule, _, _ in causes(result)]
     assert len(rules) == len(set(rules))
