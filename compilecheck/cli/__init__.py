@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -45,8 +45,14 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         app(prog_name="compilecheck")
-    except UsageError as error:
-        from ..render.literal import literal
+    except (UsageError, OSError) as error:  # such as a full disk, or a working directory that is gone
+        _give_up(str(error))
+    except Exception as error:  # Python's own exit status would be 1, which means findings
+        _give_up(f"compilecheck itself failed, with {type(error).__name__}: {error}. Please report this.")
 
-        print(f"error: {literal(str(error))}", file=sys.stderr)
-        sys.exit(2)
+
+def _give_up(message: str) -> NoReturn:
+    from ..render.literal import literal
+
+    print(f"error: {literal(message)}", file=sys.stderr)
+    sys.exit(2)

@@ -21,6 +21,7 @@ from ..model.report import (
     Inputs,
     NotChecked,
     Outcome,
+    Problem,
     Result,
     Severity,
     Status,
@@ -56,7 +57,8 @@ def judge(target: str, events: Sequence[Event], options: CompileOptions, policy:
     findings = _findings(events)
     backends = _backends(events, options, findings, unreached="an earlier stage failed")
     if not findings and any(backend.status is not Status.PASS for backend in backends.values()):
-        raise AssertionError("a backend did not pass, and no finding says why")
+        problem = Problem("a backend was not run, and compilecheck cannot say why", "Please report this.")
+        return Result(target, Outcome.INTERNAL_ERROR, backends, inputs=inputs, problem=problem)
     kept = tuple(finding for finding in findings if finding.rule not in policy.ignored)
     fails = any(finding.severity.reaches(policy.fail_on) for finding in kept)
     return Result(

@@ -43,7 +43,6 @@ def run_and_exit(mailbox: Mailbox) -> NoReturn:
         describer = Describer(find_roots(job.start))
         emit(Started(environment()))
         emit(RootsFound(describer.roots))
-        atexit._clear()  # the parent's handlers are not ours to run
         try:
             _run(job, describer, emit, mailbox.folder)
         except UsageError as error:

@@ -121,4 +121,4 @@ def _message(site: Site, kind: BreakKind) -> str:
         return f"{site.subject} {kind.deed(site)}"
     culprit = next(frame for frame in reversed(site.below) if frame.owner.can_be_blamed)
     spelling = f"`{culprit.callee}`" if culprit.callee and len(culprit.callee) <= 40 else f"`{culprit.function}`"
-    return f"{site.subject} runs {site.library}'s code, where {spelling} {kind.deed(site)}"
+    return f"{site.subject} runs code in {site.library}, where {spelling} {kind.deed(site)}"
