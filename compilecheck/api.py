@@ -68,6 +68,12 @@ def check(
     """
     if not callable(fn):
         raise UsageError(f"fn must be callable, and is of type {type(fn).__name__}.")
+    if isinstance(fn, type):
+        if not issubclass(fn, torch.autograd.Function):
+            raise UsageError(f"fn is the class {fn.__name__}; pass an instance of it.")
+        fn = fn.apply  # type: ignore[attr-defined]
+    if not isinstance(kwargs, Mapping | None):
+        raise UsageError(f"kwargs must be a dict, not a {type(kwargs).__name__}.")
     require_supported()
     from .probes.calls import Call, spelled
     from .probes.describe import Describer, find_roots

@@ -109,12 +109,34 @@ def test_a_hook_that_torch_has_lost_is_no_pass(monkeypatch):
         ({"backends": []}, "no backend"),
         ({"ignore": ["locks"]}, "Did you mean `lock`"),
         ({"mode": "reduce-overhead", "backends": "eager"}, "applies to the inductor backend"),
+        ({"dynamic": "no"}, "True, False or None"),
+        ({"kwargs": [1]}, "must be a dict"),
         ({"args": {"x": 1}}, "keywords go in kwargs"),
     ],
 )
 def test_wrong_arguments(options, message):
     with pytest.raises(UsageError, match=message):
         check(noisy, **options)
+
+
+def test_classes():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: grad * 2)
+
+    assert check(Double, torch.ones(2), backends="eager").passed
+    with pytest.raises(UsageError, match="pass an instance"):
+        check(nn.ReLU, torch.ones(2))
+
+
+def test_a_frame_that_an_earlier_compile_gave_up_on_gets_only_its_causes():
+    def fn(x):
+        for _ in range(2):
+            print("a break")
+        return x + 1
+
+    torch.compile(fn, backend="eager")(torch.ones(2))
+    assert [finding.rule for finding in check(fn, torch.ones(2)).findings] == ["side-effect"]
 
 
 def test_every_public_name_exists():

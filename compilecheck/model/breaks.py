@@ -115,6 +115,8 @@ class Function:
     definition_line: int
     tensors: tuple[str, ...] = ()
     """The parameters that held tensors."""
+    takes_arguments: bool = False
+    needs_gradients: bool = False
     returns_tensors: bool = False
     returns_nothing: bool = False
     cached: bool = False

@@ -29,5 +29,5 @@ def choose(what: str, word: str, choices: Iterable[str]) -> str:
     """`word` if it is one of `choices`."""
     choices = list(choices)
     if word not in choices:
-        raise UsageError(f"unknown {what} `{word}`. {advice(word, choices, most=20)}")
+        raise UsageError(f"unknown {what} `{word}`. {advice(str(word), choices, most=20)}")
     return word

@@ -25,6 +25,8 @@ class CompileOptions:
         wanted = {choose("backend", backend, BACKENDS) for backend in backends}
         if not wanted:
             raise UsageError(f"no backend was given. Choose from {', '.join(BACKENDS)}.")
+        if dynamic not in (None, True, False):
+            raise UsageError(f"dynamic must be True, False or None, not {dynamic!r}.")
         if mode is not None and choose("mode", mode, MODES) and "inductor" not in wanted:
             raise UsageError(f"mode `{mode}` applies to the inductor backend, which was not chosen.")
         return cls(tuple(backend for backend in BACKENDS if backend in wanted), dynamic, mode)

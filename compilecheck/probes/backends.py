@@ -13,12 +13,13 @@ from ..model.events import BackendRaised, BackendRan, Differed, Emit, Unchecked
 from ..model.request import CompileOptions
 from .breaks import BreakProbe
 from .calls import Call
-from .compare import coarsest, differences
+from .compare import Difference, coarsest, differences
 from .describe import Describer
 from .recompiles import RecompileProbe
 from .subject import Observation, Subject, came_from_target
 
 _CALLS_BEFORE_CUDA_GRAPHS_REPLAY = 2
+_MOST_UNSTABLE_LISTED = 3
 
 
 def run_uncompiled(subject: Subject, call: Call, *, jitter: float = 0.0) -> Observation:
@@ -45,6 +46,7 @@ class BackendProbe:
         """Whether it compiled and ran, so that the later backends stand a chance."""
         self._watch, self._log = Watch(), RecompileLog()
         self._comparing, self._compared = True, True
+        self._unstable: set[str] = set()
         mode = self.options.mode if self.backend == "inductor" else None
         began = time.perf_counter()
         try:
@@ -114,37 +116,46 @@ class BackendProbe:
     def _compare(self, index: int, seen: Observation) -> None:
         call, reference = self.subject.calls[index], self.references[index]
         precision = coarsest(self._watch.dtypes, reference)
-        found = differences(reference, seen, precision)
+        found = [one for one in differences(reference, seen, precision) if one.what not in self._unstable]
         if not found:
-            return None
+            return
+        # Dynamo turns NumPy's generator into torch's, and inductor may reorder the draws.
+        if "numpy" in reference.generators_used or (reference.generators_used and self.backend == "inductor"):
+            self._cannot_compare("compiled code draws other random numbers")
+            return
 
         # Before the compiler is blamed, the uncompiled target has to agree with itself.
         try:
             again = run_uncompiled(self.subject, call)
         except Exception:
-            return self._cannot_compare("the target cannot be called again uncompiled")
+            self._cannot_compare("the target cannot be called again uncompiled")
+            return
         if not differences(again, seen, precision):
             self.references[index] = again  # its first call was special
-            return None
-        if differences(reference, again, precision):
-            return self._cannot_compare("two uncompiled runs with the same seed give different results")
-        if self.backend == "inductor":
-            if reference.drew_random_numbers:
-                return self._cannot_compare("inductor may draw the target's random numbers in another order")
-            if self._moves_as_much_from_rounding(call, reference, sum(d.elements for d in found)):
-                return self._cannot_compare("a rounding error in the inputs changes the uncompiled result as much")
+            return
+        unstable = {one.what for one in differences(reference, again, precision)}
+        for what in sorted(unstable - self._unstable)[:_MOST_UNSTABLE_LISTED]:
+            self.emit(Unchecked(what, "two uncompiled runs with the same seed give different values"))
+            self._compared = False
+        self._unstable |= unstable
+        found = [one for one in found if one.what not in unstable]
+        if not found:
+            return
+        if self.backend == "inductor" and self._moves_as_much_from_rounding(call, reference, found):
+            self._cannot_compare("a rounding error in the inputs changes them as much")
+            return
         self.emit(Differed(self.backend, found[0].what, found[0].detail))
         self._comparing = False
-        return None
 
-    def _moves_as_much_from_rounding(self, call: Call, reference: Observation, differing: int) -> bool:
+    def _moves_as_much_from_rounding(self, call: Call, reference: Observation, found: list[Difference]) -> bool:
         """True of `argmax` on a near tie, `round` on a boundary, and sums that cancel."""
         precision = coarsest(self._watch.dtypes, reference)
         try:
             shaken = run_uncompiled(self.subject, call, jitter=2 * precision.epsilon)
         except Exception:
             return False
-        return 4 * sum(moved.elements for moved in differences(reference, shaken, precision)) >= differing
+        moved = [one for one in differences(reference, shaken, precision) if one.what not in self._unstable]
+        return 4 * sum(one.elements for one in moved) >= sum(one.elements for one in found)
 
     def _cannot_compare(self, reason: str) -> None:
         self.emit(Unchecked("results", reason))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .subject import Observation
+from .tensors import readable
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def differences(expected: Observation, actual: Observation, precision: Precision
 def _difference(what: str, expected: Any, actual: Any, tolerance: float) -> Difference | None:
     if expected is actual:
         return None
-    expected, actual = _from_numpy(expected), _from_numpy(actual)
+    expected, actual = _comparable(expected), _comparable(actual)
     if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
         return _tensor_difference(what, expected, actual, tolerance)
     if isinstance(expected, numbers.Complex) and isinstance(actual, numbers.Complex):
@@ -116,7 +117,9 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
-def _from_numpy(value: Any) -> Any:
+def _comparable(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return readable(value)
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufc":
         return torch.from_numpy(numpy.array(value))

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
 
+import torch
+
 from .._torch import visibility
 from .._torch.watch import CachedCall, TracedBreak, TracedFrame
 from ..model.breaks import Break, Footing, Function
@@ -53,8 +55,16 @@ class Ledger:
         key = key_of(frame.f_code)
         if key not in self._run and owner is Owner.USER:
             arguments = inspect.getargvalues(frame)
-            names = filter(None, (*arguments.args, arguments.varargs, arguments.keywords))
-            self._update(frame.f_code, tensors=tuple(n for n in names if holds_tensors(arguments.locals.get(n))))
+            names = [name for name in (*arguments.args, arguments.varargs, arguments.keywords) if name]
+            tensors = {name: value for name in names if holds_tensors(value := arguments.locals.get(name))}
+            wanted = any(getattr(value, "requires_grad", False) for value in tensors.values())
+            self._update(
+                frame.f_code,
+                tensors=tuple(tensors),
+                takes_arguments=bool(set(names) - {"self", "cls"}),
+                needs_gradients=wanted and torch.is_grad_enabled(),
+                returns_nothing=bool(frame.f_code.co_flags & inspect.CO_GENERATOR),  # a context manager
+            )
         self._run.add(key)
 
     def returned(self, code: CodeType, value: object) -> None:

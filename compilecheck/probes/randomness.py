@@ -19,11 +19,15 @@ def seed() -> None:
         numpy.random.seed(SEED)
 
 
-def fingerprint() -> object:
-    """Differs from an earlier one if anything was drawn in between."""
+def fingerprint() -> dict[str, object]:
+    """Each generator's state, which differs from an earlier one if anything was drawn in between."""
     states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
     numpy = sys.modules.get("numpy")
-    return [state.tolist() for state in states], random.getstate(), numpy and repr(numpy.random.get_state())
+    return {
+        "torch": [state.tolist() for state in states],
+        "python": random.getstate(),
+        "numpy": numpy and repr(numpy.random.get_state()),
+    }
 
 
 @contextlib.contextmanager

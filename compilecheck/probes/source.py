@@ -79,7 +79,9 @@ def callee_at(file: str, line: int, span: Span | None) -> str | None:
     definitions = _definitions(file)
     calls = definitions.calls.get(span[1] if span else line, []) if definitions else []
     if span:
-        calls = [call for call in calls if call.end_col_offset == span[3]]
+        # A `with` statement's span ends where the last call in its block does.
+        start = (span[0], span[2])
+        calls = [call for call in calls if call.end_col_offset == span[3] and (call.lineno, call.col_offset) <= start]
     return _spelling(calls[0].func) if len(calls) == 1 else None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .tensors import is_plain, same_bytes
+from .tensors import is_plain, readable, same_bytes
 
 _DEEPEST_OBJECT = 4
 _MOST_OBJECTS = 50_000
@@ -75,7 +75,7 @@ class KeptState:
     """Tensors that outlive a call, with a copy in host memory to put them back from."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self.tensors = {name: tensor for name, tensor in tensors.items() if is_plain(tensor)}
+        self.tensors = {name: readable(tensor) for name, tensor in tensors.items() if is_plain(tensor)}
         self.originals = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self.tensors.items()}
 
     def changed(self) -> list[str]:

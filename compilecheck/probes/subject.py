@@ -25,7 +25,7 @@ class Observation:
     gradients: dict[str, torch.Tensor] = field(default_factory=dict)
     ran_backward: bool = False
     backward_error: Exception | None = None
-    drew_random_numbers: bool = False
+    generators_used: frozenset[str] = frozenset()
 
 
 class Subject:
@@ -75,7 +75,8 @@ class Subject:
             names = {id(leaf_under(tensor)): name for name, tensor in (self._state.tensors | inputs).items()}
             before = randomness.fingerprint()
             output = _invoke(function, twin)
-            seen = Observation(drew_random_numbers=randomness.fingerprint() != before)
+            after = randomness.fingerprint()
+            seen = Observation(generators_used=frozenset(name for name in after if after[name] != before[name]))
             for name, value in leaves(output, "output"):
                 seen.values["the output" if name == "output" else f"`{name}`"] = kept(value)
             self._record_writes(seen, dict(self.named_inputs(call)), inputs)

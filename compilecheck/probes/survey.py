@@ -143,7 +143,7 @@ class Survey:
     def _is_reached(self, activation: Activation) -> bool:
         """False under a native callback, or in a function that Dynamo runs instead of tracing."""
         if activation.reached is None and activation.caller:
-            passed_on = not activation.owner.can_be_blamed or activation.caller.owner is Owner.TORCH
+            passed_on = not activation.owner.can_be_blamed or activation.caller.owner in (Owner.TORCH, Owner.STDLIB)
             activation.reached = self._is_reached(activation.caller) and (passed_on or self._is_entered(activation))
         return bool(activation.reached)
 

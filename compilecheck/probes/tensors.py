@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -92,7 +93,7 @@ def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    flat = readable(tensor.detach()).resolve_conj().resolve_neg().reshape(-1)
     return (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
 
 
@@ -104,4 +105,10 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def kept(value: Any) -> Any:
     """Safe from later calls, which may reuse an output's memory."""
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+    return readable(value.detach()).clone() if isinstance(value, torch.Tensor) else value
+
+
+def readable(tensor: torch.Tensor) -> torch.Tensor:
+    """Dtypes narrower than a byte, such as float4, cannot be copied or converted; their bytes can."""
+    is_packed = re.match(r"torch\.(float4|bits|u?int[1-7]$)", str(tensor.dtype))
+    return tensor.view(torch.uint8) if is_packed else tensor

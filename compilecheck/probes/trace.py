@@ -12,6 +12,7 @@ from .._torch.dry_run import NotTraced
 from ..model.events import (
     Emit,
     Entered,
+    FrameSkipped,
     Phase,
     RootsFound,
     TargetLoaded,
@@ -87,7 +88,8 @@ class _Trace:
         first = self._options.backends[0]
         self._emit(Entered(Phase.COMPILED, first))
         refusal = RecompileProbe(self._subject, self._describer).admission(first)
-        if refusal:
+        # An earlier compile that met these breaks may have marked the frame; that is no further cause.
+        if refusal and not (broken and isinstance(refusal, FrameSkipped)):
             self._emit(refusal)
         if broken:
             self._breaks.search(warm=True)

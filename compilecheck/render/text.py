@@ -197,7 +197,7 @@ def _remark(backend: BackendResult) -> str:
     if backend.reason or backend.graphs is None:
         return backend.reason or ""
     passes = "forward and backward" if backend.backward else "forward"
-    verdict = f"{'match' if backend.backward else 'matches'} uncompiled" if backend.compared else "not compared"
+    verdict = f"{'match' if backend.backward else 'matches'} uncompiled" if backend.compared else "not all compared"
     return f"{_counted(backend.graphs, 'graph')}, {passes} {verdict}, {backend.seconds:.1f} s"
 
 

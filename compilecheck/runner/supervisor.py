@@ -144,7 +144,7 @@ class Supervisor:
                 stdin=subprocess.PIPE,
                 stdout=self._output.sink,
                 stderr=self._output.sink,
-                env={**os.environ, "PATH": path},
+                env={**os.environ, "PATH": path, "PYTHONIOENCODING": "utf-8:backslashreplace"},
                 start_new_session=True,  # Ctrl-C is for us; we then end it in good order
             )
         except OSError as error:

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -48,6 +49,9 @@ def test_a_step_that_rounding_can_flip_is_no_alarm():
         lambda x: x[:0],
         lambda x: x + torch.rand_like(x),
         lambda x: None,
+        lambda x: x * torch.from_numpy(np.random.rand(8)),
+        lambda x: x.to(torch.float8_e4m3fn),
+        lambda x: x.to(torch.uint8).view(getattr(torch, "float4_e2m1fn_x2", torch.int8)),
     ],
 )
 def test_unusual_but_right_results(fn):
@@ -79,7 +83,13 @@ def test_a_target_that_disagrees_with_itself_is_not_compared():
     report = check(lambda x: following(x), (torch.ones(2),), backends="eager")
     assert_quiet(report)
     assert not report.result.backends["eager"].compared
-    assert "results" in [gap.what for gap in report.result.not_checked]
+    assert "the output" in [gap.what for gap in report.result.not_checked]
+
+    def wrong_beside_it(x):
+        return following(x), x + torch.compiler.is_compiling()
+
+    (finding,) = check(wrong_beside_it, (torch.ones(2),), backends="eager").findings
+    assert finding.message.startswith("`output[1]`")
 
 
 def test_a_wrong_output_names_the_element():
@@ -145,6 +155,7 @@ def test_a_fake_with_the_wrong_strides_fails_only_under_inductor(load):
     """)
     report = check(module.fn, (torch.ones(3, 4),))
     assert statuses(report) == ["pass", "pass", "fail"]
+    assert report.findings[0].location.function == "fn"
     assert "`aot_eager` runs it" in report.findings[0].notes[0]
 
 

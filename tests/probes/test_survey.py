@@ -415,6 +415,23 @@ def test_a_value_read_before_one_break_causes_another(case):
     assert reported(check_eager(module)) == marked(module)
 
 
+def test_causes_inside_a_cached_property(case):
+    module = case("""
+        class Kernel:
+            @functools.cached_property
+            def tile(self):
+                subprocess.run(["true"])  #! subprocess
+                os.stat(".")  #! file-io
+                return 2
+        KERNEL = Kernel()
+        def fn(x):
+            return x * KERNEL.tile
+    """)
+    report = check_eager(module)
+    assert [found for found in reported(report) if found[1] != "lock"] == marked(module)
+    assert all("cached_property" in finding.message for finding in report.findings if finding.rule == "lock")
+
+
 def test_code_that_only_looks_suspicious(case):
     module = case("""
         ARCH = subprocess.check_output(["uname"])

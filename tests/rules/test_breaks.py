@@ -73,6 +73,47 @@ def test_a_question_to_native_code_is_hoisted_not_wrapped(findings):
     assert boundaries([found]) == {("hoist", "tile")}
 
 
+def test_a_question_through_ctypes_is_no_launch(findings):
+    assert boundaries(findings("def fn(x): return x * libc.abs(-2)")) == {("hoist-part", "fn")}
+
+
+@pytest.mark.parametrize(
+    ("use", "advice"),
+    [
+        ("x = x * tile(len(x))", "Call `tile` beforehand, for each argument"),
+        ("mark()", "`mark` runs for its effect"),
+        ("with Guard():\n                x = torch.relu(x)", "`Guard.__enter__` runs for its effect"),
+    ],
+)
+def test_advice_to_hoist_fits_the_function(findings, use, advice):
+    (found,) = findings(f"""
+        def tile(rows):
+            return native.tile() + rows
+        def mark():
+            subprocess.run(["true"])
+        class Guard:
+            def __enter__(self):
+                subprocess.run(["true"])
+            def __exit__(self, *error):
+                pass
+        def fn(x):
+            {use}
+            return x
+    """)
+    assert found.remedy.startswith(advice)
+
+
+def test_advice_to_wrap_mentions_the_backward_when_one_is_needed(findings):
+    (found,) = findings("""
+        WEIGHT = torch.ones(4, requires_grad=True)
+        def negate(x):
+            return native.negate_(x.clone())
+        def fn(x):
+            return negate(x * WEIGHT)
+    """)
+    assert "register_autograd" in found.remedy
+
+
 def test_set_up_is_hoisted_at_its_widest_and_the_cache_is_explained(findings):
     (found,) = findings("""
         @functools.cache

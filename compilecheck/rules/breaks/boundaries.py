@@ -46,6 +46,9 @@ class Boundaries:
     def facts(self, frame: Frame) -> Function:
         return self._functions.get(_key(frame)) or Function(*_key(frame))
 
+    def facts_at(self, boundary: Boundary) -> Function:
+        return self._functions.get((boundary.file, boundary.line)) or Function(boundary.file, boundary.line)
+
     def _wrapping(self, site: Site) -> Boundary | None:
         frames = _functions_on(site)
         for frame in reversed(frames):

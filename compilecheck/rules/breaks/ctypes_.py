@@ -1,3 +1,4 @@
+from ...model.breaks import Action
 from ..rule import Family, Rule
 from .kind import BreakKind
 from .site import Site
@@ -48,10 +49,13 @@ RULE = Rule(
 )
 
 _CFFI = ("cffi", "_cffi_backend")
+_SCALARS = ("builtins.int", "builtins.float", "builtins.bool", "builtins.bytes", "builtins.str")
 _LOADERS = ("ctypes.CDLL", "ctypes.PyDLL", "ctypes.LibraryLoader", "ctypes.util", "cffi.api.FFI.dlopen")
 
 
 def _loads_library(site: Site) -> bool:
+    if any(frame.package in ("ctypes", "cffi") and frame.function.endswith("__getattr__") for frame in site.below):
+        return True
     if any(name.startswith("_ctypes.CFuncPtr") for name in site.names_called):
         return False  # a function's class is defined inside CDLL, and is named after it
     return any(name.startswith(_LOADERS) for name in site.names_called)
@@ -61,11 +65,20 @@ def _deed(site: Site) -> str:
     bridge = "cffi" if any(name.startswith(_CFFI) for name in site.names_called + site.names_handled) else "ctypes"
     if _loads_library(site):
         return f"loads a library, or looks up a symbol, through {bridge}"
+    if _calls_function(site):
+        return f"calls C through {bridge}"
+    return f"makes a C value with {bridge}" if site.found.operation.action is Action.CALL else f"goes through {bridge}"
+
+
+def _calls_function(site: Site) -> bool:
     callee = site.callee
-    is_function = (
-        callee and not callee.is_class and {"_ctypes.CFuncPtr", "_cffi_backend._CDataBase"} & set(callee.names)
-    )
-    return f"calls C through {bridge}" if is_function else f"makes a C value with {bridge}"
+    return bool(callee and not callee.is_class and {"_ctypes.CFuncPtr", "_cffi_backend._CDataBase"} & set(callee.names))
+
+
+def _launches(site: Site) -> bool:
+    operands = site.found.operation.operands
+    only_small_values = all(operand.name in _SCALARS and not operand.large for operand in operands)
+    return not _loads_library(site) and not (site.is_direct and _calls_function(site) and only_small_values)
 
 
 KIND = BreakKind(
@@ -73,5 +86,5 @@ KIND = BreakKind(
     deed=_deed,
     calls=("ctypes", "_ctypes", *_CFFI),
     handles=("_ctypes", "_cffi_backend"),
-    launches=lambda site: not _loads_library(site),
+    launches=_launches,
 )

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from ...model.breaks import Footing
 from ...model.code import Owner
 from ...model.events import BreakSeen, Event, FrameSkipped, Surveyed, each
-from ...model.report import Boundary, Finding, Location, Severity
+from ...model.report import Boundary, Change, Finding, Location, Severity
 from ..paths import call_path
 from . import compiler_disable, ctypes_, data_pointer, native_call, needs_gpu, other_break
 from .boundaries import Boundaries, Cause
@@ -80,11 +80,13 @@ class _Writer:
 
     def finding(self, site: Site, kind: BreakKind) -> Finding:
         boundary = self._boundaries.of(site, kind)
+        if boundary and boundary.action is Change.WRAP_PART and not goes_with(site, kind, boundary):
+            boundary = None
         return Finding(
             rule=kind.rule.id,
             severity=Severity.NOTE if _is_incidental(site, kind, boundary) else kind.rule.severity,
             message=_message(site, kind),
-            remedy=remedy(site, kind, boundary),
+            remedy=remedy(site, kind, boundary, self._boundaries.facts_at(boundary) if boundary else None),
             location=Location.of(site.frame) if site.frame else None,
             library=site.library,
             boundary=boundary,

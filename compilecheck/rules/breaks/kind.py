@@ -12,7 +12,7 @@ def _never(site: Site) -> bool:
 
 
 def _do_it_once(site: Site) -> str:
-    where = f"`{site.frame.function}`" if site.frame else "the compiled code"
+    where = f"`{site.frame.function.partition('.<')[0]}`" if site.frame else "the compiled code"
     return f"Do this once, at import or in `__init__`, and let {where} read the stored result."
 
 

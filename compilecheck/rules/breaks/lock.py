@@ -50,7 +50,13 @@ _LOCKS = (
 )  # fmt: skip
 
 
+def _is_cached_property(site: Site) -> bool:
+    return any(frame.module == "functools" and frame.function.endswith("__get__") for frame in site.below[-1:])
+
+
 def _deed(site: Site) -> str:
+    if _is_cached_property(site):
+        return "reads a `cached_property` for the first time, which takes a lock before Python 3.12"
     callee = site.callee
     if callee and not callee.method and (callee.is_class or callee.name.endswith(("allocate_lock", "RLock"))):
         return "makes a lock"
@@ -58,6 +64,8 @@ def _deed(site: Site) -> str:
 
 
 def _remedy(site: Site) -> str:
+    if _is_cached_property(site):
+        return "Read the property once before compiling; it is a plain attribute from then on."
     return "Do the work that the lock guards outside the compiled code, or take the lock inside a custom op."
 
 

@@ -49,7 +49,7 @@ def for_skipped_frame(skipped: FrameSkipped) -> Finding:
     if skipped.switch:
         cause, remedy = f"{skipped.switch} turns Dynamo off", f"Run without {skipped.switch}."
     else:
-        cause = "its code is marked to be skipped, or it is a generator"
-        remedy = f"Compile a plain function that calls {name}, or remove the mark."
+        cause = "an earlier compile gave up on its code, it is marked to be skipped, or it is a generator"
+        remedy = f"Call `torch._dynamo.reset()` first, or compile a plain function that calls {name}."
     message = f"Dynamo skips {name}, which then runs uncompiled: {cause}"
     return Finding(RULE.id, RULE.severity, message, remedy, location_in((), skipped.frame))

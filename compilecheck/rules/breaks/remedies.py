@@ -2,6 +2,7 @@
 
 from pathlib import PurePath
 
+from ...model.breaks import Function
 from ...model.report import Boundary, Change
 from . import compiler_disable, data_pointer
 from .kind import BreakKind
@@ -17,15 +18,33 @@ def goes_with(site: Site, kind: BreakKind, boundary: Boundary) -> bool:
     return not beside_launch or kind.can_be_hoisted or kind is data_pointer.KIND
 
 
-def remedy(site: Site, kind: BreakKind, boundary: Boundary | None) -> str:
-    if boundary is None or not goes_with(site, kind, boundary):
+def remedy(site: Site, kind: BreakKind, boundary: Boundary | None, function: Function | None) -> str:
+    """`function` is what is known of the boundary."""
+    if boundary is None or function is None or not goes_with(site, kind, boundary):
         return kind.remedy(site)
     if kind is compiler_disable.KIND:
         return f"Remove `torch.compiler.disable` from `{boundary.function}`; the op takes its place."
-    name = boundary.function
     if boundary.action is Change.HOIST:
-        name = site.spelling_of(boundary) or name.removesuffix(".__init__")
-        return f"Call `{name}` once, at import or in `__init__`, and let the compiled code read the stored result."
+        return _hoisting(site, boundary, function)
+    backward = " Its inputs need gradients, so it needs `register_autograd` too." if function.needs_gradients else ""
+    return _wrapping(boundary) + backward
+
+
+def _hoisting(site: Site, boundary: Boundary, function: Function) -> str:
+    name = site.spelling_of(boundary) or boundary.function.removesuffix(".__init__")
+    if boundary.function.endswith("__enter__") or (function.returns_nothing and "__init__" not in boundary.function):
+        return (
+            f"`{name}` runs for its effect. Move it to before or around the compiled call or, "
+            "if it has to happen at this very point, into a custom op."
+        )
+    when = "once, at import or in `__init__`,"
+    if function.takes_arguments:
+        when = "beforehand, for each argument that can occur,"
+    return f"Call `{name}` {when} and let the compiled code read the stored result."
+
+
+def _wrapping(boundary: Boundary) -> str:
+    name = boundary.function
     if boundary.action is Change.WRAP:
         decorator = f'@torch.library.custom_op("{_namespace(boundary)}::{name}", mutates_args=...)'
         return (

@@ -34,7 +34,7 @@ RULE = Rule(
 )
 
 _DEEDS = {
-    "writes to a log": ("logging", "syslog", "loguru", "structlog"),
+    "uses a logger": ("logging", "syslog", "loguru", "structlog"),
     "issues a warning": ("warnings", "_warnings", "_py_warnings"),
     "writes to the console": (
         "builtins.print", "builtins.input", "sys.stdout", "sys.stderr", "pprint", "traceback", "tqdm",

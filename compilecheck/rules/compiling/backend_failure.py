@@ -83,7 +83,7 @@ def _for_exception(raised: BackendRaised, events: Sequence[Event]) -> Finding:
 def for_crash(backend: str, how: str, stack: Sequence[Frame], events: Sequence[Event]) -> Finding:
     remedy = (
         "Look for a kernel that is reached with fake tensors, from a fake or a backward, and for one that "
-        "relies on strides or sizes which its fake does not promise."
+        "relies on strides, sizes or dtypes which its fake does not promise."
     )
     return _finding(
         f"the process {how} under `{backend}`, though the target runs uncompiled",

@@ -94,4 +94,4 @@ def _remedy(guard: Guard) -> str:
         return f"Give `{guard.subject}` fewer forms, or raise `torch._dynamo.config.recompile_limit`."
     if ".size(" in guard.subject or ".stride(" in guard.subject:
         return f"Avoid Python that needs the exact `{guard.subject}`, such as a loop over it, or pad it to a few sizes."
-    return f"Keep `{guard.subject}` in a tensor, use it outside the compiled code, or limit it to a few values."
+    return f"Use `{guard.subject}` outside the compiled code, or limit it to a few values. A number can be a tensor."

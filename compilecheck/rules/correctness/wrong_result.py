@@ -46,7 +46,7 @@ RULE = Rule(
 
 _WHERE_TO_LOOK = {
     "eager": "The captured graph itself differs. Look for an `is_compiling()` branch, or a value fixed while tracing.",
-    "aot_eager": "Look for a custom op that writes an argument not in its `mutates_args`, or returns a view of one.",
+    "aot_eager": "Look for a custom op with a wrong fake, or that writes or returns an argument without declaring it.",
     "inductor": "Look for a custom op that ignores strides, reuses its output, or writes more than it declares.",
 }
 
