@@ -78,7 +78,7 @@ def _doing(events: Sequence[Event]) -> str:
 
 def _for_exception(raised: TargetRaised, events: Sequence[Event]) -> Problem:
     failure, started = raised.failure, last(events, Started)
-    what = f"{failure.kind}: {failure.message}".removesuffix(": ")
+    what = f"{failure.kind}: {failure.message.strip()}".removesuffix(": ")
     message, remedy = f"{_doing(events)} raised {what}", None
     if raised.wanted_gpu:
         remedy = "The target needs a GPU, and torch sees none here."
@@ -93,7 +93,7 @@ def _for_exception(raised: TargetRaised, events: Sequence[Event]) -> Problem:
     elif _phase(events) in _UNCOMPILED:
         remedy = "torch.compile is not involved. Mend the target or its inputs first."
         if guess := _failed_guess(events):
-            message, remedy = f"the guessed inputs do not suit the target ({what})", guess
+            message, remedy = f"the guessed inputs do not suit the target: {what}", guess
     return _problem(message, remedy, failure.stack, events, failure.traceback)
 
 

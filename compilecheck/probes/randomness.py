@@ -33,9 +33,15 @@ def fingerprint() -> dict[str, object]:
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        stack.enter_context(torch.random.fork_rng(devices=devices))
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            stack.callback(_restore_cuda, torch.cuda.get_rng_state_all())
         stack.callback(random.setstate, random.getstate())
         if numpy := sys.modules.get("numpy"):
             stack.callback(numpy.random.set_state, numpy.random.get_state())
         yield
+
+
+def _restore_cuda(states: list[torch.Tensor]) -> None:
+    with contextlib.suppress(RuntimeError):  # after the target's GPU fault, every CUDA call raises
+        torch.cuda.set_rng_state_all(states)
