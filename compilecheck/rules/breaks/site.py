@@ -78,6 +78,8 @@ class Site:
 
     def spelling_of(self, boundary: Boundary) -> str | None:
         """How its caller names the function, which a decorator's wrapper does not reveal."""
+        if boundary.function.endswith(("__enter__", "__exit__")):
+            return None  # the call on a `with` line is the constructor's
         for caller, frame in itertools.pairwise(self.above):
             if (frame.file, frame.definition_line) == (boundary.file, boundary.line):
                 return caller.callee
