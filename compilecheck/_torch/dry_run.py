@@ -136,8 +136,7 @@ class _SteppingOver(_Exact):
 
 def _code_run_by(fn: Any, translator: Any) -> types.CodeType | None:
     callee = operand(fn, translator)
-    function = callee.live.__init__ if isinstance(callee.live, type) else callee.live  # type: ignore[misc]
-    return function.__code__ if isinstance(function, types.FunctionType) and not callee.method else None
+    return None if callee.method else callee.code
 
 
 def _trace(

@@ -39,7 +39,7 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def break_id(error: BaseException) -> str | None:
-    """The break's id in torch's registry. Releases before 2.8 have none."""
+    """The break's id in torch's registry. 2.7 has no registry."""
     registry: dict[object, str] = getattr(exc, "_load_gb_type_to_gb_id_map", dict)()
     kinds = (getattr(link, "gb_type", None) for link in chain(error))
     return next((str(registry[kind]) for kind in kinds if kind in registry), None)

@@ -34,6 +34,12 @@ class Operand:
     method: str | None = None
     carried: bool = False
 
+    @property
+    def code(self) -> types.CodeType | None:
+        """What calling the live object runs, if that is Python: a function, or a class's `__init__`."""
+        function = self.live.__init__ if isinstance(self.live, type) else self.live  # type: ignore[misc]
+        return function.__code__ if isinstance(function, types.FunctionType) else None
+
 
 # NumpyNdarrayVariable is a TensorVariable, so it comes first.
 _ROLES = (

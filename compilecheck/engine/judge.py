@@ -51,7 +51,7 @@ def judge(target: str, events: Sequence[Event], options: CompileOptions, policy:
         # Breaks say little about a target that does not run; those found before a hang still hold.
         findings = _findings(events) if outcome in (Outcome.TIMEOUT, Outcome.MEMORY, Outcome.INTERNAL_ERROR) else []
         backends = _backends(events, options, findings, unreached="the check stopped early")
-        kept = tuple(finding for finding in findings if finding.rule not in policy.ignored)
+        kept = policy.kept(findings)
         return Result(target, outcome, backends, kept, inputs=inputs, problem=problem)
 
     findings = _findings(events)
@@ -59,7 +59,7 @@ def judge(target: str, events: Sequence[Event], options: CompileOptions, policy:
     if not findings and any(backend.status is not Status.PASS for backend in backends.values()):
         problem = Problem("a backend was not run, and compilecheck cannot say why", "Please report this.")
         return Result(target, Outcome.INTERNAL_ERROR, backends, inputs=inputs, problem=problem)
-    kept = tuple(finding for finding in findings if finding.rule not in policy.ignored)
+    kept = policy.kept(findings)
     fails = any(finding.severity.reaches(policy.fail_on) for finding in kept)
     return Result(
         target,

@@ -13,7 +13,7 @@ from ..model.events import BackendRaised, BackendRan, Differed, Emit, Unchecked
 from ..model.request import CompileOptions
 from .breaks import BreakProbe
 from .calls import Call
-from .compare import Difference, coarsest, differences
+from .compare import Difference, Precision, coarsest, differences
 from .describe import Describer
 from .recompiles import RecompileProbe
 from .subject import Observation, Subject, came_from_target
@@ -141,15 +141,16 @@ class BackendProbe:
         found = [one for one in found if one.what not in unstable]
         if not found:
             return
-        if self.backend == "inductor" and self._moves_as_much_from_rounding(call, reference, found):
+        if self.backend == "inductor" and self._moves_as_much_from_rounding(call, reference, found, precision):
             self._cannot_compare("a rounding error in the inputs changes them as much")
             return
         self.emit(Differed(self.backend, found[0].what, found[0].detail))
         self._comparing = False
 
-    def _moves_as_much_from_rounding(self, call: Call, reference: Observation, found: list[Difference]) -> bool:
+    def _moves_as_much_from_rounding(
+        self, call: Call, reference: Observation, found: list[Difference], precision: Precision
+    ) -> bool:
         """True of `argmax` on a near tie, `round` on a boundary, and sums that cancel."""
-        precision = coarsest(self._watch.dtypes, reference)
         try:
             shaken = run_uncompiled(self.subject, call, jitter=2 * precision.epsilon)
         except Exception:

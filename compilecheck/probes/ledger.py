@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType
 
 import torch
 
@@ -91,7 +91,7 @@ class Ledger:
         statements = list(self._statements_on(places))
         if footing is not Footing.STEPPED_OVER:
             self._broken_statements.update(statement for statement, _ in statements)
-        self._pending[identity] = (describe_break(self._describer, traced, above, footing), statements)
+        self._pending[identity] = (describe_break(self._describer, traced, places, footing), statements)
 
     def _statements_on(self, places: Sequence[Place]) -> Iterator[tuple[Statement, Owner]]:
         for place in places:
@@ -104,10 +104,8 @@ class Ledger:
                 yield body.by_line[place.line], owner
 
     def _note_callee(self, frame: TracedFrame, places: list[Place]) -> None:
-        callee = frame.callee and frame.callee.live
-        function = callee.__init__ if isinstance(callee, type) else callee  # type: ignore[misc]
-        if isinstance(function, FunctionType):  # Dynamo may have refused it without entering it
-            self._broken.add(key_of(function.__code__))
+        if frame.callee and frame.callee.code:  # Dynamo may have refused it without entering it
+            self._broken.add(key_of(frame.callee.code))
         if frame.cached_call and (code := getattr(frame.cached_call.function, "__code__", None)):
             self._update(code, cached=True)
             if self._describer.owner(code.co_filename).can_be_blamed:

@@ -22,15 +22,14 @@ _BUILT_IN_TYPES = {
 }
 
 
-def describe_break(describer: Describer, traced: TracedBreak, above: Iterable[Place], footing: Footing) -> Break:
-    """`above` is the real stack over the point that the trace started from."""
-    places = [Place(frame.code, frame.module, frame.line, frame.span) for frame in traced.frames]
+def describe_break(describer: Describer, traced: TracedBreak, places: Iterable[Place], footing: Footing) -> Break:
+    """`places` is the whole stack: the real frames over the trace's start, then the traced ones."""
     blamed = next(
         (frame for frame in reversed(traced.frames) if describer.owner(frame.code.co_filename).can_be_blamed),
         traced.frames[0],
     )
     return Break(
-        stack=describer.stack([*above, *places]),
+        stack=describer.stack(places),
         operation=_operation(describer, blamed),
         innermost=_operation(describer, traced.frames[-1]),
         complaint=traced.complaint,

@@ -44,10 +44,10 @@ class Boundaries:
         return _boundary(frames[-1], Change.HOIST_PART) if kind.can_be_hoisted else None
 
     def facts(self, frame: Frame) -> Function:
-        return self._functions.get(_key(frame)) or Function(*_key(frame))
+        return self.facts_at(*_key(frame))
 
-    def facts_at(self, boundary: Boundary) -> Function:
-        return self._functions.get((boundary.file, boundary.line)) or Function(boundary.file, boundary.line)
+    def facts_at(self, file: str, definition_line: int) -> Function:
+        return self._functions.get((file, definition_line)) or Function(file, definition_line)
 
     def _wrapping(self, site: Site) -> Boundary | None:
         frames = _functions_on(site)

@@ -82,11 +82,12 @@ class _Writer:
         boundary = self._boundaries.of(site, kind)
         if boundary and boundary.action is Change.WRAP_PART and not goes_with(site, kind, boundary):
             boundary = None
+        function = self._boundaries.facts_at(boundary.file, boundary.line) if boundary else None
         return Finding(
             rule=kind.rule.id,
             severity=Severity.NOTE if _is_incidental(site, kind, boundary) else kind.rule.severity,
             message=_message(site, kind),
-            remedy=remedy(site, kind, boundary, self._boundaries.facts_at(boundary) if boundary else None),
+            remedy=remedy(site, kind, boundary, function),
             location=Location.of(site.frame) if site.frame else None,
             library=site.library,
             boundary=boundary,
