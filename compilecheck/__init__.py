@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .api import CheckReport, check
     from .model.errors import UsageError
     from .ops.custom import Op, custom_op
+    from .ops.hoisting import hoist
     from .ops.jit import JitOp, jit_op
     from .ops.like import like
     from .ops.parameters import Constant, Stream
@@ -27,6 +28,7 @@ __all__ = [
     "UsageError",
     "check",
     "custom_op",
+    "hoist",
     "jit_op",
     "like",
     "with_own_code",
@@ -39,6 +41,7 @@ _HOMES = {
     "UsageError": ".model.errors",
     "custom_op": ".ops.custom",
     "Op": ".ops.custom",
+    "hoist": ".ops.hoisting",
     "jit_op": ".ops.jit",
     "JitOp": ".ops.jit",
     "like": ".ops.like",

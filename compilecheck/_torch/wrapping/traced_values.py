@@ -29,10 +29,23 @@ def evaluated_once(function: Callable[[Any], str], identify: Identify) -> Callab
     The graph is valid while `identify` gives the same for each object in those tuples.
     """
 
+    return _reading(lambda variable, translator: function(_real(variable, translator, identify)))
+
+
+def guarded_by(holds: Callable[[Any], bool], words: str) -> Callable[[Any], str]:
+    """A traceable function of an object from outside the trace. The graph is valid while `holds` of that object."""
+
+    def install(variable: Any, translator: Any) -> str:
+        _install_guard(variable.source, holds, words)
+        return words
+
+    return _reading(install)
+
+
+def _reading(read: Callable[[Any, Any], str]) -> Callable[[Any], str]:
     @constant_when_traced
     def evaluate() -> str:
-        variable, translator = vars(_tracing).pop("value")
-        return function(_real(variable, translator, identify))
+        return read(*vars(_tracing).pop("value"))
 
     def traced(value: Any) -> str:
         from torch._dynamo.comptime import comptime
@@ -100,8 +113,6 @@ def _real(variable: Any, translator: Any, identify: Identify) -> object:
 
 
 def _guarded(value: object, source: Any, identify: Identify) -> object:
-    from torch._dynamo.guards import install_guard
-
     expected = identify(value)
 
     def holds(live: object) -> bool:
@@ -110,11 +121,17 @@ def _guarded(value: object, source: Any, identify: Identify) -> object:
         except TypeError:
             return False
 
+    _install_guard(source, holds, f"is the constant {expected}")
+    return value
+
+
+def _install_guard(source: Any, holds: Callable[[Any], bool], words: str) -> None:
+    from torch._dynamo.guards import install_guard
+
     def SAME_CONSTANT(builder: Any, guard: Any) -> None:  # Dynamo's logs name a guard after this function
-        add_guard(builder.get_guard_manager(guard).add_lambda_guard, holds, f"{guard.name} is the constant {expected}")
+        add_guard(builder.get_guard_manager(guard).add_lambda_guard, holds, f"{guard.name} {words}")
 
     install_guard(source.make_guard(SAME_CONSTANT))
-    return value
 
 
 def add_guard(add: Callable[..., None], holds: Callable[..., bool], text: str) -> None:
