@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from .custom_ops import is_foreign
 
@@ -59,6 +60,12 @@ class Interceptor(TorchDispatchMode):  # type: ignore[misc]
         return self.on_custom_op(op, named(op, args, kwargs))
 
 
+def unobserved() -> AbstractContextManager[object]:
+    """Keeps our own work from the modes that watch the target's."""
+    context: AbstractContextManager[object] = _disable_current_modes()
+    return context
+
+
 def named(op: Overload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The dispatcher leaves out arguments that equal their defaults; they are put back."""
     declared = op._schema.arguments
@@ -68,6 +75,10 @@ def named(op: Overload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dic
 
 def keyword_only(op: Overload) -> set[str]:
     return {one.name for one in op._schema.arguments if one.kwarg_only}
+
+
+def defaults(op: Overload) -> dict[str, str]:
+    return {one.name: repr(one.default_value) for one in op._schema.arguments if one.has_default_value()}
 
 
 def split(op: Overload, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:

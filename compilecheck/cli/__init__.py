@@ -11,6 +11,7 @@ from .. import __version__
 from ..model.errors import UsageError
 from .env import env
 from .explain import explain
+from .fix import fix
 from .run import run
 from .trace import trace
 
@@ -25,6 +26,7 @@ app = typer.Typer(
 )
 app.command()(env)
 app.command()(trace)
+app.command()(fix)
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(explain)
 

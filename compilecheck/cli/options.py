@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..model.request import DEFAULT_TIMEOUT, FORMATS
+from ..model.request import BACKENDS, DEFAULT_TIMEOUT, FORMATS
 
 Timeout = Annotated[
     float | None,
@@ -33,3 +33,29 @@ Output = Annotated[
     Path | None, Option("-o", "--output", metavar="FILE", help="Write the report here instead of to standard output.")
 ]
 Verbose = Annotated[bool, Option("-v", "--verbose", help="Show torch's own errors too.")]
+Specs = Annotated[
+    list[str] | None,
+    Option(
+        "-i",
+        "--input",
+        metavar="SPEC",
+        help="An argument: 'f32[4,8]', 'bf16[2,128]@cuda:grad', 'i64[16]:0..100', a Python literal, "
+        "or name=SPEC. Repeats.",
+    ),
+]
+Inputs = Annotated[
+    str | None, Option(metavar="SOURCE", help="module:factory, or a .pt file, that gives the arguments.")
+]
+Backends = Annotated[
+    list[str] | None,
+    Option("--backend", metavar="NAME", help=f"One of {', '.join(BACKENDS)}. Repeats. Default: all."),
+]
+Device = Annotated[
+    str | None,
+    Option("--device", metavar="DEVICE", help="Move the inputs and the module to cpu, cuda or cuda:N."),
+]
+Dynamic = Annotated[
+    bool | None,
+    Option("--dynamic/--no-dynamic", help="Compile for any size, or for each size. Default: torch decides."),
+]
+Python = Annotated[str | None, Option(metavar="PATH", help="Check with this interpreter, which needs only torch.")]

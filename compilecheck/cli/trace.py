@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from ..model.errors import UsageError
-from ..model.request import BACKENDS, MODES, CompileOptions, Job
+from ..model.request import MODES, CompileOptions, Job
 from . import options, terminal
 from .reporting import Destination
 
@@ -21,31 +21,11 @@ def trace(
             "Default: the targets in [tool.compilecheck].",
         ),
     ] = None,
-    specs: Annotated[
-        list[str] | None,
-        Option(
-            "-i",
-            "--input",
-            metavar="SPEC",
-            help="An argument: 'f32[4,8]', 'bf16[2,128]@cuda:grad', 'i64[16]:0..100', a Python literal, "
-            "or name=SPEC. Repeats.",
-        ),
-    ] = None,
-    inputs: Annotated[
-        str | None, Option(metavar="SOURCE", help="module:factory, or a .pt file, that gives the arguments.")
-    ] = None,
-    backends: Annotated[
-        list[str] | None,
-        Option("--backend", metavar="NAME", help=f"One of {', '.join(BACKENDS)}. Repeats. Default: all."),
-    ] = None,
-    device: Annotated[
-        str | None,
-        Option("--device", metavar="DEVICE", help="Move the inputs and the module to cpu, cuda or cuda:N."),
-    ] = None,
-    dynamic: Annotated[
-        bool | None,
-        Option("--dynamic/--no-dynamic", help="Compile for any size, or for each size. Default: torch decides."),
-    ] = None,
+    specs: options.Specs = None,
+    inputs: options.Inputs = None,
+    backends: options.Backends = None,
+    device: options.Device = None,
+    dynamic: options.Dynamic = None,
     mode: Annotated[str | None, Option("--mode", metavar="MODE", help=f"Inductor's mode: {', '.join(MODES)}.")] = None,
     quick: Annotated[
         bool | None, Option("--quick/--audit", help="Skip the audit of custom ops, or run it. Default: --audit.")
@@ -53,9 +33,7 @@ def trace(
     repro: Annotated[
         Path | None, Option(metavar="DIR", help="Write a script there for each silently wrong result, to show it.")
     ] = None,
-    python: Annotated[
-        str | None, Option(metavar="PATH", help="Check with this interpreter, which needs only torch.")
-    ] = None,
+    python: options.Python = None,
     timeout: options.Timeout = None,
     max_memory: options.MaxMemory = None,
     fail_on: options.FailOn = None,

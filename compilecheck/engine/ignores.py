@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections.abc import Mapping
 
 from ..model.errors import UsageError
 from ..model.report import Finding, Location, Outcome, Problem, Result
@@ -12,11 +13,12 @@ from .source_files import source_file
 _COMMENT = re.compile(r"#\s*compilecheck\s*:\s*ignore\b(?:\s*\[([^\]]*)\])?", re.IGNORECASE)
 
 
-def without_ignored(result: Result, policy: Policy, start: str) -> Result:
+def without_ignored(result: Result, policy: Policy, start: str, copies: Mapping[str, str] | None = None) -> Result:
     """A comment that cannot be understood, in any file with a finding, becomes the result's problem."""
     ignored: set[tuple[str, int, str]] = set()
     for file in dict.fromkeys(finding.location.file for finding in result.findings if finding.location):
-        source = source_file(os.path.join(start, file))
+        path = os.path.realpath(os.path.join(start, file))
+        source = source_file((copies or {}).get(path, path))
         if source is None:
             continue
         for line, comment in source.comments.items():

@@ -17,6 +17,7 @@ from ..runner.supervisor import Supervisor
 from .audit import patience, with_audit
 from .blame import faults_of_environment
 from .checkups import run_checkup
+from .fixable import with_fixable_marked
 from .ignores import without_ignored
 from .judge import judge
 from .policy import Policy
@@ -36,33 +37,43 @@ def trace(
 ) -> Report:
     """The jobs differ only in their targets and inputs."""
     for job in jobs:
-        _validate_inputs(job)
-    environment: dict[str, str] = {}
+        validate_inputs(job)
     results: list[Result] = []
     python = find_interpreter(python)
+    with Supervisor(python, jobs[0].options.backends, limits) as supervisor:
+        tracer = Tracer(supervisor, python, limits, policy, progress)
+        for job in jobs:
+            result, events = tracer.check(job)
+            results.append(scripts.add(result, events, job) if scripts else result)
+    return Report("trace", tracer.environment, tuple(results))
 
-    @functools.cache
-    def control(device: str) -> str | None:
-        with Supervisor(python, (), limits) as apart:
+
+class Tracer:
+    def __init__(self, supervisor: Supervisor, python: str, limits: Limits, policy: Policy, progress: Progress) -> None:
+        self.supervisor, self.policy = supervisor, policy
+        self._python, self._limits, self._progress = python, limits, progress
+        self.environment: dict[str, str] = {}
+        self._control = functools.cache(self._compile_apart)
+
+    def check(self, job: Job) -> tuple[Result, list[Event]]:
+        began = time.monotonic()
+        events = _observe(job, self.supervisor, self._progress)
+        spent = time.monotonic() - began
+        seconds = min(patience(spent), max(self._limits.seconds - spent, 1))
+        audit = functools.partial(_audit, job, self.supervisor, self._progress)
+        events = with_audit(events, job.options, audit, seconds)
+        if started := last(events, Started):
+            self.environment = started.environment
+        faults = faults_of_environment(events, self._python, self._control)
+        result = judge(job.target, events, job.options, self.policy, faults)
+        return with_fixable_marked(without_ignored(result, self.policy, job.start, job.copies), events), events
+
+    def _compile_apart(self, device: str) -> str | None:
+        with Supervisor(self._python, (), self._limits) as apart:
             return run_checkup(apart, Checkup(Step.COMPILE, device)).error
 
-    with Supervisor(python, jobs[0].options.backends, limits) as supervisor:
-        for job in jobs:
-            began = time.monotonic()
-            events = _observe(job, supervisor, progress)
-            spent = time.monotonic() - began
-            seconds = min(patience(spent), max(limits.seconds - spent, 1))
-            events = with_audit(events, job.options, functools.partial(_audit, job, supervisor, progress), seconds)
-            if started := last(events, Started):
-                environment = started.environment
-            faults = faults_of_environment(events, python, control)
-            result = judge(job.target, events, job.options, policy, faults)
-            result = without_ignored(result, policy, job.start)
-            results.append(scripts.add(result, events, job) if scripts else result)
-    return Report("trace", environment, tuple(results))
 
-
-def _validate_inputs(job: Job) -> None:
+def validate_inputs(job: Job) -> None:
     """Before torch is loaded, so that a slip costs no wait."""
     parse_specs(job.specs)
     if job.inputs and names_saved_inputs(job.inputs):

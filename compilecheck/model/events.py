@@ -13,6 +13,7 @@ from .breaks import Break, Function
 from .checkups import Gpu
 from .code import Frame, Roots
 from .codec import decode, encode
+from .studies import StudyEvent
 
 
 class Phase(enum.Enum):
@@ -275,7 +276,7 @@ Event = (
     Spawned | Started | RootsFound | Entered | Imported | TargetLoaded | InputsChosen | Refused | TargetRaised
     | BreakSeen | Compiled | Surveyed | Recompiled | LimitReached | FrameSkipped | BackendRaised | Differed
     | BackendRan | Unchecked | GpusFound | CheckedUp | CheckerFailed | Finished | Exited
-    | Interrupted | Died | Printed | AuditEvent
+    | Interrupted | Died | Printed | AuditEvent | StudyEvent
 )  # fmt: skip
 Emit = Callable[[Event], None]
 E = TypeVar("E")

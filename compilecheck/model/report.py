@@ -92,6 +92,8 @@ class Finding:
     tests: tuple[str, ...] = ()
     repro: str | None = None
     """The script that `--repro` wrote for it."""
+    fixable: bool = False
+    """From `trace`: `fix` has a change to try. From `fix`: the diff mends it."""
 
     @property
     def advice(self) -> str:
@@ -135,6 +137,30 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class Edit:
+    description: str
+    rules: tuple[str, ...]
+    """Those of the findings that it mends."""
+    notes: tuple[str, ...] = ()
+    changes_behaviour: str | None = None
+
+
+@dataclass(frozen=True)
+class Fix:
+    diff: str = ""
+    files: tuple[str, ...] = ()
+    written: bool = False
+    complete: bool = False
+    """With the diff, the target passes."""
+    plain_torch: bool = False
+    edits: tuple[Edit, ...] = ()
+    proved: tuple[str, ...] = ()
+    not_proved: tuple[NotChecked, ...] = ()
+    remaining: tuple[Finding, ...] = ()
+    """What `trace` finds once the diff is applied, with the lines that the files then have."""
+
+
+@dataclass(frozen=True)
 class Result:
     target: str
     outcome: Outcome
@@ -146,6 +172,7 @@ class Result:
     problem: Problem | None = None
     facts: dict[str, str] = field(default_factory=dict)
     probes: dict[str, BackendResult] = field(default_factory=dict)
+    fix: Fix | None = None
 
 
 @dataclass(frozen=True)

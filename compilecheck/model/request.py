@@ -3,9 +3,10 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .errors import UsageError, choose
+from .studies import Study
 
 BACKENDS = ("eager", "aot_eager", "inductor")
 """In the order of torch.compile's stages: each runs the ones before it."""
@@ -67,6 +68,9 @@ class Job:
     """Whether to trace before the first uncompiled call as well as after it."""
     audit: AuditPart | None = None
     """Given to the worker that audits the target's ops instead of compiling it."""
+    study: Study | None = None
+    copies: dict[str, str] = field(default_factory=dict)
+    """For the real path of a file, that of an edited copy to run in its place."""
 
 
 @dataclass(frozen=True)

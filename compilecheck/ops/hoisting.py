@@ -88,5 +88,7 @@ def hoist(function: Callable[..., Any] | None = None, /, *, recheck: bool = Fals
             _stay_current(result)
         return result.value
 
-    vars(call).update({name: getattr(function, name) for name in ("cache_clear", "cache_info") if hasattr(function, name)})
+    vars(call).update(
+        {name: getattr(function, name) for name in ("cache_clear", "cache_info") if hasattr(function, name)}
+    )
     return call

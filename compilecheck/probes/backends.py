@@ -17,7 +17,6 @@ from .audit.variations import with_new_values
 from .breaks import BreakProbe
 from .calls import Call
 from .compare import Difference, Precision, coarsest, differences
-from .describe import Describer
 from .divergence import first_divergence
 from .literals import as_arguments
 from .recompiles import RecompileProbe
@@ -43,7 +42,6 @@ class BackendProbe:
     subject: Subject
     references: list[Observation]
     options: CompileOptions
-    describer: Describer
     breaks: BreakProbe
     emit: Emit
 
@@ -91,7 +89,7 @@ class BackendProbe:
         call, precision = self._differing
         calls = [self.subject.calls[0], call]
         with contextlib.suppress(Exception):  # the finding stands without it
-            found = first_divergence(self.subject, calls, self.backend, self.options.dynamic, precision, self.describer)
+            found = first_divergence(self.subject, calls, self.backend, self.options.dynamic, precision)
             if found:
                 self.emit(found)
 
@@ -109,7 +107,7 @@ class BackendProbe:
     def _call(self, index: int) -> bool:
         """Returns whether the call was compiled anew."""
         call, reference = self.subject.calls[index], self.references[index]
-        probe = RecompileProbe(self.subject, self.describer)
+        probe = RecompileProbe(self.subject)
         self._log.entries.clear()
         try:
             with isolation.quiet(), self._watch.installed(), self._log.installed():
@@ -147,7 +145,7 @@ class BackendProbe:
         cause = errors.root_cause(error)
         compiling = self._watch.backend_raised or errors.is_from_compiler(error)
         devices = tuple(sorted(self._watch.devices))
-        self.emit(BackendRaised(self.backend, self.describer.failure(cause), compiling, backward, devices))
+        self.emit(BackendRaised(self.backend, self.subject.describer.failure(cause), compiling, backward, devices))
 
     def _compare(self, call: Call, reference: Observation, seen: Observation) -> Observation:
         """Returns the reference for the next time."""

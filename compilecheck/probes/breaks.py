@@ -5,7 +5,6 @@ from .._torch.watch import TracedBreak, Watch
 from ..model.breaks import Footing
 from ..model.events import BreakSeen, Emit, Entered, Phase, Unchecked
 from .calls import Call
-from .describe import Describer
 from .ledger import Ledger
 from .subject import Subject
 from .survey import Survey
@@ -14,10 +13,10 @@ MOST_CALLS_SURVEYED = 16
 
 
 class BreakProbe:
-    def __init__(self, subject: Subject, dynamic: bool | None, describer: Describer, emit: Emit) -> None:
+    def __init__(self, subject: Subject, dynamic: bool | None, emit: Emit) -> None:
         self._subject, self._dynamic, self._emit = subject, dynamic, emit
-        self._ledger = Ledger(describer)
-        self._survey = Survey(describer, self._ledger)
+        self._ledger = Ledger(subject.describer)
+        self._survey = Survey(subject.describer, self._ledger)
         self.found_any = False
 
     def search(self, *, warm: bool) -> bool:

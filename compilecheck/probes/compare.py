@@ -78,7 +78,7 @@ def first_difference(expected: Mapping[str, Any], actual: Mapping[str, Any], pre
 def _difference(what: str, expected: Any, actual: Any, tolerance: float) -> Difference | None:
     if expected is actual:
         return None
-    expected, actual = _comparable(expected), _comparable(actual)
+    expected, actual = comparable(expected), comparable(actual)
     if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
         return _tensor_difference(what, expected, actual, tolerance)
     if isinstance(expected, numbers.Complex) and isinstance(actual, numbers.Complex):
@@ -152,7 +152,7 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
-def _comparable(value: Any) -> Any:
+def comparable(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return readable(value)
     numpy = sys.modules.get("numpy")

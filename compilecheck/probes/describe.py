@@ -127,10 +127,10 @@ class Describer:
             definition_line=definition_line(code),
         )
 
-    def stack_beneath(self, root: types.CodeType | types.FrameType) -> tuple[Frame, ...]:
+    def stack_beneath(self, root: types.CodeType) -> tuple[Frame, ...]:
         """The frames that are running now, from the one that `root` called."""
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        beneath = itertools.takewhile(lambda frame: frame is not root and frame.f_code is not root, frames)
+        beneath = itertools.takewhile(lambda frame: frame.f_code is not root, frames)
         return self.stack(reversed(list(map(Place.of, beneath))))
 
     def definition(self, target: object) -> Frame | None:

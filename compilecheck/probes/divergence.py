@@ -72,10 +72,9 @@ def first_divergence(
     backend: str,
     dynamic: bool | None,
     precision: Precision,
-    describer: Describer,
 ) -> Diverged | None:
     """The target is compiled on the first of the calls, and the last is compared."""
-    compiled_log, plain_log = _Log(), _Log(describer)
+    compiled_log, plain_log = _Log(), _Log(subject.describer)
 
     def logged(*args: Any, **kwargs: Any) -> Any:
         with plain_log:

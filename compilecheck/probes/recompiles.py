@@ -19,8 +19,8 @@ from .subject import Subject
 
 
 class RecompileProbe:
-    def __init__(self, subject: Subject, describer: Describer) -> None:
-        self._subject, self._describer = subject, describer
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._describer = subject, subject.describer
 
     def admission(self, backend: str) -> Event | None:
         """What, if anything, keeps `torch.compile(target)` from tracing the target's own frame."""

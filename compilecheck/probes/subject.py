@@ -53,8 +53,12 @@ class Subject:
         self._state = KeptState(state)
 
     @property
+    def kept(self) -> dict[str, torch.Tensor]:
+        return self._state.tensors
+
+    @property
     def kept_tensors(self) -> list[torch.Tensor]:
-        return list(self._state.tensors.values())
+        return list(self.kept.values())
 
     def named_arguments(self, call: Call) -> dict[str, Any]:
         return {**dict(zip(self.parameter_names(call), call.args, strict=True)), **call.kwargs}
@@ -140,6 +144,14 @@ def invoke(function: Callable[..., Any], call: Call) -> Any:
 def synchronize() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+
+
+def gpu_works() -> bool:
+    try:
+        synchronize()
+    except RuntimeError:
+        return False
+    return True
 
 
 def came_from_target(error: BaseException) -> bool:

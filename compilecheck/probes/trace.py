@@ -20,6 +20,7 @@ from ..model.events import (
 from ..model.request import CompileOptions
 from . import randomness
 from .audit.census import take_census
+from .audit.exercise import summary
 from .backends import BackendProbe, run_uncompiled
 from .breaks import BreakProbe
 from .calls import Call
@@ -54,20 +55,19 @@ def trace(
     cold: bool = True,
     scratch: str | None = None,
 ) -> None:
-    describer = subject.describer
     if version.is_newer_than_tested():
         emit(Unchecked("this torch release", f"{torch.__version__} is newer than any that compilecheck was tested on"))
     with randomness.preserved():
         try:
-            _Trace(subject, options, describer, emit).run(cold, scratch)
+            _Trace(subject, options, emit).run(cold, scratch)
         except NotTraced:
-            emit(RecompileProbe(subject, describer).skipped())
+            emit(RecompileProbe(subject).skipped())
 
 
 class _Trace:
-    def __init__(self, subject: Subject, options: CompileOptions, describer: Describer, emit: Emit) -> None:
-        self._subject, self._options, self._describer, self._emit = subject, options, describer, emit
-        self._breaks = BreakProbe(subject, options.dynamic, describer, emit)
+    def __init__(self, subject: Subject, options: CompileOptions, emit: Emit) -> None:
+        self._subject, self._options, self._emit = subject, options, emit
+        self._breaks = BreakProbe(subject, options.dynamic, emit)
 
     def run(self, cold: bool, scratch: str | None) -> None:
         # A lazy build happens once, so it can be seen only before the first real call.
@@ -81,7 +81,7 @@ class _Trace:
             return
         first = self._options.backends[0]
         self._emit(Entered(Phase.COMPILED, first))
-        refusal = RecompileProbe(self._subject, self._describer).admission(first)
+        refusal = RecompileProbe(self._subject).admission(first)
         # An earlier compile that met these breaks may have marked the frame; that is no further cause.
         if refusal and not (broken and isinstance(refusal, FrameSkipped)):
             self._emit(refusal)
@@ -98,9 +98,7 @@ class _Trace:
     def _run_backends(self, references: list[Observation]) -> Iterator[BackendProbe]:
         for backend in self._options.backends:
             self._emit(Entered(Phase.COMPILED, backend))
-            probe = BackendProbe(
-                backend, self._subject, references, self._options, self._describer, self._breaks, self._emit
-            )
+            probe = BackendProbe(backend, self._subject, references, self._options, self._breaks, self._emit)
             if not probe.run():
                 return
             yield probe
@@ -124,9 +122,8 @@ class _Trace:
             except (Exception, SystemExit) as error:
                 if not came_from_target(error):
                     raise
-                self._emit(raised(error, self._describer))
+                self._emit(raised(error, self._subject.describer))
                 return None
         if error_in_backward := next((seen.backward_error for seen in references if seen.backward_error), None):
-            summary = f"{type(error_in_backward).__name__}: {error_in_backward}".splitlines()[0][:200]
-            self._emit(Unchecked("gradients", f"backward raises uncompiled too ({summary})"))
+            self._emit(Unchecked("gradients", f"backward raises uncompiled too ({summary(error_in_backward)})"))
         return references

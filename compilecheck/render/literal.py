@@ -16,6 +16,12 @@ def one_line(text: str) -> str:
     return literal(text).replace("\n", "\\n")
 
 
+def diff_line(line: str) -> str:
+    """As `literal`, but with the tabs and the final carriage return that a patch needs."""
+    body = line.removesuffix("\r")
+    return "\t".join(map(literal, body.split("\t"))) + line[len(body) :]
+
+
 def _spelled_out(match: re.Match[str]) -> str:
     if match[0] == "\t":
         return "    "

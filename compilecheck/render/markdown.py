@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from .. import __version__
-from ..model.report import BackendResult, Finding, Location, Problem, Report, Result
+from ..model.report import BackendResult, Finding, Fix, Location, Problem, Report, Result
 from . import words
 from .literal import literal, one_line
 
@@ -34,7 +34,9 @@ def _result(command: str, result: Result, verbose: bool) -> Iterator[str]:
     for heading, runs in (("Backend", result.backends), ("Probe", result.probes)):
         if runs:
             yield _table((heading, "Status", "Remark"), [_run(name, run) for name, run in runs.items()])
-    for finding in result.findings:
+    if result.fix and result.fix.diff:
+        yield from _fix(result.fix)
+    for finding in result.fix.remaining if result.fix else result.findings:
         yield from _finding(finding, verbose)
     if result.problem:
         yield f"### {result.outcome.value}"
@@ -45,12 +47,23 @@ def _result(command: str, result: Result, verbose: bool) -> Iterator[str]:
         yield "### Remarks\n\n" + "\n".join(remarks)
 
 
+def _fix(made: Fix) -> Iterator[str]:
+    yield _fenced(made.diff.replace("\r\n", "\n"), "diff")
+    lines = []
+    for edit in made.edits:
+        behaviour = [f"Changes behaviour: {edit.changes_behaviour}"] if edit.changes_behaviour else []
+        lines += [f"- {_prose(edit.description)}", *(f"  - {_prose(note)}" for note in (*edit.notes, *behaviour))]
+    lines += (f"- Proved: {_prose(statement)}" for statement in made.proved)
+    lines += (f"- Not proved: {_prose(gap.what)}: {_prose(gap.reason)}" for gap in made.not_proved)
+    yield "\n".join(lines)
+
+
 def _run(name: str, run: BackendResult) -> tuple[str, ...]:
     return _prose(name), run.status.value, _prose(words.remark(run))
 
 
 def _finding(finding: Finding, verbose: bool) -> Iterator[str]:
-    yield f"### {finding.severity.value}: `{finding.rule}`"
+    yield f"### {finding.severity.value}: `{finding.rule}`{' (fixable)' * finding.fixable}"
     yield f"Cause: {_prose(finding.message)}"
     times = words.frequency(finding)
     yield from _place(finding.location, finding.call_path, times and f", run {times}")

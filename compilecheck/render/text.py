@@ -1,5 +1,6 @@
 """`--format text`."""
 
+import dataclasses
 import io
 import itertools
 import re
@@ -13,6 +14,7 @@ from ..model.report import (
     BackendResult,
     Boundary,
     Finding,
+    Fix,
     Location,
     Outcome,
     Problem,
@@ -22,12 +24,13 @@ from ..model.report import (
     Status,
 )
 from . import words
-from .literal import literal, one_line
+from .literal import diff_line, literal, one_line
 
 PLAIN_WIDTH = 110
 _GUTTER = "bold blue"
 _SEVERITY_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
 _STATUS_STYLES = {Status.PASS: "bold green", Status.FAIL: "bold red", Status.SKIPPED: "dim"}
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 _LONGEST_PATH = 7
 _MOST_TESTS = 10
 _WORD = re.compile(r"(?:`[^`]{1,70}`|\S)+")
@@ -57,8 +60,16 @@ def render_overview(report: Report, *, verbose: bool = False) -> str:
     return _plain([*page.overview(report.results[0]), *page.summary(report)])
 
 
+class _Verbatim(Text):
+    """A line of a diff, which must still apply when the report is piped into `git apply`."""
+
+    def __init__(self, text: str, style: str) -> None:
+        super().__init__(text, style)
+        self.exact = text
+
+
 def _plain(lines: Iterable[Text]) -> str:
-    return "".join(f"{line.plain.rstrip()}\n" for line in lines)
+    return "".join(f"{line.exact if isinstance(line, _Verbatim) else line.plain.rstrip()}\n" for line in lines)
 
 
 class _Page:
@@ -72,12 +83,39 @@ class _Page:
             yield from self._paragraph(Text("  inputs     ", "dim"), f"{arguments} ({words.source_of(inputs)})")
         for name, value in result.facts.items():
             yield from self._paragraph(Text(f"  {name:11}", "dim"), value)
+        if result.fix and result.fix.diff:
+            yield from self._fix(result.fix, result)
+            return
         if not result.problem or any(backend.status is not Status.SKIPPED for backend in result.backends.values()):
             yield from self._runs(result.backends)
         if result.probes:
             yield Text()
             yield from self._runs(result.probes)
         yield from self.body(result)
+
+    def _fix(self, made: Fix, result: Result) -> Iterator[Text]:
+        yield Text()
+        for line in made.diff.removesuffix("\n").split("\n"):
+            style = "bold" if line.startswith(("+++ ", "--- ")) else _DIFF_STYLES.get(line[0], "")
+            yield _Verbatim(diff_line(line), style)
+        for edit in made.edits:
+            yield Text()
+            yield from self._paragraph(
+                Text(f"mends[{', '.join(edit.rules)}]: ", "bold green"), edit.description, "bold", 2
+            )
+            for note in edit.notes:
+                yield from self._remark("  ", "note", note)
+            if edit.changes_behaviour:
+                yield from self._remark("  ", "changes behaviour", edit.changes_behaviour)
+        yield Text()
+        for statement in made.proved:
+            yield from self._paragraph(Text("proved: ", "bold green"), statement)
+        for gap in made.not_proved:
+            yield from self._paragraph(Text("not proved: ", "bold"), f"{gap.what}: {gap.reason}")
+        if made.remaining:
+            yield Text()
+            yield Text("What is left, with the line numbers of the changed code:", "bold")
+        yield from self.body(dataclasses.replace(result, findings=made.remaining, not_checked=()))
 
     def body(self, result: Result) -> Iterator[Text]:
         for number, (boundary, findings) in enumerate((_in_runs if self._keeps_order else _grouped)(result.findings)):
@@ -108,7 +146,9 @@ class _Page:
             yield from self._paragraph(Text("not checked: ", "bold"), f"{gap.what}: {gap.reason}")
 
     def summary(self, report: Report) -> Iterator[Text]:
-        findings = [finding for result in report.results for finding in result.findings]
+        findings = [
+            one for result in report.results for one in (result.fix.remaining if result.fix else result.findings)
+        ]
         versions = words.versions(report)
         is_all_clear = report.command != "explain" or findings
         for line in words.baseline(report.baseline):
@@ -117,6 +157,8 @@ class _Page:
             (words.tally(report), "bold red" if report.exit_status else "bold green" if is_all_clear else "bold"),
             (one_line(f" ({versions})") if versions else "", "dim"),
         )
+        if command := words.fixable(report):
+            yield Text(one_line(command), "dim")
         if findings:
             yield Text(f"For more about a rule, run `compilecheck explain {findings[0].rule}`.", "dim")
 
@@ -169,7 +211,7 @@ class _Page:
 
     def _headline(self, finding: Finding) -> Iterator[Text]:
         lead = Text(f"{finding.severity.value}[{finding.rule}]: ", _SEVERITY_STYLES[finding.severity])
-        return self._paragraph(lead, finding.message, "bold", indent=2)
+        return self._paragraph(lead, finding.message + " (fixable)" * finding.fixable, "bold", indent=2)
 
     def _tests(self, margin: str, tests: Sequence[str]) -> Iterator[Text]:
         shown = tests if self._verbose or len(tests) <= _MOST_TESTS + 1 else tests[:_MOST_TESTS]

@@ -1,9 +1,10 @@
 """Phrases that the text and Markdown reports share."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..model.report import BackendResult, BaselineUse, Boundary, Change, Finding, Inputs, Report, Severity
+from ..model.report import BackendResult, BaselineUse, Boundary, Change, Finding, Fix, Inputs, Outcome, Report, Severity
 
 _CHANGES = {
     Change.WRAP: "Wrap `{}` in a custom op",
@@ -39,6 +40,8 @@ def tally(report: Report) -> str:
         return counts or (
             "Nothing to show" if any("ignored" in note for note in report.results[0].notes) else "Nothing recognised"
         )
+    if report.command == "fix" and (made := report.results[0].fix):
+        return _verdict_on(made, report.results[0].outcome)
     if report.command == "pytest":  # whether the run passed is for pytest to say
         return counts or f"No {'new ' if report.baseline else ''}findings"
     outcomes = Counter(result.outcome.exit_status for result in report.results)
@@ -50,6 +53,28 @@ def tally(report: Report) -> str:
         if outcomes[status]
     ]
     return ", ".join(parts) + (f": {counts}" if counts else "")
+
+
+def _verdict_on(made: Fix, outcome: Outcome) -> str:
+    left = _counted(sum(finding.severity is not Severity.NOTE for finding in made.remaining), "finding")
+    if not made.diff:
+        return "Nothing to fix" if outcome is Outcome.PASS else f"No safe change for {left}"
+    files = ", ".join(made.files)
+    if made.written:
+        return f"Fixed {files}" if made.complete else f"Changed {files}, with {left} left"
+    return f"This {'fixes it' if made.complete else f'leaves {left}'}. Nothing was written; --write applies it"
+
+
+def fixable(report: Report) -> str | None:
+    """The command to run next."""
+    results = [result for result in report.results if any(finding.fixable for finding in result.findings)]
+    if report.command != "trace" or not results:
+        return None
+    inputs = results[0].inputs
+    same = " with the same inputs" if inputs and inputs.source.startswith("-") else ""
+    return (
+        f"For a proved change to what is marked fixable, run `compilecheck fix {shlex.quote(results[0].target)}`{same}."
+    )
 
 
 def frequency(finding: Finding) -> str:

@@ -1,7 +1,11 @@
 """Checking one target."""
 
+import importlib.util
+import os
 import sys
+from types import ModuleType
 
+from ..model.code import Roots
 from ..model.errors import UsageError
 from ..model.events import (
     CheckerFailed,
@@ -14,14 +18,17 @@ from ..model.events import (
 )
 from ..model.mailbox import Mailbox
 from ..model.request import Job
+from ..model.studies import Hosted
 from ..model.targets import parse_reference
 from ..probes import randomness
 from ..probes.audit.trials import audit
 from ..probes.describe import Describer, find_roots
 from ..probes.interpreter import environment
 from ..probes.trace import raised, subject_for, trace
+from . import copies
 from .inputs import choose_inputs
 from .loading import UserCodeError, how_imported, load_target
+from .studying import Student
 
 
 def run(mailbox: Mailbox, emit: Emit) -> None:
@@ -42,6 +49,10 @@ def run(mailbox: Mailbox, emit: Emit) -> None:
 def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
     randomness.seed()  # so that example inputs and initial weights repeat
     emit(Entered(Phase.IMPORT))
+    has_compilecheck = importlib.util.find_spec("compilecheck") is not None
+    if job.copies:
+        copies.substitute(job.copies)
+    student = Student(job.study, job.options, emit, scratch) if job.study else None
     folders = set(sys.path)
     loaded = load_target(parse_reference(job.target, job.start), job.start)
     emit(how_imported(loaded, [job.start, *(folder for folder in sys.path if folder not in folders)]))
@@ -51,5 +62,15 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
     subject = subject_for(loaded.target, loaded.name, calls, describer, emit)
     if job.audit:
         audit(subject, job.audit, job.options.dynamic, emit)
+    elif student:
+        student.run(subject, lambda: choose_inputs(job, loaded)[0])
     else:
         trace(subject, job.options, emit, cold=job.cold, scratch=scratch)
+        emit(Hosted(has_compilecheck, _own_modules(subject.describer.roots)))
+
+
+def _own_modules(roots: Roots) -> dict[str, str]:
+    modules = (vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType)
+    files = ((module.get("__file__"), str(module.get("__name__"))) for module in modules)
+    own = ((file, name) for file, name in files if isinstance(file, str) and not file.startswith(roots.installed))
+    return {os.path.realpath(file): name for file, name in own if file.endswith(".py") and roots.is_editable(file)}

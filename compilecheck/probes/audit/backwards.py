@@ -2,44 +2,47 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from ..._torch import autograd, dispatch
 from ..._torch.dispatch import Arguments, Overload
-from ...model.audit import BackwardMissing, Gap, OpCall, Variation
-from ...model.events import Emit
+from ...model.audit import BackwardMissing, Gap, Variation
+from ...model.events import Emit, Unchecked
 from ..calls import Call
-from ..describe import Describer
 from ..gradients import nodes_under, roots_of
 from ..subject import Subject
 from ..tensors import is_plain, tensors_in
-from .derivatives import Application, Derivatives, snapshot, too_large
+from .derivatives import MOST_DIFFERENTIATED, Application, Derivatives, snapshot, too_large
 from .dossier import Dossiers
 from .exercise import OwnError, exercise
 from .functions import Functions
 from .specimen import describe_call, labelled_tensors
-from .watcher import MOST_PER_TRIAL, Signatures
+from .watcher import Signatures
 
 Edge = tuple[Any, int]
 """A node of the autograd graph, and which of its outputs is meant."""
 
 
 class Backwards:
-    def __init__(self, subject: Subject, dossiers: Dossiers, describer: Describer, emit: Emit) -> None:
-        self._subject, self._dossiers, self._describer, self._emit = subject, dossiers, describer, emit
-        self._signatures = Signatures(MOST_PER_TRIAL // 2)
-        self._functions = Functions(describer, emit)
+    def __init__(self, subject: Subject, dossiers: Dossiers, emit: Emit) -> None:
+        self._subject, self._dossiers, self._describer, self._emit = subject, dossiers, subject.describer, emit
+        self._signatures = Signatures(MOST_DIFFERENTIATED)
+        self._functions = Functions(subject.describer, emit)
         self._applied: list[tuple[list[Edge], Application]] = []
         self._is_experimenting = False
         self._suspects: list[tuple[list[Any], BackwardMissing]] = []
         """Each holds if a gradient reaches one of its nodes."""
         self._gaps: dict[str, BackwardMissing] = {}
 
-    def follow(self, call: Call) -> None:
-        exercise(self._subject, call, self._watching(), self._finish)
+    def follow(self, calls: Iterable[Call]) -> None:
+        for call in calls:
+            exercise(self._subject, call, self._watching(), self._finish)
+        for name in (*self._signatures.capped, *self._functions.capped):
+            reason = f"only {MOST_DIFFERENTIATED} distinct calls are differentiated"
+            self._emit(Unchecked(f"the backward of further calls of `{name}`", reason))
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -69,11 +72,10 @@ class Backwards:
     def _on_op(self, op: Overload, arguments: Arguments) -> Any:
         if not self._wants_gradients(arguments) or self._dossiers[op.name()].skipped:
             return dispatch.call(op, arguments)
-        describe = functools.partial(describe_call, op, arguments, Variation(), self._describer)
         if not autograd.has_backward(op):
             result = dispatch.call(op, arguments)
             with self._experimenting():
-                self._suspect(op, arguments, result, describe)
+                self._suspect(op, arguments, result)
             return result
         if not self._signatures.admits(op.name(), arguments):
             return dispatch.call(op, arguments)
@@ -81,21 +83,22 @@ class Backwards:
         if before is None:
             self._emit(too_large(op.name()))
         else:
-            call = describe_call(op, before, Variation(), self._describer)
-            application = Application(
-                op.name(), functools.partial(dispatch.call, op), before, lambda: call, [op.name()]
-            )
+            stack = self._describer.stack_beneath(exercise.__code__)
+            describe = functools.partial(describe_call, op, before, Variation(), self._describer, stack)
+            application = Application(op.name(), functools.partial(dispatch.call, op), before, describe, [op.name()])
             self._applied.append((list(map(_edge, tensors_in(result).values())), application))
         return result
 
-    def _suspect(self, op: Overload, arguments: Arguments, result: object, describe: Callable[[], OpCall]) -> None:
+    def _suspect(self, op: Overload, arguments: Arguments, result: object) -> None:
         nodes = [tensor.grad_fn for tensor in tensors_in(result).values() if tensor.grad_fn]
         if not nodes and not self._writes_an_intermediate(op, arguments):
             return
         if (missing := self._gaps.get(op.name())) is None:
             argument = next(label for label, one in labelled_tensors(arguments).items() if one.requires_grad)
             gap = _gap(op, arguments) if nodes else Gap.UNRECORDED_WRITE
-            missing = self._gaps[op.name()] = BackwardMissing(describe(), argument, gap)
+            missing = self._gaps[op.name()] = BackwardMissing(
+                describe_call(op, arguments, Variation(), self._describer), argument, gap
+            )
         self._suspects.append((nodes, missing))
 
     def _writes_an_intermediate(self, op: Overload, arguments: Arguments) -> bool:

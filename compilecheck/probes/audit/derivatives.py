@@ -18,6 +18,8 @@ from .slopes import Slopes
 from .specimen import labelled_tensors
 from .variations import interleaved, transposed
 
+MOST_DIFFERENTIATED = 2
+"""Distinct calls of each op or function."""
 _MOST_INPUTS = 6
 _LARGEST = 256 * 2**20
 
@@ -56,7 +58,7 @@ class Derivatives:
         self._arguments = arguments = application.arguments
         self._is_used = is_used
         needed = {label: one for label, one in labelled_tensors(arguments).items() if one.requires_grad and one.numel()}
-        self._inputs = dict(list(needed.items())[:_MOST_INPUTS])
+        self._inputs, self._has_more = dict(list(needed.items())[:_MOST_INPUTS]), len(needed) > _MOST_INPUTS
 
     def events(self) -> Iterator[Event]:
         tensors = labelled_tensors(self._arguments).values()
@@ -67,6 +69,8 @@ class Derivatives:
             self._gradients = self._backward(lambda gradient: gradient)
         except Exception:
             return  # so does the target's own backward, which is reported
+        if self._gradients and self._has_more:
+            yield Unchecked(f"further gradients of `{self._name}`", f"only {_MOST_INPUTS} arguments are differentiated")
         if self._gradients:
             yield from self._with_strided_gradients()
             yield from self._against_slopes()

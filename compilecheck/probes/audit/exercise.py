@@ -11,6 +11,8 @@ from ..calls import Call
 from ..gradients import backward
 from ..subject import Subject, invoke
 
+_UNWATCHED = contextlib.nullcontext()
+
 
 class OwnError(BaseException):
     """Carries a fault of the audit's out through the target, which might swallow or be blamed for an `Exception`."""
@@ -19,7 +21,7 @@ class OwnError(BaseException):
 def exercise(
     subject: Subject,
     call: Call,
-    watcher: contextlib.AbstractContextManager[object],
+    watcher: contextlib.AbstractContextManager[object] = _UNWATCHED,
     finish: Callable[[Any], object] = backward,
 ) -> BaseException | None:
     """Returns what the forward pass raised. `finish` gets its output."""

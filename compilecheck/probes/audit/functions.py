@@ -15,18 +15,21 @@ from ...model.events import Emit
 from ..describe import Describer
 from ..literals import as_arguments
 from .census import Census
-from .derivatives import Application, snapshot, too_large
+from .derivatives import MOST_DIFFERENTIATED, Application, snapshot, too_large
 from .exercise import exercise
 from .watcher import Signatures
-
-_MOST_SIGNATURES = 2
 
 
 class Functions:
     def __init__(self, describer: Describer, emit: Emit) -> None:
-        self._describer, self._emit, self._signatures = describer, emit, Signatures(_MOST_SIGNATURES)
+        self._describer, self._emit, self._signatures = describer, emit, Signatures(MOST_DIFFERENTIATED)
         self.applied: list[tuple[type, Application]] = []
         self._is_paused = False
+        self._with_ops: set[str] = set()
+
+    @property
+    def capped(self) -> list[str]:
+        return [name for name in self._signatures.capped if name in self._with_ops]
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -63,6 +66,7 @@ class Functions:
             if census.ops and before is None:
                 self._emit(too_large(name))
             elif census.ops and before is not None:
+                self._with_ops.add(name)
                 stack = self._describer.stack_beneath(exercise.__code__)
                 describe = functools.partial(self._describe, function, before, stack)
                 application = Application(

@@ -95,12 +95,12 @@ class Allocations(Interceptor):
         if self._guard and dispatch.is_collective(op):
             raise Communicates
         result, name = op(*args, **kwargs), op.overloadpacket.__name__
-        if name in _UNINITIALIZED and not dispatch.declares_aliases(op) and _has_memory(result):
+        if name in _UNINITIALIZED and not dispatch.declares_aliases(op) and _can_be_moved(result):
             result = self._prepared(result, is_blank=True)
         if self._guard:
             # `contiguous` and `to` may or may not copy, so only the storages tell what is new.
             given = _storages([args, kwargs])
-            if name in _INITIALIZED and _has_memory(result) and dispatch.storage_of(result) not in given:
+            if name in _INITIALIZED and _can_be_moved(result) and dispatch.storage_of(result) not in given:
                 result = self._prepared(result, is_blank=False)
             self.seen |= _storages(result) - given
         return result
@@ -120,7 +120,7 @@ class Allocations(Interceptor):
 def guarded_copies(tensors: Iterable[torch.Tensor], byte: int) -> dict[int, tuple[torch.Tensor, Guarded]]:
     """By each tensor's `id`. Tensors that share memory have copies that do."""
     groups: dict[int, dict[int, torch.Tensor]] = {}
-    for tensor in filter(_has_memory, tensors):
+    for tensor in filter(_can_be_moved, tensors):
         groups.setdefault(dispatch.storage_of(tensor), {})[id(tensor)] = tensor
     copies = {}
     for group in groups.values():
@@ -168,8 +168,13 @@ def _storages(value: object) -> set[int]:
     return {dispatch.storage_of(tensor) for tensor in tensors_in(value).values() if is_plain(tensor)}
 
 
-def _has_memory(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and is_plain(value) and value.numel() > 0 and not value.is_conj()
+def holds_memory(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and is_plain(value) and value.numel() > 0
+
+
+def _can_be_moved(value: Any) -> bool:
+    """A new view of its bytes would lose the conjugate bit."""
+    return holds_memory(value) and not value.is_conj()
 
 
 def _is_pinned(tensor: torch.Tensor) -> bool:

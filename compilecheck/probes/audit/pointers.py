@@ -101,31 +101,33 @@ def _as_bytes(held: HeldMemory) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=held.storage.device).set_(held.storage)
 
 
-def dangling(subject: Subject, dynamic: bool | None, describer: Describer) -> Iterator[Event]:
+def dangling(subject: Subject, dynamic: bool | None) -> Iterator[Event]:
+    describer = subject.describer
     compiled = torch.compile(subject.target, backend="eager", dynamic=dynamic)
     try:
         with isolation.fresh_dynamo():
             _Run(describer).observe(subject, compiled)  # while it compiles, Dynamo holds tensors too
-            found = list(_uses_after_free(subject, compiled, describer))
+            plain = _Run(describer)
+            found = list(_uses_after_free(subject, compiled, plain))
     except Exception as error:
         yield Unchecked("dangling pointers", f"without fullgraph, the compiled target raises {summary(error)}")
         return
+    if len(plain.freed) > _MOST_SITES:
+        yield Unchecked("further freed addresses", f"only the first {_MOST_SITES} are tried")
     if not found:
         return
     call, plain = subject.calls[0], _Run(describer, keeps_stacks=True)
     with torch.compiler.set_stance("force_eager"):
         plain.observe(subject, subject.target)
-        uncompiled = {address.site for address, _ in _uses_after_free(subject, subject.target, describer)}
+        uncompiled = {address.site for address, _ in _uses_after_free(subject, subject.target, _Run(describer))}
     inputs = as_arguments(subject.named_arguments(call), call.kwargs)
     for address, consequence in found:
         stack = plain.by_site.get(address.site, address).stack
         yield PointerDangled(stack, address.site[0], consequence, address.site in uncompiled, inputs)
 
 
-def _uses_after_free(
-    subject: Subject, function: Callable[..., Any], describer: Describer
-) -> Iterator[tuple[_Address, str]]:
-    plain = _Run(describer)
+def _uses_after_free(subject: Subject, function: Callable[..., Any], plain: _Run) -> Iterator[tuple[_Address, str]]:
+    describer = subject.describer
     expected = plain.observe(subject, function)
     precision = coarsest((), expected.values)
     sites = list(plain.freed.items())[:_MOST_SITES]

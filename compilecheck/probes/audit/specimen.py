@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,13 +11,14 @@ import torch
 from ..._torch import custom_ops, dispatch
 from ..._torch.dispatch import Arguments, Overload
 from ...model.audit import Op, OpCall, Sharing, Variation
+from ...model.code import Frame
 from .. import randomness
 from ..calls import spell
 from ..compare import Precision, coarsest
 from ..describe import Describer
 from ..literals import as_arguments
 from ..subject import synchronize
-from ..tensors import is_plain, leaves, map_tensors, same_bytes, tensors_in
+from ..tensors import leaves, map_tensors, same_bytes, tensors_in
 from . import memory
 from .exercise import exercise
 from .memory import ONES, Allocations, Damage, Guarded
@@ -48,8 +49,8 @@ class Run:
 class Specimen:
     op: Overload
     arguments: Arguments
-    variation: Variation
-    describe: Callable[["Specimen"], OpCall]
+    variation: Variation = field(default_factory=Variation)
+    describer: Describer | None = None
 
     @property
     def name(self) -> str:
@@ -57,7 +58,8 @@ class Specimen:
 
     @functools.cached_property
     def call(self) -> OpCall:
-        return self.describe(self)
+        assert self.describer
+        return describe_call(self.op, self.arguments, self.variation, self.describer)
 
     @functools.cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -72,6 +74,13 @@ class Specimen:
         """Out-parameters that come straight from the target's `empty`, which the audit has filled."""
         filled = (label for label in self.declared if self.tensors[label].numel())
         return [label for label in filled if memory.holds_only(self.tensors[label], ONES)]
+
+    @property
+    def may_alias(self) -> bool:
+        return dispatch.declares_aliases(self.op)
+
+    def launch(self, allocations: Allocations, arguments: Arguments) -> Any:
+        return allocations.inside(self.op, arguments)
 
     def precision(self, run: Run) -> Precision:
         return coarsest((), self.tensors | run.outputs)
@@ -98,15 +107,15 @@ class Specimen:
         synchronize()
         with randomness.preserved():
             before = randomness.fingerprint()
-            result = allocations.inside(self.op, arguments)
+            result = self.launch(allocations, arguments)
             run = Run(result, labelled_outputs(result), drew_random_numbers=randomness.fingerprint() != before)
         synchronize()
 
         inputs = labelled_tensors(arguments)
-        outputs = {label: value for label, value in run.outputs.items() if _holds_memory(value)}
+        outputs = {label: value for label, value in run.outputs.items() if memory.holds_memory(value)}
         run.written = [label for label, tensor in inputs.items() if not same_bytes(self.tensors[label], tensor)]
         run.arguments = {label: inputs[label] for label in (*self.declared, *run.written)}
-        run.aliases = [] if dispatch.declares_aliases(self.op) else list(_aliases(outputs, inputs))
+        run.aliases = [] if self.may_alias else list(_aliases(outputs, inputs))
         known = allocations.seen | {dispatch.storage_of(tensor) for tensor in inputs.values()}
         run.unseen = [label for label, tensor in outputs.items() if dispatch.storage_of(tensor) not in known]
         run.overruns = list(_overruns([*dict.fromkeys(blocks.values()), *allocations.guarded], outputs | inputs))
@@ -133,16 +142,14 @@ def describe_op(op: Overload, describer: Describer) -> Op:
     )
 
 
-def describe_call(op: Overload, arguments: Arguments, variation: Variation, describer: Describer) -> OpCall:
-    """To be called while the op's caller is still on the stack."""
+def describe_call(
+    op: Overload, arguments: Arguments, variation: Variation, describer: Describer, stack: tuple[Frame, ...] = ()
+) -> OpCall:
+    """Without a `stack`, to be called while the op's caller is still running."""
     tokens = custom_ops.constant_arguments(op.name())
     spelled = as_arguments(arguments, dispatch.keyword_only(op))
     spelled = tuple(dataclasses.replace(one, source=None) if one.name in tokens else one for one in spelled)
-    return OpCall(describe_op(op, describer), describer.stack_beneath(exercise.__code__), spelled, variation)
-
-
-def _holds_memory(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and is_plain(value) and value.numel() > 0
+    return OpCall(describe_op(op, describer), stack or describer.stack_beneath(exercise.__code__), spelled, variation)
 
 
 def _aliases(outputs: dict[str, torch.Tensor], inputs: dict[str, torch.Tensor]) -> Iterator[tuple[str, Sharing, str]]:

@@ -16,7 +16,7 @@ from .. import randomness
 from ..breaks import MOST_CALLS_SURVEYED
 from ..calls import Call
 from ..gradients import backward
-from ..subject import Subject, synchronize
+from ..subject import Subject, gpu_works, synchronize
 from . import op_arguments, pointers, streams
 from .backwards import Backwards
 from .dossier import Dossier, Dossiers
@@ -44,16 +44,8 @@ def audit(subject: Subject, part: AuditPart, dynamic: bool | None, emit: Emit) -
             _Audit(subject, part, dynamic, emit).run()
     except (OwnError, Exception) as error:
         cause = error.__cause__ if isinstance(error, OwnError) else None
-        if _gpu_works():
+        if gpu_works():
             emit(CheckerFailed(subject.describer.failure(cause or error)))
-
-
-def _gpu_works() -> bool:
-    try:
-        synchronize()
-    except RuntimeError:
-        return False
-    return True
 
 
 class _Audit:
@@ -110,7 +102,7 @@ class _Audit:
         signatures = Signatures(MOST_SIGNATURES)
         for call in self._calls:
             error = self._examine(call, Variation(), signatures, is_reshaped=False)
-            if error and _gpu_works():
+            if error and gpu_works():
                 self._emit(Unchecked("some calls of the ops", f"the audit made the target raise {summary(error)}"))
         synchronize()
         for name in signatures.capped:
@@ -148,9 +140,7 @@ class _Audit:
         return error
 
     def _backwards(self) -> None:
-        backwards = Backwards(self._subject, self._dossiers, self._describer, self._emit)
-        for call in self._calls:
-            backwards.follow(call)
+        Backwards(self._subject, self._dossiers, self._emit).follow(self._calls)
 
     def _each_op(self, experiment: Experiment) -> None:
         def run(specimen: Specimen, _: int) -> None:
@@ -161,5 +151,5 @@ class _Audit:
         exercise(self._subject, self._calls[0], watcher)
 
     def _pointers(self) -> None:
-        for event in pointers.dangling(self._subject, self._dynamic, self._describer):
+        for event in pointers.dangling(self._subject, self._dynamic):
             self._emit(event)

@@ -119,7 +119,7 @@ class Variations:
         def make(tensor: torch.Tensor) -> torch.Tensor:
             if (name := names.get(id(tensor))) is None:
                 return tensor
-            twin = _resized(tensor.detach(), shapes[name])
+            twin = resized(tensor.detach(), shapes[name])
             return _like(tensor, convert(twin) if only is None or name in only else twin)
 
         return _converted(self._call, make)
@@ -198,7 +198,7 @@ def _replaced(shapes: Shapes, sizes: Mapping[int, int]) -> Shapes:
     return {name: tuple(sizes.get(size, size) for size in shape) for name, shape in shapes.items()}
 
 
-def _resized(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+def resized(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """Grown by repeating its last elements, which keeps the range and the order of its values."""
     if shape == tuple(tensor.shape) or not tensor.numel():
         return tensor

@@ -8,14 +8,14 @@ import torch
 
 from ..._torch import dispatch
 from ..._torch.dispatch import Arguments, Overload
-from ...model.audit import OpCall, Variation
+from ...model.audit import Variation
 from ..describe import Describer
 from ..tensors import is_plain, leaves
 from . import memory
 from .dossier import Dossiers
 from .exercise import OwnError
 from .memory import ONES, ZEROS, Allocations, Communicates
-from .specimen import Specimen, describe_call
+from .specimen import Specimen
 
 MOST_SIGNATURES = 16
 """For each op, on the example inputs."""
@@ -68,7 +68,7 @@ class Watcher(Allocations):
         self._counts: Counter[str] = Counter()
 
     def on_custom_op(self, op: Overload, arguments: Arguments) -> Any:
-        specimen = Specimen(op, arguments, self._variation, self._describe)
+        specimen = Specimen(op, arguments, self._variation, self._describer)
         name, dossier = specimen.name, self._dossiers[specimen.name]
         self._counts[name] += 1
         if not all(map(is_plain, specimen.tensors.values())):
@@ -84,9 +84,6 @@ class Watcher(Allocations):
             return _call_between_bands(specimen)
         # What it leaves unwritten is then the same in every run.
         return Allocations(ZEROS).inside(op, arguments)
-
-    def _describe(self, specimen: Specimen) -> OpCall:
-        return describe_call(specimen.op, specimen.arguments, specimen.variation, self._describer)
 
 
 def _call_between_bands(specimen: Specimen) -> Any:

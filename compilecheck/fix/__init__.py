@@ -1,0 +1,1 @@
+"""Plans edits, tries them on copies, and proves the result."""

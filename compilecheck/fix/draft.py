@@ -1,0 +1,77 @@
+"""The user's files as `fix` would leave them."""
+
+import difflib
+import io
+import os
+import tokenize
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..model.errors import UsageError
+from ..model.files import write_atomically
+from .syntax.patch import Patch
+from .syntax.source import Source, parsed
+
+
+@dataclass(frozen=True)
+class Draft:
+    originals: dict[str, bytes] = field(default_factory=dict)
+    """By real path, as each was when it was first read. All drafts of a run share this."""
+    edited: Mapping[str, bytes] = field(default_factory=dict)
+
+    def content(self, path: str) -> bytes:
+        if path not in self.originals:
+            self.originals[path] = _read(path)
+        return self.edited.get(path, self.originals[path])
+
+    def source(self, path: str) -> Source:
+        return parsed(path, self.content(path))
+
+    def patched(self, *patches: Patch) -> "Draft":
+        return Draft(self.originals, {**self.edited, **{patch.source.path: patch.content() for patch in patches}})
+
+    def new_lines(self, path: str, earlier: "Draft") -> set[int]:
+        before, after = earlier.content(path).splitlines(), self.content(path).splitlines()
+        matcher = difflib.SequenceMatcher(None, before, after, autojunk=False)
+        return {n + 1 for kind, _, _, start, end in matcher.get_opcodes() if kind != "equal" for n in range(start, end)}
+
+    def diff(self, names: Mapping[str, str]) -> str:
+        return "".join(line for path in sorted(self.edited) for line in self._diff_of(path, names[path]))
+
+    def _diff_of(self, path: str, name: str) -> Iterator[str]:
+        before, after = (_lines(content) for content in (self.originals[path], self.edited[path]))
+        old, new = (name, name) if os.path.isabs(name) else (f"a/{name}", f"b/{name}")
+        for line in difflib.unified_diff(before, after, old, new):
+            yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
+
+    def write(self) -> None:
+        """Every file or none."""
+        for path, original in self.originals.items():
+            if path in self.edited and not (os.access(path, os.W_OK) and os.access(os.path.dirname(path), os.W_OK)):
+                raise UsageError(f"`{path}` or its folder is read-only, so nothing was written.")
+            if _read(path) != original:
+                raise UsageError(f"`{path}` changed while `fix` was running, so nothing was written. Run it again.")
+        begun = []
+        try:
+            for path, content in self.edited.items():
+                begun.append(path)
+                write_atomically(Path(path), content)
+        except BaseException:
+            for path in begun:
+                if _read(path) != self.originals[path]:
+                    write_atomically(Path(path), self.originals[path])
+            raise
+
+
+def _read(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read `{path}`: {error.strerror}.") from None
+
+
+def _lines(content: bytes) -> list[str]:
+    """Split as `patch` splits them, with their own line ends and any byte order mark."""
+    encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
+    return [line.decode(encoding.removesuffix("-sig")) for line in io.BytesIO(content)]

@@ -1,0 +1,1 @@
+"""From samples of real calls to an op's contract."""

@@ -1,0 +1,113 @@
+"""What an op must declare, and what it must refuse."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ...model.studies import Alteration, Returned, Sample
+from .fakes import Fake, infer_fake
+from .sizes import columns
+
+_NAMES_A_STRIDE = re.compile(r"stride|pitch|^ld[a-z]?$", re.IGNORECASE)
+_LARGEST_TILE = 1024
+
+
+@dataclass(frozen=True)
+class Contract:
+    """Tensors go by the names of their parameters."""
+
+    written: tuple[str, ...]
+    saw_no_write: bool
+    """Neither to an argument nor to an output, so `written` is every tensor."""
+    contiguous: tuple[str, ...]
+    """Those whose strides the kernel ignores."""
+    guards: tuple[str, ...]
+    """Conditions without which the kernel's result is garbage."""
+    fake: Fake | None
+    shared: tuple[int, ...]
+    returned_input: str | None
+    """The one that it always writes and hands back."""
+
+
+def parameter_of(label: str) -> str:
+    return label.partition("[")[0]
+
+
+def without_faults(samples: Sequence[Sample]) -> list[Sample]:
+    return [one for one in samples if one.alteration is Alteration.NONE or not one.is_faulty]
+
+
+def infer_contract(samples: Sequence[Sample], *, is_told_strides: bool, can_return_input: bool) -> Contract:
+    """The first sample is the example. With `is_told_strides`, a copy would not match the other arguments."""
+    example = samples[0]
+    tensors = _parameters(label for sample in samples for label in sample.tensors)
+    sound = without_faults(samples)
+    written = _parameters(label for one in sound if one.alteration is not Alteration.DTYPE for label in one.written)
+    saw_no_write = not written and all(one.is_blank for one in sound if one.alteration is not Alteration.DTYPE)
+
+    is_told_strides |= any(map(_NAMES_A_STRIDE.search, example.settings))
+    sensitive = () if is_told_strides else _ignoring_strides(samples)
+    examples = [one for one in samples if one.alteration is Alteration.NONE]
+    contiguous = tuple(name for name in sensitive if all(_is_contiguous(one, name) for one in examples))
+    valid = [one for one in sound if all(_is_contiguous(one, name) for name in contiguous) and not one.differs]
+    guards = (*_layout_guards(examples, [one for one in sensitive if one not in contiguous]), *_size_guards(samples))
+
+    handed_back = {one.returned_input for one in valid}
+    returned_input = (
+        example.returned_input
+        if can_return_input and len(handed_back) == 1 and example.returned_input in written
+        else None
+    )
+    has_outputs = any(one.returned is not Returned.NOTHING for one in examples) and not returned_input
+    return Contract(
+        tensors if saw_no_write else tuple(name for name in tensors if name in written),
+        saw_no_write,
+        contiguous,
+        guards,
+        infer_fake(valid) if has_outputs else None,
+        () if returned_input else tuple(sorted({place for one in valid for place in one.shared})),
+        returned_input,
+    )
+
+
+def _parameters(labels: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(parameter_of, labels)))
+
+
+def _ignoring_strides(samples: Sequence[Sample]) -> tuple[str, ...]:
+    moved = (one for one in samples if one.alteration is Alteration.LAYOUT)
+    return _parameters(one.altered for one in moved if one.differs or one.is_faulty)
+
+
+def _is_contiguous(sample: Sample, name: str) -> bool:
+    return all(layout.is_contiguous for label, layout in sample.tensors.items() if parameter_of(label) == name)
+
+
+def _layout_guards(examples: Sequence[Sample], names: Sequence[str]) -> Iterator[str]:
+    """The examples pass these in another order of dimensions, which may be the one that the kernel is written for."""
+    for name in names:
+        layouts = [one.tensors[name] for one in examples if name in one.tensors]
+        if layouts and all(len(one.shape) == len(layouts[0].shape) for one in layouts):
+            order = next(one.order for one in layouts if not one.is_contiguous)
+            if all(one.is_dense_in(order) for one in layouts):
+                yield f"{name}.permute({', '.join(map(str, order))}).is_contiguous()"
+
+
+def _size_guards(samples: Sequence[Sample]) -> list[str]:
+    """The weakest conditions of divisibility that let every sound call through and no faulty one."""
+    resized = [one for one in samples if one.alteration in (Alteration.NONE, Alteration.SIZE, Alteration.HELD_OUT)]
+    faulty = {at for at, one in enumerate(resized) if one.is_faulty}
+    refusals: dict[str, set[int]] = {}
+    for name, values in sorted(columns(resized).items(), key=lambda column: ".numel()" not in column[0]):
+        good = {value for at, value in enumerate(values) if at not in faulty}
+        for tile in range(2, min(*good, _LARGEST_TILE) + 1) if len(good) > 1 else ():
+            if not any(value % tile for value in good):
+                refusals[f"{name} % {tile} == 0"] = {at for at in faulty if values[at] % tile}
+    guards = []
+    while faulty:
+        best = max(refusals, key=lambda guard: len(refusals[guard] & faulty), default=None)
+        if best is None or not refusals[best] & faulty:
+            return []
+        guards.append(best)
+        faulty -= refusals[best]
+    return guards

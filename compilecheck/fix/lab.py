@@ -1,0 +1,67 @@
+"""Running drafts in workers. The user's own files are only ever read."""
+
+import dataclasses
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..engine.audit import MOST_PROCESSES, patience, why_stopped
+from ..engine.trace import Tracer
+from ..model.audit import AuditEnded, TrialBegun
+from ..model.events import CheckerFailed, Died, Event, Refused, TargetRaised, last
+from ..model.report import Result
+from ..model.request import CompileOptions, Job
+from ..model.studies import Study, Topic
+from .declined import Declined
+from .draft import Draft
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    draft: Draft
+    result: Result
+    events: list[Event]
+
+
+class Lab:
+    def __init__(self, tracer: Tracer, job: Job, folder: str, announce: Callable[[str], None]) -> None:
+        self.tracer, self.job, self.folder, self.announce = tracer, job, folder, announce
+        self._studied: dict[str, list[Event]] = {}
+        self._slowest = 0.0
+
+    def trace(self, draft: Draft, options: CompileOptions, study: Study | None = None) -> Diagnosis:
+        began = time.monotonic()
+        result, events = self.tracer.check(dataclasses.replace(self._job_for(draft, study), options=options))
+        self._slowest = max(self._slowest, time.monotonic() - began)
+        return Diagnosis(draft, result, events)
+
+    def study(self, draft: Draft, study: Study) -> list[Event]:
+        """A trial that crashes or hangs is passed over. Raises `Declined` if none could begin."""
+        if (key := repr(self._job_for(draft, study))) not in self._studied:
+            self._studied[key] = self._trials(draft, study)
+        return self._studied[key]
+
+    def _trials(self, draft: Draft, study: Study) -> list[Event]:
+        events: list[Event] = []
+        for _ in range(MOST_PROCESSES):
+            seen = self.tracer.supervisor.run(self._job_for(draft, study), seconds=round(patience(self._slowest)))
+            events += seen
+            trial, died = last(seen, TrialBegun), last(seen, Died)
+            if raised := last(seen, TargetRaised):
+                raise Declined(f"the changed code raises {raised.failure.kind}: {raised.failure.message}")
+            if last(seen, CheckerFailed) or last(seen, Refused) or (died and not trial):
+                raise Declined(why_stopped(seen))
+            if last(seen, AuditEnded) or not trial or (died and died.out_of_seconds) or study.topic is Topic.REPLAY:
+                break
+            study = dataclasses.replace(study, first=trial.number + 1)
+        return events
+
+    def _job_for(self, draft: Draft, study: Study | None) -> Job:
+        copies = {}
+        for path, content in draft.edited.items():
+            copies[path] = os.path.join(self.folder, f"{hashlib.sha256(content).hexdigest()[:24]}.py")
+            Path(copies[path]).write_bytes(content)
+        return dataclasses.replace(self.job, study=study, copies=copies)

@@ -1,0 +1,96 @@
+"""The regions around a cause that are worth trying, and names for them."""
+
+import re
+from collections.abc import Iterator
+
+import libcst as cst
+
+from ...engine.fixable import LAUNCH_OR_SET_UP
+from ..scene import Place, Scene
+from ..syntax.growth import Border
+from ..syntax.region import Region
+from ..syntax.source import dotted, each_in, is_docstring
+from ..syntax.spelling import snake_case, unused_name
+
+_SAYS_LITTLE = re.compile(r"_*(run|launch|entry|start|issue|call|forward|backward|apply|fn|func|kernel|exe|main|op|)_*")
+
+
+def places_beside(place: Place, scene: Scene, rules: tuple[str, ...] | None = None) -> list[Place]:
+    """Those of any cause in the same function."""
+    causes = (cause for cause in scene.causes if rules is None or cause.finding.rule in rules)
+    places = (one for cause in causes for one in cause.places)
+    return [one for one in places if one.source is place.source and one.function is place.function]
+
+
+def companions(place: Place, scene: Scene) -> set[cst.BaseStatement]:
+    holders = (
+        node
+        for one in places_beside(place, scene, LAUNCH_OR_SET_UP)
+        for node in (one.statement, *one.source.ancestors(one.statement))
+    )
+    return {node for node in holders if isinstance(node, cst.BaseStatement)}
+
+
+def region_of(
+    place: Place, scene: Scene, *statements: cst.BaseStatement, expression: cst.BaseExpression | None = None
+) -> Region:
+    culprits = {culprit for one in (place, *places_beside(place, scene)) for culprit in scene.culprits(one)}
+    return Region(place.source, scene.facts, culprits, statements, expression)
+
+
+def whole_body(place: Place, scene: Scene) -> Region | None:
+    function = place.function
+    if not function or not isinstance(function.body, cst.IndentedBlock) or function.asynchronous:
+        return None
+    return region_of(place, scene, *(one for at, one in enumerate(function.body.body) if at or not is_docstring(one)))
+
+
+def seeds(place: Place, scene: Scene, border: Border) -> Iterator[tuple[Region, cst.BaseStatement]]:
+    """The expression, its statement, and each that encloses it. A `with` that cannot be traced either comes first."""
+    source = place.source
+    enclosing = [one for one in source.ancestors(place.statement) if source.function_of(one) is place.function]
+    blocks = [
+        one
+        for one in enclosing
+        if isinstance(one, cst.BaseStatement) and isinstance(source.parent(one), cst.IndentedBlock)
+    ]
+    broken = {one.statement for one in places_beside(place, scene, LAUNCH_OR_SET_UP)}
+    first: list[cst.BaseStatement] = [one for one in reversed(blocks) if isinstance(one, cst.With) and one in broken]
+    first += [one for one in blocks[:1] if isinstance(one, cst.Try) and one.finalbody]
+    yield from ((region_of(place, scene, one), one) for one in first)
+    if expression := _result_around(place, scene, border):
+        yield region_of(place, scene, expression=expression), place.statement
+    if place.function:
+        yield from ((region_of(place, scene, one), one) for one in (place.statement, *blocks) if one not in first)
+
+
+def _result_around(place: Place, scene: Scene, border: Border) -> cst.BaseExpression | None:
+    source = place.source
+    for culprit in scene.culprits(place)[:1]:
+        for node in (culprit, *source.ancestors(culprit)):
+            if isinstance(node, cst.BaseStatement | cst.Lambda) or isinstance(
+                source.parent(node), cst.Expr | cst.WithItem
+            ):
+                break
+            if isinstance(node, cst.BaseExpression) and (seen := scene.facts.of(node)) and border.can_leave(seen):
+                return None if isinstance(node, cst.Name) else node
+    return None
+
+
+def name_for(region: Region, suffix: str) -> str:
+    """After the last thing that it calls, or else after where it came from."""
+    source = region.source
+    calls = [node for node in region.nodes if node in region.culprits and isinstance(node, cst.Call)]
+    calls.sort(key=lambda call: (source.span(call).end.line, source.span(call).end.column))
+    callee = calls[-1].func if calls else cst.Name("_")
+    words = dotted(callee).split(".") if dotted(callee) else [name.value for name in each_in(callee, cst.Name)[:1]]
+    owners = [
+        one.name.value for one in source.ancestors(region.parts[0]) if isinstance(one, cst.FunctionDef | cst.ClassDef)
+    ]
+    name = next(iter(words[-1:]), "")
+    is_all = region.function and region.statements and region.statements[-1] is region.function.body.body[-1]
+    if _SAYS_LITTLE.fullmatch(name) or (suffix != "_op" and is_all):
+        telling = next((word for word in owners if not _SAYS_LITTLE.fullmatch(word)), "")
+        name = f"{telling}_{name if suffix == '_op' else ''}".strip("_") if telling else "_".join(words)
+    name = re.sub(r"_+", "_", snake_case(name).encode("ascii", "ignore").decode()).removeprefix("self_")
+    return unused_name(f"_{name or 'launch'}", source.names, suffix)

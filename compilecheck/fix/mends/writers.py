@@ -1,0 +1,58 @@
+"""Whether some code reads state that other code in its file changes."""
+
+from collections.abc import Iterator, Sequence
+
+import libcst as cst
+
+from ..scene import Place
+from ..syntax.source import Source, each_in, last_name, walk
+
+_MUTATORS = ("append", "extend", "insert", "update", "pop", "clear", "add", "remove", "setdefault")
+
+
+def changeable_state(places: Sequence[Place]) -> str | None:
+    """A global or an attribute that these functions read, and that a function can write once the module is set up."""
+    own = {place.function for place in places}
+    read = {name for place in places for name in _read(place.source, place.function or place.statement)}
+    for source in dict.fromkeys(place.source for place in places):
+        for function in each_in(source.module, cst.FunctionDef):
+            if (
+                function not in own
+                and (names := read.intersection(_written(source, function)))
+                and not _only_sets_up(source, function)
+            ):
+                return min(names)
+    return None
+
+
+def _read(source: Source, code: cst.CSTNode) -> Iterator[str]:
+    for node in walk(code):
+        is_state = isinstance(node, cst.Attribute) or (isinstance(node, cst.Name) and not source.home_of(node))
+        if is_state and source.is_read(node):
+            yield last_name(node)
+
+
+def _written(source: Source, function: cst.FunctionDef) -> Iterator[str]:
+    for node in walk(function.body):
+        if isinstance(node, cst.Global):
+            yield from (item.name.value for item in node.names)
+        elif isinstance(node, cst.Attribute | cst.Subscript) and source.is_assigned(node):
+            yield last_name(node.value if isinstance(node, cst.Subscript) else node)
+        elif isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) and last_name(node) in _MUTATORS:
+            yield last_name(node.func.value)
+
+
+def _only_sets_up(source: Source, function: cst.FunctionDef) -> bool:
+    function = next(
+        (one for one in reversed([*source.ancestors(function)]) if isinstance(one, cst.FunctionDef)), function
+    )
+    name = function.name
+    uses = [one for one in each_in(source.module, cst.Name) if one.value == name.value and one is not name]
+    bodies = (
+        any(
+            isinstance(source.parent(up), cst.FunctionDef) and isinstance(up, cst.BaseSuite)
+            for up in list(source.ancestors(use))[:-1]
+        )
+        for use in uses
+    )
+    return name.value in ("__init__", "__post_init__") or (bool(uses) and not any(bodies))

@@ -1,0 +1,187 @@
+"""Holding a draft to the original code."""
+
+import dataclasses
+import functools
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..engine.audit import why_stopped
+from ..model.audit import Varied
+from ..model.events import each
+from ..model.report import Finding, NotChecked, Result, Severity, Status
+from ..model.studies import Launched, Recorded, Replayed, Study, Topic
+from ..rules.catalog import RULES
+from ..rules.rule import Family
+from .declined import Declined
+from .draft import Draft
+from .lab import Diagnosis, Lab
+from .mends.op_code import UNCONFIRMED
+from .scene import Step
+
+KERNELS_OWN = ("out-of-bounds-write", "uninitialized-output", "wrong-stream", "wrong-gradient", "assumes-contiguous")
+"""Faults that a kernel had before it became an op. Only then can the audit see them."""
+_MOST_SHAPES_COMPILED = 2
+_NOUNS = {
+    Varied.VALUES: "set of other values",
+    Varied.SHAPE: "other shape",
+    Varied.LAYOUT: "other layout",
+    Varied.FLAG: "flipped flag",
+}
+Key = tuple[str, str, str]
+
+
+def key_of(finding: Finding) -> Key:
+    """What stays the same when lines move."""
+    place = finding.location
+    return finding.rule, place.file if place else "", place.function if place else ""
+
+
+def census(result: Result) -> Counter[Key]:
+    return Counter(key_of(finding) for finding in result.findings if finding.severity is not Severity.NOTE)
+
+
+def new_errors(before: Result, after: Result) -> list[Finding]:
+    new = census(after) - census(before)
+    errors = (finding for finding in after.findings if finding.severity is Severity.ERROR)
+    return [finding for finding in errors if key_of(finding) in new and finding.rule not in KERNELS_OWN]
+
+
+def compiles(result: Result) -> bool:
+    return all(backend.status is Status.PASS for backend in result.backends.values())
+
+
+def complaint(result: Result, findings: Sequence[Finding]) -> str:
+    if result.problem:
+        return f"with the change, {result.problem.message}"
+    return f"the change leads to {findings[0].rule}: {findings[0].message}"
+
+
+@dataclass(frozen=True)
+class Proof:
+    final: Result
+    proved: tuple[str, ...]
+    not_proved: tuple[NotChecked, ...]
+
+
+class Prover:
+    def __init__(self, lab: Lab, original: Diagnosis) -> None:
+        self._lab, self._original = lab, original
+        self._folder = os.path.join(lab.folder, "original")
+
+    @functools.cached_property
+    def _recorded(self) -> list[Recorded]:
+        self._lab.announce("recording what the original does")
+        os.makedirs(self._folder, exist_ok=True)
+        return each(self._lab.study(self._original.draft, Study(Topic.RECORD, folder=self._folder)), Recorded)
+
+    def require_same_results(self, draft: Draft, *, compiled: bool, ops: Sequence[str] = ()) -> list[Launched]:
+        """Uncompiled on every recorded call and, with `compiled`, from a cold start on the example."""
+        recorded = {one.trial: one for one in self._recorded}
+        if 1 not in recorded or any(one.is_undefined for one in recorded.values() if one.trial == 1):
+            raise Declined("the original gives no result twice, so a change could not be compared with it")
+        study = Study(Topic.REPLAY, folder=self._folder, trials=tuple(recorded), ops=tuple(ops), compiles=compiled)
+        events = self._lab.study(draft, study)
+        replayed = each(events, Replayed)
+        if failed := next((one for one in replayed if one.difference), None):
+            raise Declined(
+                f"with the change, on {recorded[failed.trial].description or 'the example'}: {failed.difference}"
+            )
+        if len(replayed) < len(recorded) + 2 * compiled:
+            raise Declined(f"while the change was compared with the original, {why_stopped(events)}")
+        launches = each(events, Launched)
+        if dropped := next((one for one in launches if one.uncompiled and not one.compiled), None):
+            raise Declined(f"compiled code leaves out the call of `{dropped.op}`")
+        return launches
+
+    def prove(self, draft: Draft, steps: Sequence[Step]) -> Proof:
+        options = self._lab.job.options
+        self._lab.announce("proving the change")
+        final = self._lab.trace(draft, options).result
+        errors = new_errors(self._original.result, final)
+        if final.problem or errors:
+            raise Declined(complaint(final, errors))
+        launches = self.require_same_results(draft, compiled=compiles(final), ops=[one.op for one in steps if one.op])
+        results = (
+            "Results, written inputs and gradients" if self._recorded[0].has_gradients else "Results and written inputs"
+        )
+        proved = [f"{results} equal the original's, uncompiled, on {_counted(self._recorded)}."]
+        gaps = [*(gap for step in steps for gap in step.not_proved), *self._gaps_in_record(), *final.not_checked]
+        if compiles(final):
+            compiled, varied_gaps = self._compile_variants(draft)
+            gaps += varied_gaps
+            backends = _joined(list(options.backends))
+            proved.append(
+                f"It compiles with `fullgraph=True` under {backends}, and gives the same on {_counted(compiled)}."
+            )
+        else:
+            before, after = (sum(census(result).values()) for result in (self._original.result, final))
+            proved.append(f"Findings go from {before} to {after}.")
+        proved += (
+            f"`{one.op}` is called {_times(one.compiled)} compiled and {_times(one.uncompiled)} uncompiled."
+            for one in launches
+            if one.uncompiled
+        )
+        faults = [one for one in final.findings if RULES[one.rule].family is Family.CORRECTNESS]
+        if clean := [f"`{op}`" for op in final.probes if not any(one.message.startswith(f"`{op}`") for one in faults)]:
+            proved.append(f"The audit finds nothing in {_joined(clean)}.")
+        return Proof(final, tuple(proved), tuple(dict.fromkeys(gaps)))
+
+    def _gaps_in_record(self) -> Iterator[NotChecked]:
+        example = self._recorded[0]
+        yield from (NotChecked(f"all of {what}", "the original does not give it twice") for what in example.undefined)
+        if not example.has_gradients:
+            yield NotChecked("gradients", "no example's result needs any")
+        if not any(one.kind == Varied.SHAPE.value for one in self._recorded):
+            yield NotChecked("other shapes", "the original has a well-defined result on none that was tried")
+
+    def _compile_variants(self, draft: Draft) -> tuple[list[Recorded], list[NotChecked]]:
+        """A few of each kind, so that sizes become symbolic. One that takes a path of its own is left out."""
+        by_kind = {kind: [one for one in self._recorded if one.kind == kind.value] for kind in Varied}
+        shapes = list({one.size: one for one in reversed(by_kind[Varied.SHAPE])}.values())[::-1]
+        shapes += [one for one in by_kind[Varied.SHAPE] if one not in shapes]
+        others = [*shapes[:_MOST_SHAPES_COMPILED], *by_kind[Varied.LAYOUT][:1], *by_kind[Varied.FLAG][:1]]
+        base = [self._recorded[0], *by_kind[Varied.VALUES]]
+        if not self._obstacle(draft, [*base, *others]):
+            return [*by_kind[Varied.NOTHING], *base[1:], *others], []
+        obstacles = {one: self._obstacle(draft, [*base, one]) for one in others}
+        gaps = [NotChecked(f"compiling with {one.description}", why) for one, why in obstacles.items() if why]
+        return [*by_kind[Varied.NOTHING], *(one for one, why in obstacles.items() if not why)], gaps
+
+    def _obstacle(self, draft: Draft, calls: Sequence[Recorded]) -> str | None:
+        """Why these calls do not compile, if that is not the change's fault."""
+        options = dataclasses.replace(self._lab.job.options, quick=True)
+        result = self._lab.trace(draft, options, Study(Topic.VARIANTS, trials=tuple(one.trial for one in calls))).result
+        errors = [finding for finding in result.findings if finding.severity is Severity.ERROR]
+        if any(UNCONFIRMED in f"{one.message}{one.torch_error}" for one in errors):
+            return "a `torch._check` in the fake refuses it"
+        ours = [one for one in errors if RULES[one.rule].family is not Family.BREAKS or self.is_in_new_code(one, draft)]
+        if result.problem or ours:
+            raise Declined(f"on other inputs, {complaint(result, ours)}")
+        return (
+            f"it takes another path, on which {errors[0].message}. Add such a call to the examples" if errors else None
+        )
+
+    def is_in_new_code(self, finding: Finding, draft: Draft, earlier: Draft | None = None) -> bool:
+        if not finding.location:
+            return False
+        path = os.path.realpath(os.path.join(self._lab.job.start, finding.location.file))
+        return path in draft.edited and finding.location.line in draft.new_lines(path, earlier or self._original.draft)
+
+
+def _counted(calls: Sequence[Recorded]) -> str:
+    counts = Counter(Varied(one.kind) for one in calls)
+    examples = counts.pop(Varied.NOTHING)
+    parts = [
+        "other values" if kind is Varied.VALUES else f"{n} {_NOUNS[kind]}{'s' * (n > 1)}" for kind, n in counts.items()
+    ]
+    return _joined([f"the example{'s' * (examples > 1)}", *parts])
+
+
+def _joined(parts: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
+
+
+def _times(count: int) -> str:
+    return {1: "once", 2: "twice"}.get(count, f"{count} times")

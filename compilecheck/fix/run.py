@@ -1,0 +1,91 @@
+"""`fix`, from a job to a report."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Callable
+
+from ..engine.policy import Policy
+from ..engine.trace import Tracer, validate_inputs
+from ..environment.interpreter import find_interpreter
+from ..model.code import is_inside
+from ..model.events import last
+from ..model.report import Finding, Fix, Outcome, Report, Result
+from ..model.request import Job, Limits
+from ..model.studies import Hosted
+from ..runner.supervisor import Supervisor
+from .draft import Draft
+from .lab import Diagnosis, Lab
+from .proof import key_of
+from .search import Search, identity
+
+
+def fix(
+    job: Job,
+    python: str | None,
+    limits: Limits,
+    policy: Policy,
+    announce: Callable[[str], None],
+    *,
+    write: bool,
+    plain: bool,
+) -> Report:
+    validate_inputs(job)
+    python = find_interpreter(python)
+    with (
+        Supervisor(python, job.options.backends, limits) as supervisor,
+        tempfile.TemporaryDirectory(prefix="compilecheck-", ignore_cleanup_errors=True) as folder,
+    ):
+        tracer = Tracer(supervisor, python, limits, policy, lambda job, entered: None)
+        lab = Lab(tracer, job, folder, announce)
+        announce("tracing")
+        original = lab.trace(Draft(), job.options)
+        result = original.result if original.result.problem else _fixed(lab, original, write=write, plain=plain)
+    return Report("fix", tracer.environment, (result,))
+
+
+def _fixed(lab: Lab, original: Diagnosis, *, write: bool, plain: bool) -> Result:
+    hosted, notes = last(original.events, Hosted), []
+    if hosted and not hosted.has_compilecheck and not plain:
+        plain, notes = True, ["The target's interpreter has no compilecheck, so the change uses only torch."]
+    search = Search(lab, original, plain=plain)
+    found = search.run()
+
+    def explained(finding: Finding) -> Finding:
+        reason = search.reasons.get(identity(finding))
+        added = (f"`fix` leaves this: {reason.rstrip('.')}.",) if reason else ()
+        return dataclasses.replace(finding, fixable=False, notes=(*finding.notes, *added))
+
+    if found is None:
+        remaining = tuple(map(explained, original.result.findings))
+        unchanged = Fix(complete=original.result.outcome is Outcome.PASS, plain_torch=plain, remaining=remaining)
+        return dataclasses.replace(original.result, findings=remaining, fix=unchanged)
+
+    stage, proof = found
+    draft, remaining = stage.diagnosis.draft, tuple(map(explained, proof.final.findings))
+    names = {path: _shown(path, lab.job.start) for path in draft.edited}
+    if write:
+        draft.write()
+    made = Fix(
+        draft.diff(names),
+        tuple(sorted(names.values())),
+        write,
+        proof.final.outcome is Outcome.PASS,
+        plain,
+        tuple(step.edit for step in stage.steps),
+        proof.proved,
+        proof.not_proved,
+        remaining,
+    )
+    if write:
+        return dataclasses.replace(proof.final, findings=remaining, notes=(*proof.final.notes, *notes), fix=made)
+    left = set(map(key_of, remaining))
+    findings = tuple(dataclasses.replace(one, fixable=key_of(one) not in left) for one in original.result.findings)
+    return dataclasses.replace(
+        original.result, outcome=Outcome.FINDINGS, findings=findings, notes=(*original.result.notes, *notes), fix=made
+    )
+
+
+def _shown(path: str, start: str) -> str:
+    start = os.path.realpath(start)
+    return os.path.relpath(path, start) if is_inside(path, start) else path

@@ -1,0 +1,122 @@
+"""One cause after another, each with the first change that holds up, until a whole draft is proved."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..model.report import Finding, Severity
+from ..rules.catalog import RULES
+from ..rules.rule import Family
+from .declined import Declined
+from .lab import Diagnosis, Lab
+from .proof import Proof, Prover, census, compiles, complaint, key_of, new_errors
+from .scene import Scene, Step
+from .strategies import is_mendable, proposals, urgency
+
+MOST_STEPS = 50
+_MOST_TRIED = 8
+"""Changes for one cause."""
+_MOST_PROOFS = 4
+
+
+@dataclass(frozen=True)
+class Stage:
+    diagnosis: Diagnosis
+    steps: tuple[Step, ...] = ()
+
+
+def identity(finding: Finding) -> tuple[str, ...]:
+    is_about_an_op = RULES[finding.rule].family is Family.CORRECTNESS
+    return *key_of(
+        finding
+    ), finding.message if is_about_an_op or not finding.location else finding.location.source.strip()
+
+
+class Search:
+    def __init__(self, lab: Lab, original: Diagnosis, *, plain: bool) -> None:
+        self._lab, self._original, self._plain = lab, original, plain
+        self._prover = Prover(lab, original)
+        self._stages = [Stage(original)]
+        self._refuted: dict[str, str] = {}
+        """By an edit's description, why a draft with it could not be proved."""
+        self.reasons: dict[tuple[str, ...], str] = {}
+        """By a finding's identity, why it stays."""
+        # AOTAutograd shows most faults of an op, in a fraction of inductor's time.
+        backends = lab.job.options.backends
+        self._options = dataclasses.replace(
+            lab.job.options, backends=("aot_eager",) if backends != ("eager",) else backends, mode=None
+        )
+
+    def run(self) -> tuple[Stage, Proof] | None:
+        for _ in range(_MOST_PROOFS):
+            while len(self._stages) <= MOST_STEPS and (stage := self._advance(self._stages[-1])):
+                self._stages.append(stage)
+            while errors := new_errors(self._original.result, self._stages[-1].diagnosis.result):
+                self._retract(len(self._stages) - 2, f"{complaint(self._stages[-1].diagnosis.result, errors)}")
+            if not (stage := self._stages[-1]).steps:
+                return None
+            try:
+                return stage, self._prover.prove(stage.diagnosis.draft, stage.steps)
+            except Declined as declined:
+                named = (at for at, step in enumerate(stage.steps) if step.op and step.op in str(declined))
+                self._retract(next(named, len(stage.steps) - 1), str(declined))
+                self.reasons.clear()
+        self._retract(0, next(reversed(self._refuted.values())))
+        return None
+
+    def _retract(self, at: int, reason: str) -> None:
+        for earlier, later in zip(self._stages[at:], self._stages[at + 1 :], strict=False):
+            kept = set(map(identity, later.diagnosis.result.findings))
+            self.reasons |= {key: reason for key in map(identity, earlier.diagnosis.result.findings) if key not in kept}
+        self._refuted |= {step.edit.description: reason for step in self._stages[-1].steps[at : at + 1]}
+        del self._stages[at + 1 :]
+
+    def _advance(self, stage: Stage) -> Stage | None:
+        scene = Scene(stage.diagnosis, self._lab, plain=self._plain)
+        findings = (one for one in stage.diagnosis.result.findings if one.severity is not Severity.NOTE)
+        for finding in sorted(filter(is_mendable, findings), key=urgency):
+            if identity(finding) not in self.reasons:
+                scene.reasons.clear()
+                if found := next(self._stages_without(finding, stage, scene), None):
+                    return found
+                self.reasons[identity(finding)] = _most_telling(scene.reasons)
+        return None
+
+    def _stages_without(self, finding: Finding, stage: Stage, scene: Scene) -> Iterator[Stage]:
+        with scene.attempt():
+            cause = scene.cause(finding)
+            if not cause.places:
+                raise Declined("all the code that leads to it is installed, and installed packages are never edited")
+            self._lab.announce(f"mending {finding.rule} in `{cause.places[-1].location.function}`")
+            for _, step in zip(range(_MOST_TRIED), proposals(cause, scene), strict=False):
+                try:
+                    yield self._tried(step, finding, stage)
+                except Declined as declined:
+                    scene.reasons.append(_TRIED + str(declined))
+
+    def _tried(self, step: Step, finding: Finding, stage: Stage) -> Stage:
+        if reason := self._refuted.get(step.edit.description):
+            raise Declined(reason)
+        before, after = stage.diagnosis, self._lab.trace(step.draft, self._options)
+        errors = [
+            one
+            for one in new_errors(before.result, after.result)
+            if not is_mendable(one) or self._prover.is_in_new_code(one, step.draft, before.draft)
+        ]
+        if after.result.problem or errors:
+            raise Declined(complaint(after.result, errors))
+        gone = census(before.result) - census(after.result)
+        if key_of(finding) not in gone:
+            raise Declined("the change does not remove it")
+        self._prover.require_same_results(step.draft, compiled=compiles(after.result), ops=[step.op] if step.op else [])
+        edit = dataclasses.replace(step.edit, rules=tuple(dict.fromkeys(rule for rule, _, _ in gone)))
+        return Stage(after, (*stage.steps, dataclasses.replace(step, edit=edit)))
+
+
+_TRIED = "\0"
+
+
+def _most_telling(reasons: list[str]) -> str:
+    """That of a change which got as far as being run says more than one that could not be written."""
+    tried = (reason.removeprefix(_TRIED) for reason in reasons if reason.startswith(_TRIED))
+    return next(tried, next(iter(reasons), "no safe change is known for it"))

@@ -1,0 +1,57 @@
+"""Names and small pieces of code, as the file's author would have written them."""
+
+import builtins
+import itertools
+import keyword
+import re
+from collections.abc import Collection, Sequence
+
+import libcst as cst
+
+from .source import Source
+
+_ATOMS = (cst.Name, cst.Attribute, cst.Call, cst.Subscript)
+
+
+def unused_name(wanted: str, taken: Collection[str], suffix: str = "") -> str:
+    numbered = (f"{wanted}{suffix}{number}" for number in itertools.count(2))
+    names = itertools.chain((wanted, wanted + suffix), numbered)
+    return next(name for name in names if not (name in taken or hasattr(builtins, name) or keyword.iskeyword(name)))
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().strip("_")
+
+
+def string(text: str, source: Source) -> str:
+    body = repr(text)[1:-1]
+    return repr(text) if source.quote in body or "\\'" in body else f"{source.quote}{body}{source.quote}"
+
+
+def strings(texts: Sequence[str], source: Source) -> str:
+    return f"({', '.join(string(text, source) for text in texts)}{',' * (len(texts) == 1)})"
+
+
+def bracketed(head: str, items: Sequence[str], tail: str, source: Source, depth: int = 0) -> str:
+    """On one line if that fits, `depth` levels in."""
+    room, joined = source.line_length - 4 * depth, ", ".join(items)
+    if len(f"{head}({joined}){tail}") <= room or not items:
+        return f"{head}({joined}){tail}"
+    lines = [joined] if len(joined) + 4 <= room else [f"{item}," for item in items]
+    return "\n".join([f"{head}(", *(f"    {line}" for line in lines), f"){tail}"])
+
+
+def atom(expression: cst.BaseExpression) -> cst.BaseExpression:
+    """Ready for a method call."""
+    if isinstance(expression, _ATOMS) or expression.lpar:
+        return expression
+    return expression.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
+
+
+def called(expression: cst.BaseExpression, method: str) -> cst.Call:
+    return cst.Call(cst.Attribute(atom(expression), cst.Name(method)))
+
+
+def listed(names: Sequence[str]) -> str:
+    quoted = [f"`{name}`" for name in names]
+    return " and ".join(filter(None, (", ".join(quoted[:-1]), *quoted[-1:])))

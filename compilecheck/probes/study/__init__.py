@@ -1,0 +1,1 @@
+"""The probes that `fix` runs on its drafts."""
