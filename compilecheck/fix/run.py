@@ -32,16 +32,18 @@ def fix(
 ) -> Report:
     validate_inputs(job)
     python = find_interpreter(python)
-    with (
-        Supervisor(python, job.options.backends, limits) as supervisor,
-        tempfile.TemporaryDirectory(prefix="compilecheck-", ignore_cleanup_errors=True) as folder,
-    ):
+    with Supervisor(python, job.options.backends, limits) as supervisor:
         tracer = Tracer(supervisor, python, limits, policy, lambda job, entered: None)
+        result = fix_with(tracer, job, announce, write=write, plain=plain)
+    return Report("fix", tracer.environment, (result,))
+
+
+def fix_with(tracer: Tracer, job: Job, announce: Callable[[str], None], *, write: bool, plain: bool) -> Result:
+    with tempfile.TemporaryDirectory(prefix="compilecheck-", ignore_cleanup_errors=True) as folder:
         lab = Lab(tracer, job, folder, announce)
         announce("tracing")
         original = lab.trace(Draft(), job.options)
-        result = original.result if original.result.problem else _fixed(lab, original, write=write, plain=plain)
-    return Report("fix", tracer.environment, (result,))
+        return original.result if original.result.problem else _fixed(lab, original, write=write, plain=plain)
 
 
 def _fixed(lab: Lab, original: Diagnosis, *, write: bool, plain: bool) -> Result:

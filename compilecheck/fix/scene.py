@@ -56,6 +56,12 @@ class Place:
     def function(self) -> cst.FunctionDef | None:
         return self.source.function_of(self.statement)
 
+    @property
+    def is_generic(self) -> bool:
+        """In a launcher or a decorator, which other code goes through as well."""
+        function = self.function
+        return function is not None and (function.name.value == "__call__" or bool(self.source.function_of(function)))
+
     @functools.cached_property
     def expressions(self) -> list[cst.BaseExpression]:
         """Those of the statement itself, without any block's under it, that reach this line."""

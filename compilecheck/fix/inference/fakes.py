@@ -129,6 +129,10 @@ class _Fit:
         return f"{model}.new_empty_strided({shape}, {strides}{options})"
 
     def _shape(self, shapes: list[tuple[int, ...]]) -> str:
+        for pair in itertools.combinations(self._labels, 2):
+            given = [[one.shape for one in self._inputs(label)] for label in pair]
+            if shapes not in given and list(map(_broadcast, *given)) == shapes:
+                return f"torch.broadcast_shapes({pair[0]}.shape, {pair[1]}.shape)"
         if len(set(map(len, shapes))) == 1:
             return _tuple([self._size(column) for column in zip(*shapes, strict=True)])
         for label, dropped in itertools.product(self._labels, range(3)):
@@ -192,6 +196,11 @@ def _promoted(first: str, second: str) -> str:
     if {first, second} == {"torch.float16", "torch.bfloat16"}:
         return "torch.float32"
     return max(first, second, key=_BY_WIDTH.index) if first in _BY_WIDTH and second in _BY_WIDTH else ""
+
+
+def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:
+    pairs = list(itertools.zip_longest(first[::-1], second[::-1], fillvalue=1))[::-1]
+    return tuple(map(max, pairs)) if all(a == b or 1 in (a, b) for a, b in pairs) else None
 
 
 def _tuple(items: Sequence[str]) -> str:

@@ -79,7 +79,7 @@ def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
     inner_first = list(reversed(cause.places))
     for make, places in (
         (_decorating, [*first, *(p for p in inner_first if p not in first)]),
-        (_extracting, inner_first),
+        (_extracting, sorted(inner_first, key=lambda place: place.is_generic)),
     ):
         for place in places:
             for candidate in make(place, cause, scene):

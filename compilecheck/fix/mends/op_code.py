@@ -61,7 +61,11 @@ def fake_body(source: Source, fake: Fake) -> cst.IndentedBlock:
     lines = [check(source, condition, UNCONFIRMED + condition) for condition in fake.assumptions]
     lines += (f"{name} = torch.library.get_ctx().new_dynamic_size()" for name in fake.unbacked)
     result = f"return {', '.join(fake.result)}"
-    if fake.returned is Returned.LIST:
+    if fake.returned is Returned.TENSOR:
+        call = cst.ensure_type(cst.parse_expression(fake.result[0]), cst.Call)
+        arguments = [source.code(one.with_changes(comma=cst.MaybeSentinel.DEFAULT)) for one in call.args]
+        result = bracketed(f"return {source.code(call.func)}", arguments, "", source, depth=1)
+    elif fake.returned is Returned.LIST:
         result = f"return [{', '.join(fake.result)}]"
     elif fake.returned is Returned.TUPLE and (len(fake.result) == 1 or len(result) + 4 > source.line_length):
         result = "\n".join(["return (", *(f"    {one}," for one in fake.result), ")"])

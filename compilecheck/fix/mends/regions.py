@@ -88,9 +88,8 @@ def name_for(region: Region, suffix: str) -> str:
         one.name.value for one in source.ancestors(region.parts[0]) if isinstance(one, cst.FunctionDef | cst.ClassDef)
     ]
     name = next(iter(words[-1:]), "")
-    is_all = region.function and region.statements and region.statements[-1] is region.function.body.body[-1]
-    if _SAYS_LITTLE.fullmatch(name) or (suffix != "_op" and is_all):
-        telling = next((word for word in owners if not _SAYS_LITTLE.fullmatch(word)), "")
-        name = f"{telling}_{name if suffix == '_op' else ''}".strip("_") if telling else "_".join(words)
+    if _SAYS_LITTLE.fullmatch(name) or (region.returns and owners and not _SAYS_LITTLE.fullmatch(owners[0])):
+        telling = [at for at, word in enumerate(owners) if not _SAYS_LITTLE.fullmatch(word)]
+        name = "_".join(reversed(owners[: telling[0] + 1]) if telling else words)
     name = re.sub(r"_+", "_", snake_case(name).encode("ascii", "ignore").decode()).removeprefix("self_")
     return unused_name(f"_{name or 'launch'}", source.names, suffix)

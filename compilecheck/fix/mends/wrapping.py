@@ -19,7 +19,7 @@ from ..syntax.extraction import Extraction, Parameter
 from ..syntax.facts import SCALARS
 from ..syntax.growth import Border, grown, what_is
 from ..syntax.patch import Patch, decorated, replaced
-from ..syntax.region import Region
+from ..syntax.region import Region, is_momentary
 from ..syntax.source import each_in, parameters_of
 from ..syntax.spelling import called, listed, string
 from . import op_code, regions
@@ -45,23 +45,20 @@ class _Candidate:
 
 def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
     """From the innermost function outwards. What hides operations, or may serve other kernels too, comes last."""
-    generic, hiding = [], []
+    generic, hiding, beneath = [], [], 0
     for place in reversed(cause.places):
-        candidates = list(_candidates(place, scene, is_target=place is cause.places[0]))
+        found = _candidates(place, scene, is_target=place is cause.places[0])
+        candidates = [dataclasses.replace(one, hidden=one.hidden + beneath) for one in found]
+        beneath += len(body.operations) if (body := regions.whole_body(place, scene)) else 0
         hiding += [one for one in candidates if one.hidden]
         visible = [one for one in candidates if not one.hidden]
-        if _is_generic(place) and all(one.takes_objects for one in visible):
+        if place.is_generic and all(one.takes_objects for one in visible):
             generic += visible
         else:
             yield from _steps(visible, cause, scene)
     yield from _steps(generic, cause, scene)
     if cause.finding.rule != "other-break":
         yield from _steps(sorted(hiding, key=lambda one: one.hidden), cause, scene)
-
-
-def _is_generic(place: Place) -> bool:
-    function = place.function
-    return function is not None and (function.name.value == "__call__" or bool(place.source.function_of(function)))
 
 
 def _steps(candidates: list[_Candidate], cause: Cause, scene: Scene) -> Iterator[Step]:
@@ -79,7 +76,10 @@ def _steps(candidates: list[_Candidate], cause: Cause, scene: Scene) -> Iterator
 
 
 def _candidates(place: Place, scene: Scene, *, is_target: bool) -> Iterator[_Candidate]:
-    if not is_target and (body := regions.whole_body(place, scene)) and _can_be_op_itself(body):
+    parameters = parameters_of(place.function) if place.function and not is_target else []
+    if any(is_momentary(one.name.value) and scene.facts.sorts(one) == {Sort.INT} for one in parameters):
+        return  # the caller looks the stream up, and that belongs in the op
+    if parameters and (body := regions.whole_body(place, scene)) and _can_be_op_itself(body):
         yield _in_place(body, scene)
     border = Border(functools.partial(_can_enter, plain=scene.plain), _can_leave, regions.companions(place, scene))
     for seed, anchor in regions.seeds(place, scene, border):

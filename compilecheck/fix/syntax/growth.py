@@ -9,11 +9,8 @@ import libcst as cst
 
 from ...model.studies import Evaluated, Sort
 from ..declined import Declined
-from .region import ALLOCATES, Region, returns_in
+from .region import ALLOCATES, Region, is_momentary, returns_in
 from .source import each_in, last_name, only_statement
-
-_OF_THE_MOMENT = re.compile(r"current_stream|cuda_stream|[rR]awStream|raw_stream|data_ptr")
-"""Such a value may be a plain 0 here, and must still be read at the launch."""
 
 
 @dataclass(frozen=True)
@@ -70,12 +67,11 @@ class _Growth:
         earlier = [
             one for one in self._others if self._source.span(one).end.line < line and name in region.assigns(one)
         ]
-        is_momentary = (
-            earlier
-            and Sort.TENSOR not in (seen.sorts if seen else ())
-            and _OF_THE_MOMENT.search(self._source.code(earlier[-1]))
+        is_data = seen is not None and Sort.TENSOR in (*seen.sorts, *seen.item_sorts)
+        must_follow = (
+            earlier and not is_data and is_momentary(self._source.code(only_statement(earlier[-1]) or earlier[-1]))
         )
-        if seen is None or not self._border.can_enter(seen) or is_momentary:
+        if seen is None or not self._border.can_enter(seen) or must_follow:
             if not earlier:
                 raise Declined(f"it needs `{name}`, which is {what_is(seen)}")
             return earlier[-1]
@@ -115,6 +111,8 @@ class _Growth:
         return bool(mentioned & set(region.assigns(statement)) or reads & (mentioned if is_effect else assigned))
 
     def _is_companion(self, statement: cst.BaseStatement) -> bool:
+        if isinstance(final := only_statement(statement), cst.Return) and final.value:
+            return bool(self._region.outputs) and self._source.code(final.value) == ", ".join(self._region.outputs)
         leaves = any(returns_in(cst.IndentedBlock([statement])))
         return statement in self._border.companions and not leaves and self._adds_nothing(self._with(statement))
 

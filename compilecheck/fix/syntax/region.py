@@ -34,6 +34,11 @@ _CONDITIONAL = (
 )
 
 
+def is_momentary(code: str) -> bool:
+    """A stream may be a plain 0 here, and must still be looked up at the launch."""
+    return "stream" in code.lower() or "data_ptr" in code
+
+
 def returns_in(node: cst.CSTNode) -> Iterator[cst.Return]:
     """Without those of the functions inside it."""
     for child in node.children:
@@ -215,7 +220,7 @@ class Region:
                 fits &= len(self.variables(parent)) == 1
             else:
                 fits = False
-            if not fits or parent not in self.nodes or parent in self.culprits:
+            if not fits or parent not in self.nodes or parent in self.culprits or is_momentary(last_name(parent)):
                 return found
             assert isinstance(parent, cst.BaseExpression)
             node, found = parent, parent if self.facts.is_scalar(parent) else found

@@ -27,6 +27,8 @@ from .trials import run_trials
 
 _LONGEST_RUN = 2.0
 """Seconds. Larger inputs are not tried on a kernel that would then take longer."""
+_OWN_SECONDS = 0.05
+"""Generously, what a run takes apart from the kernel."""
 _THROUGH_TARGET = {Varied.SHAPE: Alteration.ONE_SIZE, Varied.FLAG: Alteration.SETTING}
 _SOURCES = (bool, int, float, str, type(None), torch.dtype)
 
@@ -58,7 +60,7 @@ class _Study:
                 Unchecked("its contract", f"called again on copies of its arguments, it raises {summary(error)}")
             )
             return
-        seconds = time.perf_counter() - began
+        seconds = time.perf_counter() - began - _OWN_SECONDS
         self._unsettled = self._differing(example, self._reference, example.run(ONES))
         if reports_examples:
             self._emit(self._capture.entanglement(example))

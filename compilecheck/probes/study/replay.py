@@ -143,6 +143,9 @@ class _Counter(Interceptor):
         self.calls[op.name()] += 1
         return super().on_custom_op(op, arguments)
 
+    def on_wrapped_op(self, op: Overload) -> None:
+        self.calls[op.name()] += 1
+
 
 @contextlib.contextmanager
 def _uncompiled() -> Iterator[None]:

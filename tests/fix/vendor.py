@@ -1,0 +1,82 @@
+"""Stands for an installed kernel package: C through ctypes, behind functions that take tensors."""
+
+import ctypes
+import pathlib
+
+import torch
+
+SOURCE = r"""
+long launches;
+void scale(const float *x, float *y, long n, float by) { launches++; while (n--) y[n] = x[n] * by; }
+void add(const float *x, float *y, long n) { launches++; while (n--) y[n] += x[n]; }
+void clip(float *x, long n) { launches++; while (n--) if (x[n] > 100) x[n] = 100; }
+void by_fours(const float *x, float *y, long n) { for (n = n / 4 * 4; n--;) y[n] = -x[n]; }
+int failing(const float *x, float *y, long n) { scale(x, y, n, 2); return n > 1 << 30; }
+void row_sums(const float *x, float *y, long rows, long width, long row_step) {
+    for (long r = 0; r < rows; r++) { y[r] = 0; for (long c = 0; c < width; c++) y[r] += x[r * row_step + c]; }
+}
+void nothing(const float *x, float *y, long n) { launches++; }
+int tile(void) { return 4; }
+"""
+PATH = pathlib.Path(__file__).with_name("vendor_kernels.so")
+if PATH.exists():
+    lib = ctypes.CDLL(str(PATH))
+    _address, _count = ctypes.c_void_p, ctypes.c_long
+    lib.scale.argtypes = [_address, _address, _count, ctypes.c_float]
+    lib.clip.argtypes = [_address, _count]
+    lib.row_sums.argtypes = [_address, _address, _count, _count, _count]
+    for _function in (lib.add, lib.by_fours, lib.failing, lib.nothing):
+        _function.argtypes = [_address, _address, _count]
+
+
+def scaled(x, by=2.0):
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    lib.scale(x.data_ptr(), out.data_ptr(), x.numel(), by)
+    return out
+
+
+def scale_(x, by):
+    lib.scale(x.data_ptr(), x.data_ptr(), x.numel(), by)
+    return x
+
+
+def matmul(a, b):
+    lib.tile()
+    return torch.from_numpy(a.detach().numpy() @ b.detach().numpy())
+
+
+def positives(x):
+    lib.tile()
+    return x.detach()[x > 0]
+
+
+def with_norms(x):
+    return scaled(x), torch.from_numpy((x.detach().numpy() ** 2).sum(-1))
+
+
+def differentiable(x):
+    lib.tile()
+    return x * x
+
+
+def reduced(x, mode):
+    lib.tile()
+    return x.detach().sum(0) if mode == "sum" else x.detach().cumsum(0)
+
+
+def joined(parts):
+    lib.tile()
+    return torch.cat([part.detach() for part in parts])
+
+
+_reused = {}
+
+
+def into_own_buffer(x):
+    out = _reused.setdefault(x.shape, torch.zeros(x.shape))
+    return out.copy_(scaled(x))
+
+
+def whole_model(x):
+    return scaled(x.sin()) + 1
