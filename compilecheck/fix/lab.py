@@ -11,10 +11,10 @@ from pathlib import Path
 from ..engine.audit import MOST_PROCESSES, patience, why_stopped
 from ..engine.trace import Tracer
 from ..model.audit import AuditEnded, TrialBegun
-from ..model.events import CheckerFailed, Died, Event, Refused, TargetRaised, last
+from ..model.events import CheckerFailed, Died, Event, Refused, TargetRaised, Unchecked, each, last
 from ..model.report import Result
 from ..model.request import CompileOptions, Job
-from ..model.studies import Study, Topic
+from ..model.studies import Declared, Entangled, Sample, Study, Topic
 from .declined import Declined
 from .draft import Draft
 
@@ -26,17 +26,37 @@ class Diagnosis:
     events: list[Event]
 
 
+@dataclass(frozen=True)
+class Experiments:
+    samples: list[Sample]
+    """The first is the example."""
+    entangled: Entangled
+    declared: Declared | None
+
+
 class Lab:
     def __init__(self, tracer: Tracer, job: Job, folder: str, announce: Callable[[str], None]) -> None:
         self.tracer, self.job, self.folder, self.announce = tracer, job, folder, announce
         self._studied: dict[str, list[Event]] = {}
+        self._traced: dict[str, Diagnosis] = {}
         self._slowest = 0.0
 
     def trace(self, draft: Draft, options: CompileOptions, study: Study | None = None) -> Diagnosis:
-        began = time.monotonic()
-        result, events = self.tracer.check(dataclasses.replace(self._job_for(draft, study), options=options))
-        self._slowest = max(self._slowest, time.monotonic() - began)
-        return Diagnosis(draft, result, events)
+        job = dataclasses.replace(self._job_for(draft, study), options=options)
+        if repr(job) not in self._traced:
+            began = time.monotonic()
+            self._traced[repr(job)] = Diagnosis(draft, *self.tracer.check(job))
+            self._slowest = max(self._slowest, time.monotonic() - began)
+        return self._traced[repr(job)]
+
+    def experiment(self, draft: Draft, name: str) -> Experiments:
+        """On the op of that name or, for a plain name, on the function that the draft captures."""
+        self.announce(f"learning the contract of `{name}`")
+        events = self.study(draft, Study(Topic.CONTRACT, op=name if "::" in name else None))
+        samples, entangled, gap = each(events, Sample), last(events, Entangled), last(events, Unchecked)
+        if gap or not samples or not entangled:
+            raise Declined(gap.reason if gap else "it could not be run on copies of its arguments")
+        return Experiments(samples, entangled, last(events, Declared))
 
     def study(self, draft: Draft, study: Study) -> list[Event]:
         """A trial that crashes or hangs is passed over. Raises `Declined` if none could begin."""

@@ -17,7 +17,7 @@ from ..rules.rule import Family
 from .declined import Declined
 from .draft import Draft
 from .lab import Diagnosis, Lab
-from .mends.op_code import UNCONFIRMED
+from .mends.fake_code import UNCONFIRMED
 from .scene import Step
 
 KERNELS_OWN = ("out-of-bounds-write", "uninitialized-output", "wrong-stream", "wrong-gradient", "assumes-contiguous")

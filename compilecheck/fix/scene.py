@@ -1,6 +1,7 @@
 """All that is known about a draft's causes: what each kind of mend works from."""
 
 import contextlib
+import enum
 import functools
 import os
 import re
@@ -11,9 +12,10 @@ import libcst as cst
 
 from ..engine.fixable import editable_path
 from ..model.code import Frame, Roots
-from ..model.events import RootsFound, each, last
+from ..model.events import BreakSeen, RootsFound, each, last
 from ..model.report import Edit, Finding, Location, NotChecked, Severity
 from ..model.studies import Evaluated, Hosted, Sort, Study, Topic
+from ..rules.breaks.site import Site
 from .declined import Declined
 from .draft import Draft
 from .lab import Diagnosis, Lab
@@ -33,6 +35,14 @@ _TAKEN_NAMESPACES = (
     "onnx",
 )
 _HARMLESS_BUILTINS = ("len", "int", "float", "bool", "range", "tuple", "list", "min", "max", "isinstance", "zip")
+
+
+class Weight(enum.IntEnum):
+    """How far a change got before it was declined. The furthest gives the most telling reason."""
+
+    PLANNED = 0
+    STUDIED = 1
+    TRIED = 2
 
 
 @dataclass(frozen=True)
@@ -87,14 +97,14 @@ class Scene:
         assert found
         self.roots: Roots = found.roots
         self.modules = hosted.modules if hosted else {}
-        self.reasons: list[str] = []
+        self.reasons: list[tuple[Weight, str]] = []
 
     @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
+    def attempt(self, weight: Weight = Weight.PLANNED) -> Iterator[None]:
         try:
             yield
         except Declined as declined:
-            self.reasons.append(str(declined))
+            self.reasons.append((weight, str(declined)))
 
     def path_of(self, file: str) -> str:
         return os.path.realpath(os.path.join(self.roots.start, file))
@@ -119,6 +129,14 @@ class Scene:
         """The statement at a function's first line, if that can be edited."""
         place = self._place(Location.of(frame)) if frame and self.roots.is_editable(frame.file) else None
         return (place.source, place.statement) if place else None
+
+    def sites(self, cause: Cause) -> Iterator[Site]:
+        """The breaks behind a finding."""
+        location = cause.places[-1].location
+        sites = (Site(event.found) for event in each(self.events, BreakSeen))
+        return (
+            one for one in sites if one.frame and (one.frame.file, one.frame.line) == (location.file, location.line)
+        )
 
     def sources_mentioning(self, word: str) -> Iterator[Source]:
         for path in self.modules:

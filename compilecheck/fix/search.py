@@ -10,13 +10,14 @@ from ..rules.rule import Family
 from .declined import Declined
 from .lab import Diagnosis, Lab
 from .proof import Proof, Prover, census, compiles, complaint, key_of, new_errors
-from .scene import Scene, Step
+from .scene import Scene, Step, Weight
 from .strategies import is_mendable, proposals, urgency
 
 MOST_STEPS = 50
 _MOST_TRIED = 8
 """Changes for one cause."""
 _MOST_PROOFS = 4
+_NONE_KNOWN = Weight.PLANNED, "no safe change is known for it"
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Search:
                 scene.reasons.clear()
                 if found := next(self._stages_without(finding, stage, scene), None):
                     return found
-                self.reasons[identity(finding)] = _most_telling(scene.reasons)
+                _, self.reasons[identity(finding)] = max(scene.reasons, key=lambda one: one[0], default=_NONE_KNOWN)
         return None
 
     def _stages_without(self, finding: Finding, stage: Stage, scene: Scene) -> Iterator[Stage]:
@@ -89,10 +90,8 @@ class Search:
                 raise Declined("all the code that leads to it is installed, and installed packages are never edited")
             self._lab.announce(f"mending {finding.rule} in `{cause.places[-1].location.function}`")
             for _, step in zip(range(_MOST_TRIED), proposals(cause, scene), strict=False):
-                try:
+                with scene.attempt(Weight.TRIED):
                     yield self._tried(step, finding, stage)
-                except Declined as declined:
-                    scene.reasons.append(_TRIED + str(declined))
 
     def _tried(self, step: Step, finding: Finding, stage: Stage) -> Stage:
         if reason := self._refuted.get(step.edit.description):
@@ -101,7 +100,9 @@ class Search:
         errors = [
             one
             for one in new_errors(before.result, after.result)
-            if not is_mendable(one) or self._prover.is_in_new_code(one, step.draft, before.draft)
+            if one.rule == "data-dependent"
+            or not is_mendable(one)
+            or self._prover.is_in_new_code(one, step.draft, before.draft)
         ]
         if after.result.problem or errors:
             raise Declined(complaint(after.result, errors))
@@ -111,12 +112,3 @@ class Search:
         self._prover.require_same_results(step.draft, compiled=compiles(after.result), ops=[step.op] if step.op else [])
         edit = dataclasses.replace(step.edit, rules=tuple(dict.fromkeys(rule for rule, _, _ in gone)))
         return Stage(after, (*stage.steps, dataclasses.replace(step, edit=edit)))
-
-
-_TRIED = "\0"
-
-
-def _most_telling(reasons: list[str]) -> str:
-    """That of a change which got as far as being run says more than one that could not be written."""
-    tried = (reason.removeprefix(_TRIED) for reason in reasons if reason.startswith(_TRIED))
-    return next(tried, next(iter(reasons), "no safe change is known for it"))

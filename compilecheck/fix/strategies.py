@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from ..engine.fixable import LAUNCH_OR_SET_UP, is_wrapped
 from ..model.report import Finding
-from .mends import addresses, declarations, disabling, effects, hoisting, locks, own_code, wrapping
+from .mends import addresses, disabling, effects, fakes, hoisting, layouts, locks, mutations, own_code, wrapping
 from .scene import Cause, Scene, Step
 
 Mend = Callable[[Cause, Scene], Iterator[Step]]
@@ -16,10 +16,11 @@ _BY_RULE: dict[str, tuple[Mend, ...]] = {
     "side-effect": (effects.propose,),
     "compiler-disable": (disabling.propose,),
     "shared-wrapper": (own_code.propose,),
-    "undeclared-mutation": (declarations.propose_mutation,),
-    "assumes-contiguous": (declarations.propose_layout,),
-    "missing-fake": (declarations.propose_fake,),
-    "fake-mismatch": (declarations.propose_fake,),
+    "undeclared-mutation": (mutations.propose,),
+    "assumes-contiguous": (layouts.propose,),
+    "missing-fake": (fakes.propose,),
+    "data-dependent": (fakes.propose,),  # if it is an op's fake that reads the data
+    "fake-mismatch": (fakes.propose,),
 }
 """In the order in which they are taken, after launches and other set-up. A layout changes what the fake must say."""
 

@@ -65,12 +65,16 @@ class Evaluated:
     class_name: str = ""
     needs_gradient: bool = False
     can_be_constant: bool = False
-    """A `jit_op` could take it as a `Constant`."""
+    """It holds no tensor or address, and either outlives the call or is a container that does not change."""
     repeats: bool = False
     """A second pass, on other tensors, gave equal values or the very same objects."""
     is_steady: bool = False
     """So did a third, after the inputs were made anew."""
     is_first_pass_only: bool = False
+
+    @property
+    def has_tensors(self) -> bool:
+        return Sort.TENSOR in (*self.sorts, *self.item_sorts)
 
 
 class Alteration(enum.Enum):

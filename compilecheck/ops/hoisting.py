@@ -15,8 +15,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Hoisted:
-    def __init__(self, function: Callable[..., Any], recheck: bool) -> None:
-        self.function, self.recheck = function, recheck
+    """Stands for a function by identity. Dynamo would look inside the function itself."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
 
 
 class _Result:
@@ -43,10 +45,10 @@ _stay_current = guarded_by(_Result.is_current, "is still what the hoisted functi
 @constant_when_traced
 def _shelved(token: str) -> str:
     hoisted, args, kwargs = cast(Any, constants.VALUES[token])
-    if token not in _places or (hoisted.recheck and not getattr(_SHELF, _places[token]).is_current()):
-        place = f"result_{next(_numbers)}"
-        setattr(_SHELF, place, _Result(functools.partial(hoisted.function, *args, **kwargs)))
-        _places[token] = place
+    result = _Result(functools.partial(hoisted.function, *args, **kwargs))
+    if token not in _places or getattr(_SHELF, _places[token]).value is not result.value:
+        _places[token] = f"result_{next(_numbers)}"
+        setattr(_SHELF, _places[token], result)
     return _places[token]
 
 
@@ -69,14 +71,14 @@ def hoist(*, recheck: bool = False) -> Callable[[F], F]: ...
 def hoist(function: Callable[..., Any] | None = None, /, *, recheck: bool = False) -> Any:
     """Under `torch.compile`, run the function while compiling instead of tracing it. Uncompiled, nothing changes.
 
-    It runs once for each set of arguments, which are compared as a `jit_op`'s constants are, and may return anything.
-    With `recheck` it also runs before each compiled call, and a different result compiles the caller again.
+    It may return anything. Other arguments, compared as a `jit_op`'s constants are, compile the caller again.
+    With `recheck` it also runs before each compiled call, and so does a different result.
     """
     if function is None:
         return functools.partial(hoist, recheck=recheck)
     if not callable(function) or isinstance(function, type | staticmethod):
         raise TypeError(f"hoist takes a function, not a {type(function).__name__}; put it below that decorator")
-    hoisted = _Hoisted(function, recheck)
+    hoisted = _Hoisted(function)
 
     @functools.wraps(function)
     @with_own_code

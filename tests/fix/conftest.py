@@ -41,6 +41,7 @@ def site(tmp_path_factory):
 def tracer(site):
     """One for all tests, since starting torch takes longer than most fixes."""
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))}
+    variables["OMP_NUM_THREADS"] = "1"  # two test processes whose threads spin slow each other down threefold
     with Supervisor(sys.executable, BACKENDS, Limits(), variables=variables) as supervisor:
         yield Tracer(supervisor, sys.executable, Limits(), Policy(), lambda job, entered: None)
 

@@ -94,7 +94,7 @@ def test_acquire_and_release_stay_around_the_launch(fix):
     )
     fixed.holds()
     op = fixed.code.partition("def fn")[0]
-    assert op.index("acquire") < op.index("lib.add") < op.index("release")
+    assert op.index(".acquire") < op.index("lib.add") < op.index(".release")
 
 
 @both_ways
@@ -158,8 +158,12 @@ def test_an_autograd_function_keeps_its_gradients(fix):
 
 
 def test_gradients_through_foreign_code_are_not_cut(fix):
-    source = "\ndef fn(x):\n    return vendor.differentiable(x)\n\ndef example_inputs():\n    return (torch.randn(4, requires_grad=True),)\n"
-    fix(source).is_declined("gradients flow through it")
+    source = "\ndef fn(x):\n    return vendor.differentiable(x)\n"
+    with_gradients = "\ndef example_inputs():\n    return (torch.randn(4, requires_grad=True),)\n"
+    fix(source + with_gradients).is_declined("gradients flow through it")
+    module = fix(source).holds()
+    module.fn(x := torch.full((2,), 3.0, requires_grad=True)).sum().backward()
+    assert x.grad.tolist() == [6, 6]
 
 
 def test_an_installed_package_is_wrapped_where_it_is_called(fix, site):
@@ -185,7 +189,7 @@ def test_a_target_that_is_installed_itself_is_not_edited(fix):
     ("body", "expected"),
     [
         ("y, norms = vendor.with_norms(x)\n    return y / norms[..., None]", "tuple[torch.Tensor, torch.Tensor]"),
-        ("return vendor.joined([x, x.sin()[1:]]) + 1", "list[torch.Tensor]"),
+        ("return vendor.joined(x.sin().split(2)) + 1", "list[torch.Tensor]"),
         ("return torch.stack([vendor.scaled(row) for row in x[:2]])", "(row) for row"),
         ("y = x + 1\n    return vendor.scale_(y, 3.0) + y", 'returns="y"'),
         ("first = vendor.into_own_buffer(x) + 1\n    return first * vendor.scaled(x)", ".clone()"),
@@ -290,10 +294,11 @@ def test_a_write_to_a_tensor_that_the_op_would_not_get_is_not_hidden(fix):
     "definition",
     [
         "@torch.compiler.disable\ndef launch(x):\n    return vendor.scaled(x)",
-        "launch = torch.compiler.disable(vendor.scaled)",
-        "class Holder:\n    @torch._dynamo.disable()\n    def run(self, x):\n        return vendor.scaled(x).cos()\nlaunch = Holder().run",
+        "def plain(x):\n    return vendor.scaled(x)\nlaunch = torch.compiler.disable(plain)",
+        "class Holder:\n    @torch._dynamo.disable()\n    def run(self, x):\n        return vendor.scaled(x).cos()\n"
+        "launch = Holder().run",
     ],
-    ids=["decorator", "installed function", "method"],
+    ids=["decorator", "call", "method"],
 )
 def test_disable_gives_way_to_an_op(fix, definition):
     fixed = fix(f"\n{definition}\n\ndef fn(x):\n    return launch(x.sin()) + 1\n")
@@ -318,3 +323,24 @@ def test_a_branch_on_data_is_left_and_the_rest_is_mended(fix):
     assert "torch.cond" in fixed.report
     original, module = fixed.modules()
     assert torch.equal(module.fn(x := torch.randn(3)), original.fn(x))
+
+
+def test_an_optional_tensor_that_no_example_gives_is_not_assumed_to_be_left_alone(fix):
+    fixed = fix(
+        """
+        def launch(x, out, total=None):
+            lib.scale(x.data_ptr(), out.data_ptr(), x.numel(), 2)
+            if total is not None:
+                lib.add(x.data_ptr(), total.data_ptr(), x.numel())
+
+        def fn(x, total=None):
+            out = torch.empty_like(x)
+            launch(x, out, total)
+            return out
+        """
+    )
+    module, total = fixed.holds(), torch.ones(2)
+    module.fn(torch.ones(2), total)
+    assert total.tolist() == [2, 2]
+    with pytest.raises(Exception, match="confirmed only for total is None"):
+        torch.compile(module.fn, fullgraph=True, backend="aot_eager")(torch.ones(2), total)

@@ -80,16 +80,13 @@ _TUNED = """
     """
 
 
-def test_a_file_that_is_read_at_each_call_still_is(fix):
-    module = fix(_TUNED).holds()
+@both_ways
+def test_a_file_that_is_read_at_each_call_still_is(fix, plain):
+    module = fix(_TUNED, plain=plain).holds()
     function = compiled(module)
     assert function(torch.ones(1)).item() == 2
     module.TABLE.write_text('{"gain": 7.0}')
     assert function(torch.ones(1)).item() == 7
-
-
-def test_plain_torch_never_freezes_such_a_file(fix):
-    fix(_TUNED, plain=True).is_declined("can change")
 
 
 _REGISTRY = """
@@ -110,18 +107,15 @@ _REGISTRY = """
     """
 
 
-def test_a_lock_is_kept_and_what_it_guards_stays_live(fix):
-    fixed = fix(_REGISTRY)
+@both_ways
+def test_a_lock_is_kept_and_what_it_guards_stays_live(fix, plain):
+    fixed = fix(_REGISTRY, plain=plain)
     module = fixed.holds()
     assert fixed.code.count("with LOCK:") == 2
     function = compiled(module)
     function(torch.ones(1))
     module.set_gain(5.0)
     assert function(torch.ones(1)).item() == 5
-
-
-def test_plain_torch_never_freezes_what_a_setter_writes(fix):
-    fix(_REGISTRY, plain=True).is_declined("`SETTINGS`, which can change")
 
 
 def test_a_counter_under_a_lock_is_no_constant(fix):
@@ -140,7 +134,7 @@ def test_a_counter_under_a_lock_is_no_constant(fix):
             return x * step()
         """
     )
-    fixed.is_declined("another at each call")
+    fixed.is_declined("`fix` leaves this")
 
 
 def test_a_value_from_a_tensor_is_no_constant(fix):
@@ -155,7 +149,8 @@ def test_a_value_from_a_tensor_is_no_constant(fix):
             return x * halved(x.max().item())
         """
     )
-    fixed.is_declined("`fix` leaves this")
+    fixed.holds()
+    assert "hoist" not in fixed.code
 
 
 def test_a_lock_that_is_made_and_not_taken_is_kept(fix):
@@ -241,3 +236,36 @@ def test_a_shared_decorator_gives_each_function_its_code(fix, plain):
     )
     module = fixed.holds()
     assert module.fn.__code__ is not module.others[0].__code__
+
+
+def test_a_build_that_is_kept_by_a_setting_follows_that_setting(fix):
+    fixed = fix(
+        """
+        class Power:
+            def __init__(self):
+                self.exponent, self.kernels = 2, {}
+
+            def set_exponent(self, exponent):
+                self.exponent = exponent
+
+            def build(self):
+                scope = {}
+                exec(f"def kernel(x): return x ** {self.exponent}", scope)
+                return scope["kernel"]
+
+            def kernel(self):
+                if self.exponent not in self.kernels:
+                    self.kernels[self.exponent] = self.build()
+                return self.kernels[self.exponent]
+
+        POWER = Power()
+
+        def fn(x):
+            return POWER.kernel()(x)
+        """
+    )
+    module = fixed.holds()
+    function, x = compiled(module), torch.tensor(2.0)
+    assert function(x).item() == 4
+    module.POWER.set_exponent(3)
+    assert function(x).item() == 8

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...model.studies import Alteration, Returned, Sample
 from .fakes import Fake, infer_fake
@@ -27,6 +27,15 @@ class Contract:
     shared: tuple[int, ...]
     returned_input: str | None
     """The one that it always writes and hands back."""
+    is_differentiable: bool = False
+
+    @property
+    def has_outputs(self) -> bool:
+        return bool(self.fake and self.fake.result)
+
+    @property
+    def is_certain(self) -> bool:
+        return not (self.saw_no_write or self.shared) and (not self.fake or self.fake.is_general)
 
 
 def parameter_of(label: str) -> str:
@@ -37,10 +46,17 @@ def without_faults(samples: Sequence[Sample]) -> list[Sample]:
     return [one for one in samples if one.alteration is Alteration.NONE or not one.is_faulty]
 
 
-def infer_contract(samples: Sequence[Sample], *, is_told_strides: bool, can_return_input: bool) -> Contract:
+def infer_contract(
+    samples: Sequence[Sample],
+    *,
+    tensors: Sequence[str],
+    objects: Sequence[str],
+    is_told_strides: bool,
+    can_return_input: bool,
+) -> Contract:
     """The first sample is the example. With `is_told_strides`, a copy would not match the other arguments."""
-    example = samples[0]
-    tensors = _parameters(label for sample in samples for label in sample.tensors)
+    samples = [replace(one, settings={**one.settings, **dict.fromkeys(objects, "...")}) for one in samples]
+    example, given = samples[0], _parameters(label for sample in samples for label in sample.tensors)
     sound = without_faults(samples)
     written = _parameters(label for one in sound if one.alteration is not Alteration.DTYPE for label in one.written)
     saw_no_write = not written and all(one.is_blank for one in sound if one.alteration is not Alteration.DTYPE)
@@ -59,12 +75,14 @@ def infer_contract(samples: Sequence[Sample], *, is_told_strides: bool, can_retu
         else None
     )
     has_outputs = any(one.returned is not Returned.NOTHING for one in examples) and not returned_input
+    # Whether it would write one that it was never given is unknown.
+    absent = tuple(f"{name} is None" for name in tensors if name not in given)
     return Contract(
-        tensors if saw_no_write else tuple(name for name in tensors if name in written),
+        tuple(name for name in given if name in written or saw_no_write),
         saw_no_write,
         contiguous,
         guards,
-        infer_fake(valid) if has_outputs else None,
+        infer_fake(valid) if has_outputs else Fake((), Returned.NOTHING, absent) if absent else None,
         () if returned_input else tuple(sorted({place for one in valid for place in one.shared})),
         returned_input,
     )

@@ -178,10 +178,12 @@ class _Fit:
         is_loose = any(formula.has_constants for formula in self._formulas) or bool(used & unvaried.keys())
         sizes = {name: size for name, size in measured.items() if ".shape[" in name and "[-" not in name}
         pins_sizes = is_loose or sizes.keys() <= unvaried.keys()
+        by_rank: dict[int, list[str]] = {}
         for label in self._labels:
             is_indexed = any(name.startswith(f"{label}.shape[") for name in (*used, *(unvaried if pins_sizes else ())))
             if is_indexed and len({len(one.shape) for one in self._inputs(label)}) == 1:
-                yield f"{label}.dim() == {len(example.tensors[label].shape)}"
+                by_rank.setdefault(len(example.tensors[label].shape), []).append(f"{label}.dim()")
+        yield from (" == ".join([*ranks, str(rank)]) for rank, ranks in by_rank.items())
         if pins_sizes:
             yield from (f"{name} == {unvaried[name]}" for name in sizes if name in unvaried and "sum(" not in name)
         for name, value in example.settings.items():

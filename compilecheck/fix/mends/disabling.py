@@ -5,9 +5,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from ...model.events import BreakSeen, each
 from ...model.report import Edit
-from ...rules.breaks.site import Site
 from ..declined import Declined
 from ..scene import Cause, Scene, Step
 from ..syntax.patch import Patch
@@ -24,8 +22,7 @@ def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
     breaks = (one for one in scene.causes if one.finding.rule != cause.finding.rule)
     if any(step.statement is place.statement for one in breaks for step in one.places[:-1]):
         raise Declined("what it hides could not be mended")
-    sites = (Site(event.found) for event in each(scene.events, BreakSeen))
-    frames = (site.disabled for site in sites if site.frame and site.frame.line == place.location.line)
+    frames = (site.disabled for site in scene.sites(cause))
     found = next(filter(None, map(scene.definition, frames)), None)
     names = {last_name(one) for one in place.expressions if isinstance(one, cst.Call)}
     if found and isinstance(function := found[1], cst.FunctionDef):

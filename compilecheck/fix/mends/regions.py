@@ -1,7 +1,7 @@
 """The regions around a cause that are worth trying, and names for them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import libcst as cst
 
@@ -77,10 +77,10 @@ def _result_around(place: Place, scene: Scene, border: Border) -> cst.BaseExpres
     return None
 
 
-def name_for(region: Region, suffix: str) -> str:
-    """After the last thing that it calls, or else after where it came from."""
+def name_for(region: Region, causes: Collection[cst.CSTNode], suffix: str) -> str:
+    """After the last of the causes that it calls, or else after where it came from."""
     source = region.source
-    calls = [node for node in region.nodes if node in region.culprits and isinstance(node, cst.Call)]
+    calls = [node for node in region.nodes if node in causes and isinstance(node, cst.Call)]
     calls.sort(key=lambda call: (source.span(call).end.line, source.span(call).end.column))
     callee = calls[-1].func if calls else cst.Name("_")
     words = dotted(callee).split(".") if dotted(callee) else [name.value for name in each_in(callee, cst.Name)[:1]]

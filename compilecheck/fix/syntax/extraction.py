@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import libcst as cst
 
 from ...model.studies import Evaluated
-from .patch import Patch, Replacement, replaced, statements
+from .patch import Patch, Replacement, definition, replaced, statements
 from .region import Region
 from .source import each_in, last_name, only_statement, parameters_of
 from .spelling import bracketed, snake_case, unused_name
@@ -36,11 +36,12 @@ class Extraction:
         name: str,
         annotate: Callable[[Parameter], str] = lambda parameter: parameter.name,
         pass_as: Callable[[Parameter], cst.BaseExpression] = lambda parameter: parameter.argument,
+        opening: str = "",
     ) -> Patch:
         region, patch = self.region, Patch(self._source)
+        body = cst.IndentedBlock([*statements(opening), *self._body()])
         header = bracketed(f"def {name}", list(map(annotate, self.parameters)), ":\n    pass", self._source)
-        helper = cst.ensure_type(statements(header)[0], cst.FunctionDef)
-        patch.define_before(region.parts[0], [helper.with_changes(body=cst.IndentedBlock(self._body()))])
+        patch.define_before(region.parts[0], [definition(header).with_changes(body=body)])
         call = cst.Call(cst.Name(name), [cst.Arg(pass_as(parameter)) for parameter in self.parameters])
         for statement in region.statements:
             patch.replace(statement, [])

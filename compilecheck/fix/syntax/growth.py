@@ -67,7 +67,7 @@ class _Growth:
         earlier = [
             one for one in self._others if self._source.span(one).end.line < line and name in region.assigns(one)
         ]
-        is_data = seen is not None and Sort.TENSOR in (*seen.sorts, *seen.item_sorts)
+        is_data = seen is not None and seen.has_tensors
         must_follow = (
             earlier and not is_data and is_momentary(self._source.code(only_statement(earlier[-1]) or earlier[-1]))
         )

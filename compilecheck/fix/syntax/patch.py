@@ -1,5 +1,6 @@
 """Changes to one file, gathered and then made at once."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -7,7 +8,7 @@ from typing import Any, TypeVar, cast
 import libcst as cst
 
 from ..declined import Declined
-from .source import Source, dotted, is_docstring, only_statement, walk
+from .source import Source, dotted, each_in, is_docstring, only_statement, walk
 
 N = TypeVar("N", bound=cst.CSTNode)
 Replacement = cst.CSTNode | Sequence[cst.CSTNode] | Callable[[Any], Any]
@@ -18,8 +19,19 @@ _GAP = (cst.EmptyLine(indent=False),) * 2
 def statements(code: str) -> list[cst.BaseStatement]:
     """They take on the line ends and the indentation of the file that they are put in."""
     module = cst.parse_module(code)
-    first, *rest = module.body
-    return [first.with_changes(leading_lines=module.header), *rest]
+    return [*(first.with_changes(leading_lines=module.header) for first in module.body[:1]), *module.body[1:]]
+
+
+def definition(code: str) -> cst.FunctionDef:
+    return cst.ensure_type(statements(code)[0], cst.FunctionDef)
+
+
+def filled(template: str, value: cst.BaseExpression) -> cst.BaseExpression:
+    """The expression, with the value for each `_` in it."""
+    expression = cst.parse_expression(template)
+    return replaced(
+        expression, {name: value.deep_clone() for name in each_in(expression, cst.Name) if name.value == "_"}
+    )
 
 
 def replaced(node: N, replacements: Mapping[Any, Replacement]) -> N:
@@ -35,7 +47,7 @@ def after_docstring(function: cst.FunctionDef, added: Sequence[cst.BaseStatement
 
 
 def decorated(function: cst.FunctionDef, code: str, at: int = 0) -> cst.FunctionDef:
-    decorator = cst.ensure_type(statements(f"@{code}\ndef _(): pass")[0], cst.FunctionDef).decorators[0]
+    decorator = definition(f"@{code}\ndef _(): pass").decorators[0]
     return function.with_changes(decorators=[*function.decorators[:at], decorator, *function.decorators[at:]])
 
 
@@ -66,6 +78,23 @@ class Patch:
 
     def define_after(self, node: cst.CSTNode, definitions: Iterable[cst.BaseStatement]) -> None:
         self._after.setdefault(self.source.top_statement(node), []).extend(definitions)
+
+    def share(self, node: cst.CSTNode, code: str) -> None:
+        """Define helpers above the node, or move them there if an earlier change has put them below."""
+        helpers, body = statements(code), self.source.module.body
+        spelled = [self.source.code(one).strip() for one in (*helpers, *body)]
+        present = [
+            one for one, text in zip(body, spelled[len(helpers) :], strict=True) if text in spelled[: len(helpers)]
+        ]
+        if len(present) < len(helpers):
+            if taken := next(
+                (name for name in re.findall(r"(?m)^(?:def )?(_\w+)", code) if self.source.is_global(name)), None
+            ):
+                raise Declined(f"the name `{taken}` means something else in its file")
+        elif body.index(present[-1]) < body.index(self.source.top_statement(node)):
+            return
+        self._replacements |= dict.fromkeys(present, ())
+        self._before.setdefault(self.source.top_statement(node), [])[:0] = helpers
 
     def need(self, *modules: str) -> None:
         self._imports |= dict.fromkeys(modules)

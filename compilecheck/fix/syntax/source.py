@@ -133,6 +133,9 @@ class Source:
                 pending = list(node.children)
         return found
 
+    def top_level_function(self, name: str) -> cst.FunctionDef:
+        return [one for one in self.module.body if isinstance(one, cst.FunctionDef) and one.name.value == name][-1]
+
     def block_of(self, statement: cst.CSTNode) -> list[cst.BaseStatement]:
         block = self.parent(statement)
         assert isinstance(block, cst.IndentedBlock | cst.Module)

@@ -55,3 +55,7 @@ def called(expression: cst.BaseExpression, method: str) -> cst.Call:
 def listed(names: Sequence[str]) -> str:
     quoted = [f"`{name}`" for name in names]
     return " and ".join(filter(None, (", ".join(quoted[:-1]), *quoted[-1:])))
+
+
+def check(condition: str, message: str, source: Source) -> str:
+    return bracketed("torch._check", [condition, f"lambda: {string(message, source)}"], "", source, depth=1)

@@ -47,6 +47,7 @@ class ValueLog:
         self._sites: dict[int, _Site] = defaultdict(_Site)
         self._addresses: set[int] = set()
         self._alive: list[object] = []
+        self._first_seen: dict[int, tuple[Hashable, object]] = {}
         self._pass: int | None = None
         setattr(builtins, NOTICE, self._notice)
 
@@ -76,7 +77,7 @@ class ValueLog:
 
     def _notice(self, number: int, value: Any) -> Any:
         if self._pass is not None and len((site := self._sites[number]).passes[self._pass]) < _MOST_VALUES:
-            site.passes[self._pass].append(self._identity(value))
+            site.passes[self._pass].append(identity := self._identity(value))
             site.sorts[sort := self._sort(value)] = None
             items = value if sort is Sort.SEQUENCE else (value,)
             if sort is Sort.SEQUENCE:
@@ -85,7 +86,9 @@ class ValueLog:
             if sort is not Sort.NONE:
                 site.classes.add(type(value).__name__)
                 site.is_structured &= isinstance(value, dict | list | tuple) or dataclasses.is_dataclass(value)
-                site.is_passable &= _is_passable(value)
+                site.is_passable &= _is_passable(value) and Sort.ADDRESS not in (sort, *site.item_sorts)
+            if site.is_passable and site.is_structured:  # a copy would miss a later change
+                site.is_passable = self._first_seen.setdefault(id(value), (identity, value))[0] == identity
             site.needs_gradient |= torch.is_grad_enabled() and any(_needs_gradient(items))
         return value
 

@@ -1,0 +1,29 @@
+"""Where an op that exists already is defined."""
+
+import re
+from collections.abc import Iterator
+
+import libcst as cst
+
+from ..declined import Declined
+from ..scene import Cause, Scene
+from ..syntax.source import Source, each_in
+
+
+def op_of(cause: Cause, scene: Scene) -> str:
+    called = (site.op.name for site in scene.sites(cause) if site.op)
+    if name := next(called, None) or next(iter(re.findall(r"^`(\w+::[\w.]+)`", cause.finding.message)), None):
+        return name
+    raise Declined("no safe change is known for it")
+
+
+def calls_naming(op: str, scene: Scene) -> Iterator[tuple[Source, cst.Call]]:
+    """Those with a string that is the op's name or its schema, with or without the namespace."""
+    short = op.partition("::")[2]
+    pattern = re.compile(rf"""(::|["']){re.escape(short)}(["']|\()""")
+    for source in scene.sources_mentioning(short):
+        for call in each_in(source.module, cst.Call):
+            if any(
+                isinstance(one.value, cst.BaseString) and pattern.search(source.code(one.value)) for one in call.args
+            ):
+                yield source, call
