@@ -10,7 +10,7 @@ from ..model.checkups import Checkup, Step
 from ..model.errors import UsageError
 from ..model.events import Died, Entered, Event, Phase, Refused, Started, last
 from ..model.report import Report, Result
-from ..model.request import AuditPart, Job, Limits
+from ..model.request import AuditPart, CompileOptions, Job, Limits
 from ..model.specs import parse_specs
 from ..model.targets import existing_file, names_saved_inputs, parse_reference
 from ..runner.supervisor import Supervisor
@@ -53,6 +53,7 @@ class Tracer:
         self.supervisor, self.policy = supervisor, policy
         self._python, self._limits, self._progress = python, limits, progress
         self.environment: dict[str, str] = {}
+        self._audits: dict[str, list[Event]] = {}
         self._control = functools.cache(self._compile_apart)
 
     def check(self, job: Job) -> tuple[Result, list[Event]]:
@@ -60,13 +61,20 @@ class Tracer:
         events = _observe(job, self.supervisor, self._progress)
         spent = time.monotonic() - began
         seconds = min(patience(spent), max(self._limits.seconds - spent, 1))
-        audit = functools.partial(_audit, job, self.supervisor, self._progress)
-        events = with_audit(events, job.options, audit, seconds)
+        events = with_audit(events, job.options, functools.partial(self._audit, job), seconds)
         if started := last(events, Started):
             self.environment = started.environment
         faults = faults_of_environment(events, self._python, self._control)
         result = judge(job.target, events, job.options, self.policy, faults)
         return with_fixable_marked(without_ignored(result, self.policy, job.start, job.copies), events), events
+
+    def _audit(self, job: Job, part: AuditPart, seconds: float) -> list[Event]:
+        """A copy never changes, so its audit holds whichever backends it is then compiled with."""
+        self._progress(job, Entered(Phase.AUDIT))
+        job = dataclasses.replace(job, audit=part, options=CompileOptions(dynamic=job.options.dynamic))
+        if not job.copies or repr(job) not in self._audits:
+            self._audits[repr(job)] = self.supervisor.run(job, seconds=seconds)
+        return self._audits[repr(job)]
 
     def _compile_apart(self, device: str) -> str | None:
         with Supervisor(self._python, (), self._limits) as apart:
@@ -80,11 +88,6 @@ def validate_inputs(job: Job) -> None:
         existing_file(job.inputs, job.start, suffix=".pt")
     elif job.inputs:
         parse_reference(job.inputs, job.start)
-
-
-def _audit(job: Job, supervisor: Supervisor, progress: Progress, part: AuditPart, seconds: float) -> list[Event]:
-    progress(job, Entered(Phase.AUDIT))
-    return supervisor.run(dataclasses.replace(job, audit=part), seconds=seconds)
 
 
 def _observe(job: Job, supervisor: Supervisor, progress: Progress) -> list[Event]:

@@ -74,7 +74,7 @@ class Lab:
                 raise Declined(f"the changed code raises {raised.failure.kind}: {raised.failure.message}")
             if last(seen, CheckerFailed) or last(seen, Refused) or (died and not trial):
                 raise Declined(why_stopped(seen))
-            if last(seen, AuditEnded) or not trial or (died and died.out_of_seconds) or study.topic is Topic.REPLAY:
+            if last(seen, AuditEnded) or not trial or (died and died.out_of_seconds):
                 break
             study = dataclasses.replace(study, first=trial.number + 1)
         return events

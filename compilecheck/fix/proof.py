@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..engine.audit import why_stopped
 from ..model.audit import Varied
-from ..model.events import each
+from ..model.events import Event, each
 from ..model.report import Finding, NotChecked, Result, Severity, Status
 from ..model.studies import Launched, Recorded, Replayed, Study, Topic
 from ..rules.catalog import RULES
@@ -76,24 +75,23 @@ class Prover:
         os.makedirs(self._folder, exist_ok=True)
         return each(self._lab.study(self._original.draft, Study(Topic.RECORD, folder=self._folder)), Recorded)
 
-    def require_same_results(self, draft: Draft, *, compiled: bool, ops: Sequence[str] = ()) -> list[Launched]:
+    def require_same_results(self, draft: Draft, steps: Sequence[Step], *, compiled: bool) -> list[Launched]:
         """Uncompiled on every recorded call and, with `compiled`, from a cold start on the example."""
-        recorded = {one.trial: one for one in self._recorded}
-        if 1 not in recorded or any(one.is_undefined for one in recorded.values() if one.trial == 1):
+        if not any(one.trial == 1 and not one.is_undefined for one in self._recorded):
             raise Declined("the original gives no result twice, so a change could not be compared with it")
-        study = Study(Topic.REPLAY, folder=self._folder, trials=tuple(recorded), ops=tuple(ops), compiles=compiled)
-        events = self._lab.study(draft, study)
-        replayed = each(events, Replayed)
-        if failed := next((one for one in replayed if one.difference), None):
-            raise Declined(
-                f"with the change, on {recorded[failed.trial].description or 'the example'}: {failed.difference}"
-            )
-        if len(replayed) < len(recorded) + 2 * compiled:
-            raise Declined(f"while the change was compared with the original, {why_stopped(events)}")
-        launches = each(events, Launched)
-        if dropped := next((one for one in launches if one.uncompiled and not one.compiled), None):
+        self._replay(draft, Topic.REPLAY, "with the change")
+        events = self._replay(draft, Topic.COMPILED_REPLAY, "compiled with the change") if compiled else []
+        launches = [one for one in each(events, Launched) if any(step.op == one.op for step in steps)]
+        if dropped := next((one for one in launches if not one.compiled), None):
             raise Declined(f"compiled code leaves out the call of `{dropped.op}`")
         return launches
+
+    def _replay(self, draft: Draft, topic: Topic, how: str) -> list[Event]:
+        recorded = {one.trial: one for one in self._recorded}
+        events = self._lab.study(draft, Study(topic, folder=self._folder, trials=tuple(recorded)))
+        if failed := next((one for one in each(events, Replayed) if one.difference), None):
+            raise Declined(f"{how}, on {recorded[failed.trial].description or 'the example'}, {failed.difference}")
+        return events
 
     def prove(self, draft: Draft, steps: Sequence[Step]) -> Proof:
         options = self._lab.job.options
@@ -102,7 +100,7 @@ class Prover:
         errors = new_errors(self._original.result, final)
         if final.problem or errors:
             raise Declined(complaint(final, errors))
-        launches = self.require_same_results(draft, compiled=compiles(final), ops=[one.op for one in steps if one.op])
+        launches = self.require_same_results(draft, steps, compiled=compiles(final))
         results = (
             "Results, written inputs and gradients" if self._recorded[0].has_gradients else "Results and written inputs"
         )
@@ -121,7 +119,6 @@ class Prover:
         proved += (
             f"`{one.op}` is called {_times(one.compiled)} compiled and {_times(one.uncompiled)} uncompiled."
             for one in launches
-            if one.uncompiled
         )
         faults = [one for one in final.findings if RULES[one.rule].family is Family.CORRECTNESS]
         if clean := [f"`{op}`" for op in final.probes if not any(one.message.startswith(f"`{op}`") for one in faults)]:
@@ -133,12 +130,12 @@ class Prover:
         yield from (NotChecked(f"all of {what}", "the original does not give it twice") for what in example.undefined)
         if not example.has_gradients:
             yield NotChecked("gradients", "no example's result needs any")
-        if not any(one.kind == Varied.SHAPE.value for one in self._recorded):
+        if not any(one.kind is Varied.SHAPE for one in self._recorded):
             yield NotChecked("other shapes", "the original has a well-defined result on none that was tried")
 
     def _compile_variants(self, draft: Draft) -> tuple[list[Recorded], list[NotChecked]]:
         """A few of each kind, so that sizes become symbolic. One that takes a path of its own is left out."""
-        by_kind = {kind: [one for one in self._recorded if one.kind == kind.value] for kind in Varied}
+        by_kind = {kind: [one for one in self._recorded if one.kind is kind] for kind in Varied}
         shapes = list({one.size: one for one in reversed(by_kind[Varied.SHAPE])}.values())[::-1]
         shapes += [one for one in by_kind[Varied.SHAPE] if one not in shapes]
         others = [*shapes[:_MOST_SHAPES_COMPILED], *by_kind[Varied.LAYOUT][:1], *by_kind[Varied.FLAG][:1]]
@@ -152,7 +149,9 @@ class Prover:
     def _obstacle(self, draft: Draft, calls: Sequence[Recorded]) -> str | None:
         """Why these calls do not compile, if that is not the change's fault."""
         options = dataclasses.replace(self._lab.job.options, quick=True)
-        result = self._lab.trace(draft, options, Study(Topic.VARIANTS, trials=tuple(one.trial for one in calls))).result
+        result = self._lab.trace(
+            draft, options, Study(Topic.VARIANTS, folder=self._folder, trials=tuple(one.trial for one in calls))
+        ).result
         errors = [finding for finding in result.findings if finding.severity is Severity.ERROR]
         if any(UNCONFIRMED in f"{one.message}{one.torch_error}" for one in errors):
             return "a `torch._check` in the fake refuses it"
@@ -171,7 +170,7 @@ class Prover:
 
 
 def _counted(calls: Sequence[Recorded]) -> str:
-    counts = Counter(Varied(one.kind) for one in calls)
+    counts = Counter(one.kind for one in calls)
     examples = counts.pop(Varied.NOTHING)
     parts = [
         "other values" if kind is Varied.VALUES else f"{n} {_NOUNS[kind]}{'s' * (n > 1)}" for kind, n in counts.items()

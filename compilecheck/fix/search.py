@@ -109,6 +109,6 @@ class Search:
         gone = census(before.result) - census(after.result)
         if key_of(finding) not in gone:
             raise Declined("the change does not remove it")
-        self._prover.require_same_results(step.draft, compiled=compiles(after.result), ops=[step.op] if step.op else [])
+        self._prover.require_same_results(step.draft, [step], compiled=compiles(after.result))
         edit = dataclasses.replace(step.edit, rules=tuple(dict.fromkeys(rule for rule, _, _ in gone)))
         return Stage(after, (*stage.steps, dataclasses.replace(step, edit=edit)))

@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass
 
-from .audit import Op
+from .audit import Op, Varied
 
 NOTICE = "__compilecheck_notice__"
 """A built-in of the worker's. An instrumented copy passes a site's number and its value through it."""
@@ -16,6 +16,7 @@ class Topic(enum.Enum):
     CONTRACT = "contract"
     RECORD = "record"
     REPLAY = "replay"
+    COMPILED_REPLAY = "compiled-replay"
     VARIANTS = "variants"
 
 
@@ -30,9 +31,6 @@ class Study:
     """Where the original's results are kept."""
     trials: tuple[int, ...] = ()
     """Which of those to repeat."""
-    ops: tuple[str, ...] = ()
-    """A replay also compiles the target, and counts the calls of these."""
-    compiles: bool = False
 
 
 class Sort(enum.Enum):
@@ -171,7 +169,7 @@ class Recorded:
     """A call for which the original's result is well defined."""
 
     trial: int
-    kind: str
+    kind: Varied
     description: str
     size: int | None = None
     has_gradients: bool = False

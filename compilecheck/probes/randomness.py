@@ -20,6 +20,12 @@ def seed(number: int = SEED) -> None:
         numpy.random.seed(number)
 
 
+def seed_before_start() -> None:
+    """Also a GPU's generator, for when CUDA starts. Queueing that is too slow to do before each call."""
+    seed()
+    torch.cuda.manual_seed_all(SEED)
+
+
 def fingerprint() -> dict[str, object]:
     """Each generator's state, which differs from an earlier one if anything was drawn in between."""
     states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]

@@ -29,6 +29,8 @@ class Observation:
     backward_error: Exception | None = None
     generators_used: frozenset[str] = frozenset()
     is_whole: bool = True
+    untouched: set[str] = field(default_factory=set)
+    """Those of the values that are inputs or kept tensors, as they were before the call."""
 
     def without_large_values(self) -> "Observation":
         """Running again costs less than holding them while a backend makes its own copies."""
@@ -59,6 +61,10 @@ class Subject:
     @property
     def kept_tensors(self) -> list[torch.Tensor]:
         return list(self.kept.values())
+
+    def keep_state(self) -> None:
+        """What the kept tensors hold now is what they are put back to."""
+        self._state = KeptState(self.kept)
 
     def named_arguments(self, call: Call) -> dict[str, Any]:
         return {**dict(zip(self.parameter_names(call), call.args, strict=True)), **call.kwargs}
@@ -125,10 +131,12 @@ class Subject:
         for name, tensor in inputs.items():
             untouched = is_plain(tensor) and same_bytes(given[name], tensor)
             seen.values[f"`{name}` after the call"] = given[name] if untouched else tensor.detach()
+            seen.untouched.update([f"`{name}` after the call"] if untouched else [])
         changed = set(self._state.changed())
         for name, original in self._state.originals.items():
             value = kept(self._state.tensors[name]) if name in changed else original
-            seen.values.setdefault(f"`{name}` after the call", value)
+            if seen.values.setdefault(what := f"`{name}` after the call", value) is original:
+                seen.untouched.add(what)
 
 
 def _twin_of(call: Call) -> Call:

@@ -47,7 +47,7 @@ def run(mailbox: Mailbox, emit: Emit) -> None:
 
 
 def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
-    randomness.seed()  # so that example inputs and initial weights repeat
+    randomness.seed_before_start()  # so that example inputs and initial weights repeat
     emit(Entered(Phase.IMPORT))
     has_compilecheck = importlib.util.find_spec("compilecheck") is not None
     if job.copies:

@@ -6,7 +6,7 @@ from ..model.events import Emit
 from ..model.request import CompileOptions
 from ..model.studies import Study, Topic
 from ..probes.calls import Call
-from ..probes.study import replay
+from ..probes.study import records, replay
 from ..probes.study.capture import Capture
 from ..probes.study.contract import study_contract
 from ..probes.study.values import ValueLog
@@ -30,11 +30,14 @@ class Student:
             case Topic.CONTRACT:
                 study_contract(subject, self._capture, study.first, emit)
             case Topic.RECORD:
-                replay.record(subject, study, emit)
+                records.Recorder(subject, study, emit).run()
             case Topic.REPLAY:
-                replay.replay(subject, study, emit, self._scratch)
+                replay.replay(subject, study, emit)
+            case Topic.COMPILED_REPLAY:
+                replay.replay_compiled(subject, study, emit, self._scratch)
             case Topic.VARIANTS:
-                variants = replay.variants_of(subject)
+                records.start_alike(subject, study)
+                variants = records.variants_of(subject)
                 calls = [variants[number - 1].make() for number in study.trials]
                 varied = Subject(subject.target, subject.name, calls, subject.describer)
                 trace(varied, self._options, emit, scratch=self._scratch)

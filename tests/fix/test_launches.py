@@ -344,3 +344,20 @@ def test_an_optional_tensor_that_no_example_gives_is_not_assumed_to_be_left_alon
     assert total.tolist() == [2, 2]
     with pytest.raises(Exception, match="confirmed only for total is None"):
         torch.compile(module.fn, fullgraph=True, backend="aot_eager")(torch.ones(2), total)
+
+
+def test_inputs_that_no_seed_repeats_are_still_compared(fix):
+    fixed = fix(
+        """
+        import os
+
+        GAINS = torch.tensor(list(os.urandom(8)), dtype=torch.float32)
+
+        def fn(x):
+            return vendor.scaled(x) * GAINS
+
+        def example_inputs():
+            return (torch.tensor(list(os.urandom(8)), dtype=torch.float32),)
+        """
+    )
+    assert fixed.result.fix.complete

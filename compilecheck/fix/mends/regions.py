@@ -9,7 +9,7 @@ from ...engine.fixable import LAUNCH_OR_SET_UP
 from ..scene import Place, Scene
 from ..syntax.growth import Border
 from ..syntax.region import Region
-from ..syntax.source import dotted, each_in, is_docstring
+from ..syntax.source import dotted, is_docstring
 from ..syntax.spelling import snake_case, unused_name
 
 _SAYS_LITTLE = re.compile(r"_*(run|launch|entry|start|issue|call|forward|backward|apply|fn|func|kernel|exe|main|op|)_*")
@@ -83,7 +83,7 @@ def name_for(region: Region, causes: Collection[cst.CSTNode], suffix: str) -> st
     calls = [node for node in region.nodes if node in causes and isinstance(node, cst.Call)]
     calls.sort(key=lambda call: (source.span(call).end.line, source.span(call).end.column))
     callee = calls[-1].func if calls else cst.Name("_")
-    words = dotted(callee).split(".") if dotted(callee) else [name.value for name in each_in(callee, cst.Name)[:1]]
+    words = dotted(callee.value if isinstance(callee, cst.Subscript) else callee).split(".")
     owners = [
         one.name.value for one in source.ancestors(region.parts[0]) if isinstance(one, cst.FunctionDef | cst.ClassDef)
     ]

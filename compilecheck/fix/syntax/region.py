@@ -13,7 +13,7 @@ from .source import Source, each_in, last_name, only_statement, parameters_of, w
 
 ALLOCATES = re.compile(r"(new_)?empty(_like|_strided)?$")
 _COMPUTES_NOTHING = re.compile(
-    r"(new_)?(empty|zeros)(_like|_strided)?$|(contiguous|view|view_as|reshape|flatten|detach|from_numpy|from_dlpack|"
+    r"(new_)?empty(_like|_strided)?$|(contiguous|view|view_as|reshape|flatten|detach|from_numpy|from_dlpack|"
     r"as_tensor|frombuffer)$"
 )
 _METADATA = (

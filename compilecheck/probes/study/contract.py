@@ -1,7 +1,7 @@
 """Experiments on one function or op, from which `fix` infers its contract."""
 
 import functools
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,11 +25,13 @@ from .alterations import Alterations, Altered, tensors_among
 from .capture import Capture, FunctionCall
 from .trials import run_trials
 
-_LONGEST_RUN = 2.0
+_LONGEST_RUN = 0.25
 """Seconds. Larger inputs are not tried on a kernel that would then take longer."""
-_OWN_SECONDS = 0.05
-"""Generously, what a run takes apart from the kernel."""
+_OWN_SECONDS = 0.01
+"""What a run takes apart from the kernel."""
 _THROUGH_TARGET = {Varied.SHAPE: Alteration.ONE_SIZE, Varied.FLAG: Alteration.SETTING}
+_FEW = 2
+"""Variants of the target's inputs, for a slow kernel."""
 _SOURCES = (bool, int, float, str, type(None), torch.dtype)
 
 
@@ -53,14 +55,13 @@ class _Study:
         self._example = example = examples[0]
         try:
             example.run(ZEROS)  # which may still build something
-            began = time.perf_counter()
             self._reference = example.run(ZEROS)
+            seconds = min(timeit.repeat(functools.partial(example.run, ZEROS), number=1, repeat=2)) - _OWN_SECONDS
         except Exception as error:
             self._emit(
                 Unchecked("its contract", f"called again on copies of its arguments, it raises {summary(error)}")
             )
             return
-        seconds = time.perf_counter() - began - _OWN_SECONDS
         self._unsettled = self._differing(example, self._reference, example.run(ONES))
         if reports_examples:
             self._emit(self._capture.entanglement(example))
@@ -77,7 +78,8 @@ class _Study:
         # Skipped in the trial rather than here, so that the numbers are the same in each process.
         yield from (functools.partial(self._alter, one, seconds) for one in altered)
         variants = Variations(self._subject).all()
-        yield from (functools.partial(self._vary, one) for one in variants if one.variation.kind in _THROUGH_TARGET)
+        variants = [one for one in variants if one.variation.kind in _THROUGH_TARGET]
+        yield from (functools.partial(self._vary, one) for one in variants[: None if seconds < 0 else _FEW])
 
     def _caught(self, call: Call, most: int = MOST_SIGNATURES) -> list[Specimen]:
         caught: list[Specimen] = []
@@ -85,7 +87,7 @@ class _Study:
         return caught
 
     def _alter(self, altered: Altered, seconds: float) -> None:
-        if altered.growth <= 3 or seconds * altered.growth < _LONGEST_RUN:
+        if altered.growth <= 3 or altered.alteration is Alteration.HELD_OUT or seconds * altered.growth < _LONGEST_RUN:
             self._sample(self._example.with_arguments(altered.make(), Variation()), altered.alteration, altered.label)
 
     def _vary(self, variant: Variant) -> None:
