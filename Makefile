@@ -3,14 +3,16 @@ TORCH = 2.13.0
 MATRIX = 2.7.1 2.16.0
 BIN = .venv/bin
 JOBS ?= 2
-TORCH_FACING = tests/_torch tests/ops tests/probes tests/rules tests/worker tests/engine tests/pytest_plugin tests/test_api.py
+TORCH_FACING = tests/_torch tests/ops tests/probes tests/rules tests/worker tests/engine tests/fix tests/pytest_plugin tests/test_api.py
 ORDINARY = not libraries and not round_trip
 
 .PHONY: demo test lint matrix libraries docs benchmarks
 
 demo: .venv/ready
-	$(BIN)/compilecheck trace examples/softplus.py:broken; test $$? -eq 1
-	$(BIN)/compilecheck trace examples/softplus.py:fixed
+	mkdir -p build/demo && cp examples/softplus.py build/demo
+	cd build/demo && ../../$(BIN)/compilecheck trace softplus.py:fn; test $$? -eq 1
+	cd build/demo && ../../$(BIN)/compilecheck fix softplus.py:fn --write
+	cd build/demo && ../../$(BIN)/compilecheck trace softplus.py:fn
 
 test: .venv/ready
 	$(BIN)/pytest -n $(JOBS) -m "$(ORDINARY)"
@@ -35,6 +37,7 @@ docs: .venv/ready
 benchmarks: .venv/ready .venv-libraries/ready .venv-torch-2.16.0/ready
 	$(BIN)/python benchmarks/trace.py > reports/benchmarks.md
 	$(BIN)/python benchmarks/audit.py > reports/audit.md
+	$(BIN)/python benchmarks/fix.py > reports/fix.md
 	$(BIN)/python benchmarks/env.py > reports/env.md
 	$(BIN)/python benchmarks/watching.py > reports/watching.md
 	$(BIN)/python benchmarks/wrapper.py --heading > reports/wrapper.md

@@ -55,7 +55,7 @@ if x.requires_grad:
 time.sleep(0.2)
 """
 TIMED = {
-    "A C kernel through ctypes": [f"{EXAMPLES}/softplus.py:fixed"],
+    "A C kernel through ctypes": [f"{EXAMPLES}/softplus_by_hand.py:fn"],
     "An op with a backward": ["kernels:small", "-i", "f32[64,64]:grad"],
     "An op that is called 1,000 times": ["kernels:thousand_calls", "-i", "f32[64,64]"],
 }

@@ -1,7 +1,7 @@
 """A C kernel that is built on first use and called through ctypes. Needs `cc`.
 
-compilecheck trace examples/softplus.py:broken
-compilecheck trace examples/softplus.py:fixed
+compilecheck trace examples/softplus.py:fn
+compilecheck fix examples/softplus.py:fn
 """
 
 import ctypes
@@ -33,22 +33,8 @@ def softplus(x):
     return y
 
 
-def broken(x):
+def fn(x):
     return x * softplus(x).tanh()
-
-
-@torch.library.custom_op("examples::softplus", mutates_args=())
-def softplus_op(x: torch.Tensor) -> torch.Tensor:
-    return softplus(x)
-
-
-@softplus_op.register_fake
-def _(x):
-    return x.new_empty(x.shape)
-
-
-def fixed(x):
-    return x * softplus_op(x).tanh()
 
 
 def example_inputs():

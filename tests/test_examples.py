@@ -22,7 +22,7 @@ def causes(result):
 
 
 def test_ctypes():
-    broken, fixed = example("softplus", "broken", "fixed")
+    (broken,), (fixed,) = example("softplus", "fn"), example("softplus_by_hand", "fn")
     assert [rule for rule, _, _ in causes(broken)] == ["subprocess", "ctypes", "ctypes"]
     assert {boundary for _, _, boundary in causes(broken)} == {"softplus"}
     assert [backend["status"] for backend in fixed["backends"].values()] == ["pass"] * 3

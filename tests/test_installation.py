@@ -57,7 +57,8 @@ def test_an_installed_copy_traces_an_example(tmp_path, checkout, distribute):
     # Lends torch and the other dependencies. Their folder's own .pth files, one of which is us, are not read.
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     shutil.rmtree(checkout)
-    shutil.copy(ROOT / "examples/softplus.py", tmp_path)
+    for example in ROOT.glob("examples/softplus*.py"):
+        shutil.copy(example, tmp_path)
 
     options = {
         "cwd": tmp_path,
@@ -68,5 +69,5 @@ def test_an_installed_copy_traces_an_example(tmp_path, checkout, distribute):
     )
     assert (site / "compilecheck/py.typed").exists()
     assert "1 passed" in call(
-        home / "bin/compilecheck", "trace", "softplus.py:fixed", "--backend", "aot_eager", **options
+        home / "bin/compilecheck", "trace", "softplus_by_hand.py:fn", "--backend", "aot_eager", **options
     )

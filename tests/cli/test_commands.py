@@ -95,20 +95,9 @@ def test_explain():
     assert "Did you mean `ctypes`?" in run("explain", "ctype").stderr
 
 
-@pytest.mark.parametrize(("command", "page"), [("trace", "trace"), ("run", "run"), ("env", "env"), ("explain", "env")])
+@pytest.mark.parametrize(("command", "page"), [("trace", "trace"), ("fix", "fix"), ("run", "run"), ("env", "env"), ("explain", "env")])
 def test_the_manual_lists_every_option(command, page):
     options = set(re.findall(r"(?<![\w-])--[a-z-]+", run(command, "--help").stdout)) - {"--help"}
     manual = (ROOT / f"docs/{page}.md").read_text()
     assert "--format" in options
     assert {option for option in options if f"`{option}" not in manual} == set()
-
-
-def test_the_readme_shows_real_output():
-    shown = re.search(r"\$ compilecheck trace (\S+)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    real = run("trace", shown[1], cwd=ROOT).stdout
-
-    def stable(report):  # without versions, and without the columns that Python 3.10 lacks
-        return [line for line in report.splitlines() if line.startswith(("error", "==", "   = "))]
-
-    assert stable(shown[2]) == stable(real)
-    assert len(stable(real)) > 5

@@ -17,7 +17,7 @@ def valid_run(text):
 
 
 def test_a_trace_gives_places_paths_and_what_could_not_be_checked():
-    targets = ("examples/softplus.py:broken", "examples/softplus.py:absent")
+    targets = ("examples/softplus.py:fn", "examples/softplus.py:absent")
     log = valid_run(run("trace", *targets, "--format", "sarif", cwd=ROOT).stdout)
     first = log["results"][0]
     assert first["ruleId"] == log["tool"]["driver"]["rules"][first["ruleIndex"]]["id"] == "subprocess"
