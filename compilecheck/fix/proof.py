@@ -54,6 +54,8 @@ def compiles(result: Result) -> bool:
 def complaint(result: Result, findings: Sequence[Finding]) -> str:
     if result.problem:
         return f"with the change, {result.problem.message}"
+    if RULES[findings[0].rule].family is Family.ENVIRONMENT:
+        return f"no change can be proved while {findings[0].message}. Run `compilecheck env`, or choose a `--backend`"
     return f"the change leads to {findings[0].rule}: {findings[0].message}"
 
 

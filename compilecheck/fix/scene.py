@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import libcst as cst
 
-from ..engine.fixable import editable_path
-from ..model.code import Frame, Roots
-from ..model.events import BreakSeen, RootsFound, each, last
+from ..engine.fixable import Project
+from ..model.code import Frame
+from ..model.events import BreakSeen, each, last
 from ..model.report import Edit, Finding, Location, NotChecked, Severity
 from ..model.studies import Evaluated, Hosted, Sort, Study, Topic
 from ..rules.breaks.site import Site
@@ -93,10 +93,9 @@ class Scene:
     def __init__(self, diagnosis: Diagnosis, lab: Lab, *, plain: bool) -> None:
         self.draft, self.events, self.lab, self.plain = diagnosis.draft, diagnosis.events, lab, plain
         self._findings = [one for one in diagnosis.result.findings if one.severity is not Severity.NOTE]
-        found, hosted = last(self.events, RootsFound), last(self.events, Hosted)
-        assert found
-        self.roots: Roots = found.roots
-        self.modules = hosted.modules if hosted else {}
+        self._project = project = Project(self.events)
+        imported = hosted.modules if (hosted := last(self.events, Hosted)) else {}
+        self._modules = {project.path_of(file): name for file, name in imported.items() if project.holds(file)}
         self.reasons: list[tuple[Weight, str]] = []
 
     @contextlib.contextmanager
@@ -106,11 +105,8 @@ class Scene:
         except Declined as declined:
             self.reasons.append((weight, str(declined)))
 
-    def path_of(self, file: str) -> str:
-        return os.path.realpath(os.path.join(self.roots.start, file))
-
     def cause(self, finding: Finding) -> Cause:
-        return Cause(finding, tuple(filter(None, map(self._place, editable_path(finding, self.roots)))))
+        return Cause(finding, tuple(filter(None, map(self._place, self._project.lines_to(finding)))))
 
     @functools.cached_property
     def causes(self) -> list[Cause]:
@@ -121,13 +117,13 @@ class Scene:
         return causes
 
     def _place(self, location: Location) -> Place | None:
-        source = self.draft.source(self.path_of(location.file))
+        source = self.draft.source(self._project.path_of(location.file))
         statement = source.statement_at(location.line)
         return Place(source, location, statement) if statement else None
 
     def definition(self, frame: Frame | None) -> tuple[Source, cst.BaseStatement] | None:
         """The statement at a function's first line, if that can be edited."""
-        place = self._place(Location.of(frame)) if frame and self.roots.is_editable(frame.file) else None
+        place = self._place(Location.of(frame)) if frame and self._project.holds(frame.file) else None
         return (place.source, place.statement) if place else None
 
     def sites(self, cause: Cause) -> Iterator[Site]:
@@ -139,7 +135,7 @@ class Scene:
         )
 
     def sources_mentioning(self, word: str) -> Iterator[Source]:
-        for path in self.modules:
+        for path in self._modules:
             if word.encode() in self.draft.content(path):
                 with contextlib.suppress(Declined):
                     yield self.draft.source(path)
@@ -167,7 +163,7 @@ class Scene:
 
     def namespace(self, source: Source) -> str:
         """From the module's name, so that no two files define the same op."""
-        name = self.modules.get(source.path) or os.path.splitext(os.path.basename(source.path))[0]
+        name = self._modules.get(source.path) or os.path.splitext(os.path.basename(source.path))[0]
         name = re.sub(r"[^A-Za-z0-9]+", "_", name.replace("_target_", "")).strip("_")
         return name if re.match("[A-Za-z]", name) and name not in _TAKEN_NAMESPACES else f"kernels_{name}".rstrip("_")
 

@@ -87,7 +87,7 @@ class Search:
         with scene.attempt():
             cause = scene.cause(finding)
             if not cause.places:
-                raise Declined("all the code that leads to it is installed, and installed packages are never edited")
+                raise Declined("no line of this project leads to it, and installed packages are never edited")
             self._lab.announce(f"mending {finding.rule} in `{cause.places[-1].location.function}`")
             for _, step in zip(range(_MOST_TRIED), proposals(cause, scene), strict=False):
                 with scene.attempt(Weight.TRIED):

@@ -82,14 +82,6 @@ class Roots:
                 return owner
         return Owner.USER
 
-    def is_editable(self, file: str) -> bool:
-        """Installed code is not, even when it is the target's."""
-        path = os.path.join(self.start, file)
-        is_installed = any(
-            is_inside(one, folder) for one in (path, os.path.realpath(path)) for folder in self.installed
-        )
-        return not is_installed and self.owner(path) is Owner.USER and os.path.isfile(path)
-
     def is_in_project(self, file: str) -> bool:
         folders = filter(None, (self.start, self.beside, *self.checked))
         below = (file[len(folder) :] for folder in folders if is_inside(file, folder))

@@ -198,7 +198,7 @@ class Hosted:
 
     has_compilecheck: bool
     modules: dict[str, str]
-    """The user's files that it has imported, with their modules' names."""
+    """The files that it has imported and that are not installed, with their modules' names."""
 
 
 StudyEvent = Evaluated | Sample | Entangled | Declared | Recorded | Replayed | Launched | Hosted

@@ -1,7 +1,6 @@
 """Checking one target."""
 
 import importlib.util
-import os
 import sys
 from types import ModuleType
 
@@ -65,12 +64,13 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
     elif student:
         student.run(subject, lambda: choose_inputs(job, loaded)[0])
     else:
+        emit(Hosted(has_compilecheck, _loose_modules(describer.roots)))
         trace(subject, job.options, emit, cold=job.cold, scratch=scratch)
-        emit(Hosted(has_compilecheck, _own_modules(subject.describer.roots)))
+        emit(Hosted(has_compilecheck, _loose_modules(describer.roots)))  # with what a call has imported
 
 
-def _own_modules(roots: Roots) -> dict[str, str]:
+def _loose_modules(roots: Roots) -> dict[str, str]:
     modules = (vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType)
-    files = ((module.get("__file__"), str(module.get("__name__"))) for module in modules)
-    own = ((file, name) for file, name in files if isinstance(file, str) and not file.startswith(roots.installed))
-    return {os.path.realpath(file): name for file, name in own if file.endswith(".py") and roots.is_editable(file)}
+    files = ((str(module.get("__file__")), str(module.get("__name__"))) for module in modules)
+    elsewhere = (*roots.installed, roots.stdlib)
+    return {file: name for file, name in files if file.endswith(".py") and not file.startswith(elsewhere)}

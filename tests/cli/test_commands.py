@@ -95,7 +95,9 @@ def test_explain():
     assert "Did you mean `ctypes`?" in run("explain", "ctype").stderr
 
 
-@pytest.mark.parametrize(("command", "page"), [("trace", "trace"), ("fix", "fix"), ("run", "run"), ("env", "env"), ("explain", "env")])
+@pytest.mark.parametrize(
+    ("command", "page"), [("trace", "trace"), ("fix", "fix"), ("run", "run"), ("env", "env"), ("explain", "env")]
+)
 def test_the_manual_lists_every_option(command, page):
     options = set(re.findall(r"(?<![\w-])--[a-z-]+", run(command, "--help").stdout)) - {"--help"}
     manual = (ROOT / f"docs/{page}.md").read_text()

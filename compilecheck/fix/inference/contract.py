@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...model.studies import Alteration, Returned, Sample
-from .fakes import Fake, infer_fake
+from .fakes import Fake, infer_fake, layout_condition
 from .sizes import columns
 
 _NAMES_A_STRIDE = re.compile(r"stride|pitch|^ld[a-z]?$", re.IGNORECASE)
@@ -105,10 +105,9 @@ def _layout_guards(examples: Sequence[Sample], names: Sequence[str]) -> Iterator
     """The examples pass these in another order of dimensions, which may be the one that the kernel is written for."""
     for name in names:
         layouts = [one.tensors[name] for one in examples if name in one.tensors]
-        if layouts and all(len(one.shape) == len(layouts[0].shape) for one in layouts):
-            order = next(one.order for one in layouts if not one.is_contiguous)
-            if all(one.is_dense_in(order) for one in layouts):
-                yield f"{name}.permute({', '.join(map(str, order))}).is_contiguous()"
+        model = next((one for one in layouts if not one.is_contiguous), None)
+        if model and all(len(one.shape) == len(model.shape) and one.is_dense_in(model.order) for one in layouts):
+            yield layout_condition(name, model)
 
 
 def _size_guards(samples: Sequence[Sample]) -> list[str]:

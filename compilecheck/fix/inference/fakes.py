@@ -8,8 +8,8 @@ from ...model.studies import Alteration, Layout, Returned, Sample
 from ..declined import Declined
 from .sizes import Column, Formula, Solver, columns
 
-_RANKS = "ranks"
-"""Among the settings that can be held fixed: every tensor's number of dimensions."""
+_RANKS, _LAYOUTS = "the ranks", "the layouts"
+"""Among the settings that can be held fixed: each tensor's number of dimensions, and which are not contiguous."""
 
 
 @dataclass(frozen=True)
@@ -44,18 +44,25 @@ def infer_fake(samples: Sequence[Sample]) -> Fake:
     example = samples[0]
     if any(sample.returned is Returned.OTHER for sample in samples if sample.alteration is Alteration.NONE):
         raise Declined("it returns something other than tensors")
-    names = [*(name for name, value in example.settings.items() if value != "..."), _RANKS]
+    names = [*(name for name, value in example.settings.items() if value != "..."), _RANKS, _LAYOUTS]
     for held in (*(group for count in range(3) for group in itertools.combinations(names, count)), tuple(names)):
         kept = [one for one in samples if all(_setting(one, name) == _setting(example, name) for name in held)]
         keeps_examples = all(one in kept for one in samples if one.alteration is Alteration.NONE)
-        if keeps_examples and (fake := _Fit(kept).fake()):
+        if keeps_examples and (fake := _Fit(kept).fake(holds_layouts=_LAYOUTS in held)):
             return fake
     raise Declined("the shapes, strides or dtypes of its results follow no rule that could be confirmed")
+
+
+def layout_condition(label: str, layout: Layout) -> str:
+    permuted = "" if layout.is_contiguous else f".permute({', '.join(map(str, layout.order))})"
+    return f"{label}{permuted}.is_contiguous()"
 
 
 def _setting(sample: Sample, name: str) -> object:
     if name == _RANKS:
         return {label.partition("[")[0]: len(layout.shape) for label, layout in sample.tensors.items()}
+    if name == _LAYOUTS:
+        return {label: layout.order for label, layout in sample.tensors.items() if not layout.is_contiguous}
     return sample.settings.get(name)
 
 
@@ -74,7 +81,7 @@ class _Fit:
         self._formulas: list[Formula] = []
         self._unbacked: dict[Column, str] = {}
 
-    def fake(self) -> Fake | None:
+    def fake(self, *, holds_layouts: bool) -> Fake | None:
         example = self._example
         if any((one.returned, len(one.outputs)) != (example.returned, len(example.outputs)) for one in self._samples):
             return None
@@ -87,7 +94,7 @@ class _Fit:
         return Fake(
             result,
             example.returned,
-            tuple(dict.fromkeys(self._assumptions())),
+            (*self._assumptions(), *(layout_condition(*one) for one in example.tensors.items() if holds_layouts)),
             tuple(self._unbacked.values()),
             any(formula.has_constants for formula in self._formulas),
             self._learned,
@@ -184,6 +191,7 @@ class _Fit:
             if is_indexed and len({len(one.shape) for one in self._inputs(label)}) == 1:
                 by_rank.setdefault(len(example.tensors[label].shape), []).append(f"{label}.dim()")
         yield from (" == ".join([*ranks, str(rank)]) for rank, ranks in by_rank.items())
+        yield from dict.fromkeys(f"{a} == {b}" for one in self._formulas for a, b in self._solver.rivals(one))
         if pins_sizes:
             yield from (f"{name} == {unvaried[name]}" for name in sizes if name in unvaried and "sum(" not in name)
         for name, value in example.settings.items():

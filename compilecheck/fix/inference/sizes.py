@@ -1,6 +1,7 @@
 """A size as an expression of the arguments."""
 
 import ast
+import copy
 import itertools
 import math
 import operator
@@ -65,6 +66,20 @@ class Solver:
         found = next(fitting, None)
         return found if found and found.values == wanted else None
 
+    def rivals(self, formula: Formula) -> Iterator[tuple[str, str]]:
+        """Pairs of measures of which the samples cannot say which one a step function takes."""
+        by_name = {one.source: one for one in self._varied}
+        for name in formula.uses if formula.has_constants else ():
+            for other in self._varied if name in by_name else ():
+                if other.source not in formula.uses and other.values[0] == by_name[name].values[0]:
+                    narrower = copy.copy(self)
+                    narrower._varied = [
+                        other,
+                        *(by_name[one] for one in formula.uses if one != name and one in by_name),
+                    ]
+                    if narrower.solve(formula.values):
+                        yield name, other.source
+
     def _formulas(self, known: Column) -> Iterator[Formula]:
         yield from self._all
         yield Formula(str(known[0]), (known[0],) * len(self._all[0].values), has_constants=known[0] > 1)
@@ -80,9 +95,18 @@ class Solver:
                 yield from _combined(template, compute, pair, is_sum=is_sum)
 
     def _blocked(self, known: Column) -> Iterator[Formula]:
-        for block, term in itertools.product(_BLOCKS, self._varied):
+        spans = (
+            one for pair in itertools.permutations(self._varied, 2) for one in _combined("{} - {}", operator.sub, pair)
+        )
+        for block, term in (*itertools.product(_BLOCKS, self._varied), *itertools.product(_STEPS, spans)):
             for offset in dict.fromkeys((block - 1, 0, *(range(block) if block in _STEPS else ()))):
-                source = f"({term.source} + {offset})" if offset else term.source
+                source = (
+                    f"({term.source} + {offset})"
+                    if offset
+                    else f"({term.source})"
+                    if len(term.uses) > 1
+                    else term.source
+                )
                 yield Formula(
                     f"{source} // {block}", tuple((n + offset) // block for n in term.values), term.uses, True
                 )

@@ -81,7 +81,7 @@ def _can_be_op_itself(body: Region) -> bool:
     parameters = parameters_of(function)
     is_ordinary = (
         body.source.parent(function) is body.source.module
-        and function.name.value.isascii()
+        and "".join([function.name.value, *(one.name.value for one in parameters)]).isascii()
         and all(is_disable(one.decorator) for one in function.decorators)
         and not (function.params.posonly_params or any(one.star for one in parameters))
     )

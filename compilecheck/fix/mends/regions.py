@@ -10,7 +10,7 @@ from ..scene import Place, Scene
 from ..syntax.growth import Border
 from ..syntax.region import Region
 from ..syntax.source import dotted, is_docstring
-from ..syntax.spelling import snake_case, unused_name
+from ..syntax.spelling import in_ascii, snake_case, unused_name
 
 _SAYS_LITTLE = re.compile(r"_*(run|launch|entry|start|issue|call|forward|backward|apply|fn|func|kernel|exe|main|op|)_*")
 
@@ -91,5 +91,5 @@ def name_for(region: Region, causes: Collection[cst.CSTNode], suffix: str) -> st
     if _SAYS_LITTLE.fullmatch(name) or (region.returns and owners and not _SAYS_LITTLE.fullmatch(owners[0])):
         telling = [at for at, word in enumerate(owners) if not _SAYS_LITTLE.fullmatch(word)]
         name = "_".join(reversed(owners[: telling[0] + 1]) if telling else words)
-    name = re.sub(r"_+", "_", snake_case(name).encode("ascii", "ignore").decode()).removeprefix("self_")
+    name = re.sub(r"_+", "_", in_ascii(snake_case(name))).removeprefix("self_")
     return unused_name(f"_{name or 'launch'}", source.names, suffix)

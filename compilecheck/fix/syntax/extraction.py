@@ -9,7 +9,9 @@ from ...model.studies import Evaluated
 from .patch import Patch, Replacement, definition, replaced, statements
 from .region import Region
 from .source import each_in, last_name, only_statement, parameters_of
-from .spelling import bracketed, snake_case, unused_name
+from .spelling import bracketed, in_ascii, snake_case, unused_name
+
+_OWNERS = ("self", "cls")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Extraction:
     def __init__(self, region: Region) -> None:
         self.region, self._source = region, region.source
         self._renamed: dict[cst.CSTNode, Replacement] = {}
+        self._variables_inside: dict[str, str] = {}
         gone = {name for expression in region.lifted for name in each_in(expression, cst.Name)}
         names = (node for node in region.nodes if isinstance(node, cst.Name) and node not in gone)
         self._taken = {one.value for one in names if self._source.is_read(one) or self._source.is_assigned(one)}
@@ -64,7 +67,7 @@ class Extraction:
         if region.expression:
             body.append(cst.SimpleStatementLine([cst.Return(replaced(region.expression, self._renamed))]))
         elif region.outputs and not region.returns:
-            body += statements(f"return {', '.join(region.outputs)}")
+            body += statements(f"return {', '.join(self._variables_inside.get(one, one) for one in region.outputs)}")
         declared = (item.name.value for one in each_in(region.function or cst.Pass(), cst.Global) for item in one.names)
         assigned = {
             node.value for node in region.nodes if isinstance(node, cst.Name) and self._source.is_assigned(node)
@@ -79,11 +82,13 @@ class Extraction:
         originals = {one.name.value: one for one in parameters_of(region.function)} if region.function else {}
         for variable, mentions in region.inputs.items():
             seen, name = region.seen(variable, mentions), variable
-            if variable in ("self", "cls"):  # an op cannot be called with a `self=`
-                name = self._fresh(snake_case(seen.class_name) if seen and variable == "self" else "owner")
+            if variable in _OWNERS or not variable.isascii():  # a schema takes neither
+                owner = snake_case(seen.class_name) if seen and variable == "self" else "owner"
+                name = self._fresh(owner if variable in _OWNERS else variable)
                 mentioned = (one for part in region.parts for one in region.variables(part) if one.value == variable)
+                self._variables_inside[variable] = name
                 self._renamed |= dict.fromkeys(mentioned, cst.Name(name))
-            order = (0, 0) if name != variable else self._position(mentions[0])
+            order = (0, 0) if variable in _OWNERS else self._position(mentions[0])
             yield order, Parameter(name, cst.Name(variable), seen, originals.get(variable))
 
     def _expressions(self) -> Iterator[tuple[tuple[int, int], Parameter]]:
@@ -114,5 +119,5 @@ class Extraction:
         return self._fresh(next((name for name in wanted if name and name not in self._taken), wanted[0] or "operand"))
 
     def _fresh(self, wanted: str) -> str:
-        self._taken.add(name := unused_name(wanted or "owner", self._taken, "_"))
+        self._taken.add(name := unused_name(in_ascii(wanted) or "value", self._taken, "_"))
         return name

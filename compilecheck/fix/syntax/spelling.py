@@ -4,6 +4,7 @@ import builtins
 import itertools
 import keyword
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 
 import libcst as cst
@@ -17,6 +18,10 @@ def unused_name(wanted: str, taken: Collection[str], suffix: str = "") -> str:
     numbered = (f"{wanted}{suffix}{number}" for number in itertools.count(2))
     names = itertools.chain((wanted, wanted + suffix), numbered)
     return next(name for name in names if not (name in taken or hasattr(builtins, name) or keyword.iskeyword(name)))
+
+
+def in_ascii(name: str) -> str:
+    return unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode().lstrip("0123456789")
 
 
 def snake_case(name: str) -> str:

@@ -79,7 +79,7 @@ class Alterations:
 
     @staticmethod
     def _factors(size: int) -> list[int]:
-        return [threshold // size + 1 for threshold in _PAST_THRESHOLDS if threshold > size]
+        return [threshold // max(size, 1) + 1 for threshold in _PAST_THRESHOLDS if threshold > size]
 
     def _sizes(self) -> list[int]:
         fixed = sizes_fixed_by_indices(self._tensors.values())
@@ -97,7 +97,12 @@ class Alterations:
             shape = self._shapes[label]
             twins = [other for other in self._shapes if self._shapes[other] == shape]
             for axis, size in enumerate(shape):
-                others = (size + 1, 3 * size, *([] if self._has_indices else [1]))
+                others = (
+                    size + 1,
+                    3 * size,
+                    *(size * factor for factor in self._factors(size)[::2]),
+                    *([] if self._has_indices else [1]),
+                )
                 groups = dict.fromkeys([(label,), *([tuple(twins)] if label == twins[0] else [])])
                 for group, other in ((g, o) for g in groups for o in others if sizes.count(size) > 1 or size == 1):
                     changed = dict.fromkeys(group, (*shape[:axis], other, *shape[axis + 1 :]))
