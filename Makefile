@@ -5,6 +5,8 @@ BIN = .venv/bin
 JOBS ?= 2
 TORCH_FACING = tests/_torch tests/ops tests/probes tests/rules tests/worker tests/engine tests/fix tests/pytest_plugin tests/test_api.py
 ORDINARY = not libraries and not round_trip
+# Test processes whose idle threads spin slow each other down.
+test matrix libraries: export OMP_NUM_THREADS = 1
 
 .PHONY: demo test lint matrix libraries docs benchmarks
 

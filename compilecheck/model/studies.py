@@ -9,6 +9,8 @@ NOTICE = "__compilecheck_notice__"
 """A built-in of the worker's. An instrumented copy passes a site's number and its value through it."""
 CAPTURE = "__compilecheck_capture__"
 """Another: the decorator that marks the function to experiment on."""
+DEVICE = "device "
+"""Begins a setting that is a device. Its type follows."""
 
 
 class Topic(enum.Enum):
@@ -84,6 +86,8 @@ class Alteration(enum.Enum):
     """The same, with sizes that nothing may be learned from."""
     ONE_SIZE = "one-size"
     SETTING = "setting"
+    FRACTION = "fraction"
+    """An integer, and a half."""
     RANK = "rank"
     DTYPE = "dtype"
     LAYOUT = "layout"
@@ -142,7 +146,8 @@ class Sample:
     is_faulty: bool = False
     """It overran a tensor, or depends on memory that the example's result does not."""
     differs: bool = False
-    """Another layout gave other values."""
+    """Altering this one argument, in its layout, its values or by a fraction, gave other results."""
+    draws_random_numbers: bool = False
 
 
 @dataclass(frozen=True)
@@ -152,6 +157,7 @@ class Entangled:
     passes_gradients: bool
     could_pass_gradients: bool
     writes: tuple[str, ...]
+    reads: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ def custom_op(
 
     def define(function: Function) -> Op:
         op = Op.create(name, function, device_types, mutates_args=mutates_args, schema=schema, **options)
-        op._homes = homes_of(function, caller)
+        op._homes, op.__doc__ = homes_of(function, caller), function.__doc__
         return op
 
     return define if fn is None else define(fn)

@@ -220,7 +220,7 @@ def jit_op(
         has_constants = any(parameter.role is Role.CONSTANT for parameter in plan.parameters)
         kind = _TranslatingOp if has_constants or len(plan.returned) > len(plan.outputs) else JitOp
         op = kind.create(name, body.launcher(), device_types, mutates_args=plan.mutated, **options)
-        op._homes = homes_of(launch, caller)
+        op._homes, op.__doc__ = homes_of(launch, caller), launch.__doc__
         op._adopt(plan, builds, body.preparer())
         if fake is not None:
             op.register_fake(fake)

@@ -20,7 +20,7 @@ from compilecheck.probes.subject import Subject
 RULES = {
     "matmul": "a @ b",
     "reduction": "a.sum({axis}, keepdim={flag})",
-    "transpose": "a.T.contiguous() if {flag} else b.clone().T",
+    "transpose": "a.T.contiguous() if {flag} else a.clone().T",
     "padding": "torch.nn.functional.pad(a, (0, -a.shape[1] % {block}))",
     "blocks": "torch.arange(-(-a.numel() // {block}), dtype=torch.int32)",
     "concatenation": "torch.cat([a.T, b, b] if {flag} else [a.T, b], 1)",
@@ -28,7 +28,14 @@ RULES = {
     "window": "a[:, :1].repeat(1, (a.shape[1] + 3 - count) // 2 + 1)",
     "capped": "b[:{block}].clone()",
     "cast": "a.to(torch.float64)",
-    "irregular": "a.new_zeros(sum(map(int, str(a.numel()))))",
+    "irregular": "a.sum().repeat(sum(map(int, str(a.numel()))))",
+}
+READS = dict.fromkeys(RULES, "a") | {
+    "matmul": "ab",
+    "concatenation": "ab",
+    "repetition": "b",
+    "capped": "b",
+    "blocks": "",
 }
 WRITES = ["", "", "a.mul_(2)", "b.clamp_(max=50)", "b.copy_(b.abs())", "a.nan_to_num_()"]
 
@@ -81,7 +88,8 @@ def test_the_contract_holds_on_unseen_sizes(seed, monkeypatch):
             contract_of(kernel, example, monkeypatch)
         return
     contract = contract_of(kernel, example, monkeypatch)
-    assert contract.written == tuple(written)
+    idle = tuple(name for name in "ab" if name != written and not any(name in READS[rule] for rule in rules))
+    assert (contract.written, contract.idle) == (tuple(sorted({*written, *idle})), idle)
     for _ in range(20):
         a, b, count = arguments(*(dice.randrange(1, 400) for _ in "mkn"), dice.randrange(1, 4))
         scope = {"torch": torch, "a": a.to("meta"), "b": b.to("meta"), "count": count}

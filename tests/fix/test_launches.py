@@ -20,7 +20,8 @@ def test_a_function_that_only_launches_becomes_the_op_and_a_second_run_changes_n
     )
     module = fixed.holds()
     assert 'def double(x: torch.Tensor, by: float = 2.0) -> torch.Tensor:\n    """Stays first."""\n' in fixed.code
-    assert "# stays too" in fixed.code
+    assert ("# stays too" in fixed.code, module.double.__doc__) == (True, "Stays first.")
+    assert "a backward through it now raises" in fixed.report
     x = torch.randn(8, 6)[:, ::2]
     assert torch.equal(module.double(x), x * 2)
     again = fix(fixed.path)

@@ -15,6 +15,9 @@ int failing(const float *x, float *y, long n) { scale(x, y, n, 2); return n > 1 
 void row_sums(const float *x, float *y, long rows, long width, long row_step) {
     for (long r = 0; r < rows; r++) { y[r] = 0; for (long c = 0; c < width; c++) y[r] += x[r * row_step + c]; }
 }
+void flagging(const float *x, float *y, float *flag, long n, float limit) {
+    while (n--) if ((y[n] = x[n]) == limit) *flag = 1;
+}
 void nothing(const float *x, float *y, long n) { launches++; }
 int tile(void) { return 4; }
 """
@@ -23,6 +26,7 @@ if PATH.exists():
     lib = ctypes.CDLL(str(PATH))
     _address, _count = ctypes.c_void_p, ctypes.c_long
     lib.scale.argtypes = [_address, _address, _count, ctypes.c_float]
+    lib.flagging.argtypes = [_address, _address, _address, _count, ctypes.c_float]
     lib.clip.argtypes = [_address, _count]
     lib.row_sums.argtypes = [_address, _address, _count, _count, _count]
     for _function in (lib.add, lib.by_fours, lib.failing, lib.nothing):
@@ -80,3 +84,7 @@ def into_own_buffer(x):
 
 def whole_model(x):
     return scaled(x.sin()) + 1
+
+
+def first(x, most):
+    return scaled(x[:most])

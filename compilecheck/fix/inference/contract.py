@@ -27,7 +27,13 @@ class Contract:
     shared: tuple[int, ...]
     returned_input: str | None
     """The one that it always writes and hands back."""
+    idle: tuple[str, ...]
+    """Those that no call read or wrote. They count as written: each may be a flag for a rare case."""
+    fractional: tuple[str, ...]
+    """The arguments that were integers, and work as floats."""
+    draws_random_numbers: bool
     is_differentiable: bool = False
+    hidden_inputs: tuple[str, ...] = ()
 
     @property
     def has_outputs(self) -> bool:
@@ -35,7 +41,7 @@ class Contract:
 
     @property
     def is_certain(self) -> bool:
-        return not (self.saw_no_write or self.shared) and (not self.fake or self.fake.is_general)
+        return not (self.saw_no_write or self.shared or self.idle) and (not self.fake or self.fake.is_general)
 
 
 def parameter_of(label: str) -> str:
@@ -43,7 +49,8 @@ def parameter_of(label: str) -> str:
 
 
 def without_faults(samples: Sequence[Sample]) -> list[Sample]:
-    return [one for one in samples if one.alteration is Alteration.NONE or not one.is_faulty]
+    whole = (one for one in samples if one.alteration is not Alteration.FRACTION)
+    return [one for one in whole if one.alteration is Alteration.NONE or not one.is_faulty]
 
 
 def infer_contract(
@@ -61,11 +68,20 @@ def infer_contract(
     written = _parameters(label for one in sound if one.alteration is not Alteration.DTYPE for label in one.written)
     saw_no_write = not written and all(one.is_blank for one in sound if one.alteration is not Alteration.DTYPE)
 
+    refilled = [one for one in samples if one.alteration is Alteration.VALUES and one.altered]
+    read = _parameters(one.altered for one in refilled if one.differs)
+    idle = (
+        ()
+        if saw_no_write
+        else tuple(name for name in _parameters(one.altered for one in refilled) if name not in (*read, *written))
+    )
+
     is_told_strides |= any(map(_NAMES_A_STRIDE.search, example.settings))
     sensitive = () if is_told_strides else _ignoring_strides(samples)
     examples = [one for one in samples if one.alteration is Alteration.NONE]
     contiguous = tuple(name for name in sensitive if all(_is_contiguous(one, name) for one in examples))
-    valid = [one for one in sound if all(_is_contiguous(one, name) for name in contiguous) and not one.differs]
+    valid = [one for one in sound if all(_is_contiguous(one, name) for name in contiguous)]
+    valid = [one for one in valid if one.alteration is not Alteration.LAYOUT or not one.differs]
     guards = (*_layout_guards(examples, [one for one in sensitive if one not in contiguous]), *_size_guards(samples))
 
     handed_back = {one.returned_input for one in valid}
@@ -78,13 +94,20 @@ def infer_contract(
     # Whether it would write one that it was never given is unknown.
     absent = tuple(f"{name} is None" for name in tensors if name not in given)
     return Contract(
-        tuple(name for name in given if name in written or saw_no_write),
+        tuple(name for name in given if name in (*written, *idle) or saw_no_write),
         saw_no_write,
         contiguous,
         guards,
         infer_fake(valid) if has_outputs else Fake((), Returned.NOTHING, absent) if absent else None,
         () if returned_input else tuple(sorted({place for one in valid for place in one.shared})),
         returned_input,
+        idle,
+        tuple(
+            one.altered
+            for one in samples
+            if one.alteration is Alteration.FRACTION and one.differs and not one.is_faulty
+        ),
+        any(one.draws_random_numbers for one in samples),
     )
 
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...model.studies import Alteration, Layout, Returned, Sample
+from ...model.studies import DEVICE, Alteration, Layout, Returned, Sample
 from ..declined import Declined
 from .sizes import Column, Formula, Solver, columns
 
@@ -111,7 +111,8 @@ class _Fit:
         labels = sorted(self._labels, key=lambda label: (not agrees(label, "shape"), not agrees(label, "dtype")))
         model = next((label for label in labels if agrees(label, "device")), labels[0])
         dtype = f"{model}.dtype" if agrees(model, "dtype") else self._dtype([one.dtype for one in outputs])
-        device = f"{model}.device" if agrees(model, "device") else f'"{outputs[0].device}"'
+        named = (name for name, value in self._example.settings.items() if value == DEVICE + outputs[0].device)
+        device = next(named, f"{model}.device" if agrees(model, "device") else f'"{outputs[0].device}"')
         options = "".join(
             f", {name}={source}"
             for name, source in (("dtype", dtype), ("device", device))
@@ -195,7 +196,11 @@ class _Fit:
         if pins_sizes:
             yield from (f"{name} == {unvaried[name]}" for name in sizes if name in unvaried and "sum(" not in name)
         for name, value in example.settings.items():
-            if value != "..." and all(one.settings.get(name) == value for one in self._samples):
+            if (
+                value != "..."
+                and not value.startswith(DEVICE)
+                and all(one.settings.get(name) == value for one in self._samples)
+            ):
                 yield f"{name} is None" if value == "None" else f"{name} == {value}"
 
 

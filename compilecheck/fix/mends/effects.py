@@ -14,6 +14,7 @@ from ..syntax.patch import Patch
 from ..syntax.region import Region
 from ..syntax.source import each_in, last_name
 from . import regions
+from .writers import MUTATORS
 
 _LOGS = re.compile(r"(debug|info|warn|warning|error|exception|critical|log|print|write)(_once)?$")
 _REMARK = "# Changes behaviour: compiled calls skip this."
@@ -61,8 +62,24 @@ def _skipped(cause: Cause, scene: Scene) -> dict[cst.BaseStatement, Place]:
 def _require_idle(region: Region, statement: cst.BaseStatement) -> None:
     tensors = [name for name in region.assigned if (seen := region.seen(name)) and Sort.TENSOR in seen.sorts]
     is_guarding = isinstance(statement, cst.With | cst.For | cst.While) and region.operations
-    if region.returns or tensors or is_guarding or each_in(statement, cst.Yield) or not region.function:
+    if (
+        region.returns
+        or _fills_a_variable(region)
+        or tensors
+        or is_guarding
+        or each_in(statement, cst.Yield)
+        or not region.function
+    ):
         raise Declined("the result depends on it, so it cannot be skipped")
+
+
+def _fills_a_variable(region: Region) -> bool:
+    """As an autotuner does with its timings."""
+    source, function = region.source, region.function
+    stores = [one.value for one in each_in(region.parts[0], cst.Subscript) if source.is_assigned(one)]
+    stores += (one.value for one in each_in(region.parts[0], cst.Attribute) if one.attr.value in MUTATORS)
+    own = region.assigns(function.body) if function else []
+    return any(isinstance(one, cst.Name) and one.value in own for one in stores)
 
 
 def _patches(skipped: dict[cst.BaseStatement, Place]) -> list[Patch]:

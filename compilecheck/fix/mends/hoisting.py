@@ -65,7 +65,9 @@ def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
 def _must_be_rechecked(set_up: SetUp, cause: Cause, *, runs_once: bool, can_recheck: bool) -> bool:
     """Raises `Declined` unless the result is fixed for the process, or can be looked at before each call."""
     if is_cached(set_up.function):
-        return can_recheck and "cache_clear" in set_up.source.names
+        if (is_cleared := "cache_clear" in set_up.source.names) and not can_recheck:
+            raise Declined("its cache can be cleared, and plain torch cannot follow that")
+        return is_cleared
     results = [seen for seen in set_up.results if seen and seen.sorts != (Sort.NONE,)]
     if not (results or runs_once):
         raise Declined("it runs for its effect, which has to happen at each call")

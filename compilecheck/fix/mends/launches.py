@@ -87,7 +87,7 @@ def _can_be_op_itself(body: Region) -> bool:
     )
     fits_schema = all(seen and schemas.type_of(seen) and not seen.needs_gradient for seen in map(facts.of, parameters))
     results = filter(None, (facts.of(one.value) for one in body.returns))
-    hides_nothing = not body.operations and not any(map(facts.has_tensors, body.lifted))
+    hides_nothing = not body.operations and not any(map(body.is_data, body.lifted))
     has_tensors = any(map(facts.has_tensors, parameters))
     return is_ordinary and fits_schema and has_tensors and hides_nothing and all(map(schemas.can_leave, results))
 

@@ -7,6 +7,7 @@ import libcst as cst
 from ...model.audit import LayoutMattered, Op
 from ...model.events import each
 from ...model.report import Edit
+from ...model.studies import Alteration
 from ..declined import Declined
 from ..inference.contract import parameter_of
 from ..scene import Cause, Scene, Step
@@ -27,7 +28,11 @@ def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
     op, schema = seen[0].call.op, [one.name for one in seen[0].call.arguments]
     # The audit stops at one argument, and the target may never pass the others in another layout.
     example, *others = scene.lab.experiment(scene.draft, name).samples
-    labels = [one.altered for one in others if one.differs and example.tensors[one.altered].is_contiguous]
+    labels = [
+        one.altered
+        for one in others
+        if one.alteration is Alteration.LAYOUT and one.differs and example.tensors[one.altered].is_contiguous
+    ]
     wanted = {parameter_of(label.strip("`")) for label in (*labels, *(one.argument for one in seen))}
     for source, function in _kernels(op, scene):
         own = [one.name.value for one in parameters_of(function)]
@@ -45,7 +50,7 @@ def _kernels(op: Op, scene: Scene) -> Iterator[tuple[Source, cst.FunctionDef]]:
     if (found := scene.definition(op.definition)) and isinstance(found[1], cst.FunctionDef):
         yield found[0], found[1]
     for source, call in calls_naming(op.name, scene):
-        if last_name(call) in ("impl", "register_kernel"):
+        if last_name(call) in ("impl", "register_kernel", "jit_op"):
             given = [dotted(one.value) for one in call.args]
             for function in each_in(source.module, cst.FunctionDef):
                 if function.name.value in given or source.parent(call) in function.decorators:
@@ -55,7 +60,7 @@ def _kernels(op: Op, scene: Scene) -> Iterator[tuple[Source, cst.FunctionDef]]:
 def with_layouts(
     source: Source, function: cst.FunctionDef, names: Sequence[str], written: Collection[object]
 ) -> cst.FunctionDef:
-    """A tensor that is written is copied back, which does nothing when there was no copy."""
+    """The copy of a tensor that is written is copied back."""
     kinds = {one.name.value: signatures.kind_of(source, one) for one in parameters_of(function)}
     final = only_statement(function.body.body[-1])
     has_one_exit = all(one is final for one in returns_in(function.body))
@@ -65,10 +70,12 @@ def with_layouts(
         if name not in written:
             dense = f"[part.contiguous() for part in {name}]" if kind.is_list else f"{name}.contiguous()"
             opening.append(f"{name} = None if {name} is None else {dense}" if kind.is_optional else f"{name} = {dense}")
-        elif has_one_exit and not (kind.is_list or kind.is_optional):
+        elif has_one_exit and not kind.is_list:
             given = unused_name(f"given_{name}", source.names)
-            opening.append(f"{given}, {name} = {name}, {name}.contiguous()")
-            closing.append(f"{given}.copy_({name})")
+            opening.append(
+                f"{given}, {name} = {name}, {f'None if {name} is None else ' * kind.is_optional}{name}.contiguous()"
+            )
+            closing.append(f"if {name} is not {given}:\n    {given}.copy_({name})")
         else:
             holds = f"all(part.is_contiguous() for part in {name})" if kind.is_list else f"{name}.is_contiguous()"
             opening.append(

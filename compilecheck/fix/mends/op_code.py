@@ -11,7 +11,7 @@ from ..inference.contract import Contract
 from ..syntax import signatures
 from ..syntax.patch import Patch, after_docstring, decorated, filled, replaced, statements
 from ..syntax.region import returns_in
-from ..syntax.source import only_statement, parameters_of
+from ..syntax.source import each_in, only_statement, parameters_of
 from ..syntax.spelling import bracketed, called, check, string, strings, unused_name
 from .fake_code import fake_function
 from .launches import Launch
@@ -60,7 +60,11 @@ class OpWriter:
 
     def _body(self) -> cst.FunctionDef:
         source, contract = self._source, self._contract
-        function = _with_own_outputs(self._function, contract)
+        integers = (one for one in parameters_of(self._function) if one.name.value in contract.fractional)
+        names = (
+            name for one in integers for name in each_in(one.annotation or one.name, cst.Name) if name.value == "int"
+        )
+        function = _with_own_outputs(replaced(self._function, dict.fromkeys(names, cst.Name("float"))), contract)
         function = with_layouts(source, function, () if self._is_jit else contract.contiguous, contract.written)
         checks = (check(guard, f"the kernel needs {guard}", source) for guard in contract.guards)
         function = after_docstring(function, statements("\n".join(checks)))

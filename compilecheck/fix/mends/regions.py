@@ -6,13 +6,17 @@ from collections.abc import Collection, Iterator
 import libcst as cst
 
 from ...engine.fixable import LAUNCH_OR_SET_UP
+from ...model.studies import Sort
 from ..scene import Place, Scene
 from ..syntax.growth import Border
 from ..syntax.region import Region
 from ..syntax.source import dotted, is_docstring
 from ..syntax.spelling import in_ascii, snake_case, unused_name
+from .writers import changed_elsewhere
 
-_SAYS_LITTLE = re.compile(r"_*(run|launch|entry|start|issue|call|forward|backward|apply|fn|func|kernel|exe|main|op|)_*")
+_SAYS_LITTLE = re.compile(
+    r"_*(run|launch|entry|start|issue|call|forward|backward|apply|fn|func|kernel|exe|main|op|.|)_*"
+)
 
 
 def places_beside(place: Place, scene: Scene, rules: tuple[str, ...] | None = None) -> list[Place]:
@@ -35,7 +39,7 @@ def region_of(
     place: Place, scene: Scene, *statements: cst.BaseStatement, expression: cst.BaseExpression | None = None
 ) -> Region:
     culprits = {culprit for one in (place, *places_beside(place, scene)) for culprit in scene.culprits(one)}
-    return Region(place.source, scene.facts, culprits, statements, expression)
+    return Region(place.source, scene.facts, culprits, changed_elsewhere([place]), statements, expression)
 
 
 def whole_body(place: Place, scene: Scene) -> Region | None:
@@ -77,12 +81,23 @@ def _result_around(place: Place, scene: Scene, border: Border) -> cst.BaseExpres
     return None
 
 
+def _served(call: cst.Call, region: Region) -> cst.Call:
+    """The launch that a cast or the like makes an argument for."""
+    argument = region.source.parent(call)
+    outer = region.source.parent(argument) if isinstance(argument, cst.Arg) else None
+    return (
+        _served(outer, region)
+        if isinstance(outer, cst.Call) and region.facts.sorts(call) & {Sort.OBJECT, Sort.ADDRESS}
+        else call
+    )
+
+
 def name_for(region: Region, causes: Collection[cst.CSTNode], suffix: str) -> str:
     """After the last of the causes that it calls, or else after where it came from."""
     source = region.source
     calls = [node for node in region.nodes if node in causes and isinstance(node, cst.Call)]
     calls.sort(key=lambda call: (source.span(call).end.line, source.span(call).end.column))
-    callee = calls[-1].func if calls else cst.Name("_")
+    callee = _served(calls[-1], region).func if calls else cst.Name("_")
     words = dotted(callee.value if isinstance(callee, cst.Subscript) else callee).split(".")
     owners = [
         one.name.value for one in source.ancestors(region.parts[0]) if isinstance(one, cst.FunctionDef | cst.ClassDef)

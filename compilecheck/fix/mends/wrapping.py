@@ -3,17 +3,20 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+import libcst as cst
+
 from ...model.report import Edit, NotChecked
 from ...model.studies import CAPTURE
 from ..declined import Declined
 from ..inference.contract import Contract, infer_contract
 from ..scene import Cause, Scene, Step, Weight
 from ..syntax.patch import Patch, decorated
-from ..syntax.source import parameters_of
+from ..syntax.source import each_in, parameters_of
 from ..syntax.spelling import listed
 from . import regions
 from .launches import Launch, launches_at
 from .op_code import OpWriter
+from .writers import changeable_state
 
 
 def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
@@ -71,9 +74,13 @@ def _contract_of(launch: Launch, scene: Scene) -> Contract:
     )
     if launch.objects and contract.fake and contract.fake.has_constants:
         raise Declined("the size of its result may depend on an object, and a fake cannot be learned from that")
+    if contract.draws_random_numbers and contract.has_outputs:
+        raise Declined("it draws random numbers, and the compiler may merge two calls of an op")
     if contract.saw_no_write and launch.hidden:
         raise Declined("it neither writes nor computes anything that could be seen")
-    return dataclasses.replace(contract, is_differentiable=entangled.could_pass_gradients)
+    return dataclasses.replace(
+        contract, is_differentiable=entangled.could_pass_gradients, hidden_inputs=entangled.reads
+    )
 
 
 def _step(launch: Launch, contract: Contract, cause: Cause, scene: Scene) -> Step:
@@ -81,21 +88,38 @@ def _step(launch: Launch, contract: Contract, cause: Cause, scene: Scene) -> Ste
     while any(f"{op}{quote}" in launch.source.module.code for quote in "'\""):
         op += "_op"
     patch = OpWriter(launch, op, contract, plain=scene.plain).patch()
-    notes, changes = tuple(_notes(launch, contract)), " ".join(_changes(contract))
+    notes, changes = (
+        tuple(_notes(launch, contract)),
+        " ".join((*_changes(contract), *_changes_for_callers(launch, contract, cause))),
+    )
     edit = Edit(f"{launch.description} the op `{op}`.", (cause.finding.rule,), notes, changes or None)
-    unseen = NotChecked(f"what `{op}` computes", "no write of its kernel was seen here")
-    return Step(launch.draft.patched(patch), edit, op, (unseen,) if contract.saw_no_write else ())
+    return Step(launch.draft.patched(patch), edit, op, tuple(_gaps(op, launch, contract, cause)))
+
+
+def _gaps(op: str, launch: Launch, contract: Contract, cause: Cause) -> Iterator[NotChecked]:
+    if contract.saw_no_write:
+        yield NotChecked(f"what `{op}` computes", "no write of its kernel was seen here")
+    state = changeable_state(cause.places[-1:])
+    is_passed = state in [one.name.value for one in parameters_of(launch.function)]
+    for name in (*contract.hidden_inputs, *([state] if state and not is_passed else [])):
+        reason = f"`{op}` reads it without being given it, and so would miss a change in the same compiled call"
+        yield NotChecked(f"code that changes `{name}`", reason)
+    if launch.objects and not contract.written:
+        reason = "the compiler drops a call whose result is unused, and may merge two"
+        yield NotChecked(f"that `{op}` leaves {listed(launch.objects)} as it was", reason)
 
 
 def _notes(launch: Launch, contract: Contract) -> Iterator[str]:
     if contract.saw_no_write:
         yield "No write was seen, as under a stand-in for a GPU, so every tensor is declared as written."
-    elif contract.written:
-        yield f"It was seen to write {listed(contract.written)}."
+    elif seen := [name for name in contract.written if name not in contract.idle]:
+        yield f"It was seen to write {listed(seen)}."
+    if contract.idle:
+        yield f"No call read or wrote {listed(contract.idle)}. A rare one might, so it is declared as written."
     if contract.fake and contract.has_outputs:
         yield contract.fake.evidence
     if contract.contiguous:
-        yield f"The kernel already ignored the strides of {listed(contract.contiguous)}, and now gets dense tensors."
+        yield f"The kernel already ignored the strides of {listed(contract.contiguous)}, and now gets contiguous ones."
     if launch.detached:
         yield f"The kernel never passed a gradient to {listed(launch.detached)}, and `detach` now says so."
     if launch.hidden:
@@ -111,3 +135,14 @@ def _changes(contract: Contract) -> Iterator[str]:
         yield contract.fake.limit
     if contract.shared:
         yield "An op cannot return memory that something else has, so that result is now a copy."
+
+
+def _changes_for_callers(launch: Launch, contract: Contract, cause: Cause) -> Iterator[str]:
+    functions = [place.function for place in cause.places if place.function]
+    has_backward = any(one.name.value == "ctx" for function in functions for one in parameters_of(function))
+    if contract.has_outputs and not (has_backward or launch.detached or contract.is_differentiable):
+        yield "It used to drop gradients silently; a backward through it now raises, unless its inputs are detached."
+    for place in cause.places:
+        around = (one for one in place.source.ancestors(place.statement) if isinstance(one, cst.Try) and one.handlers)
+        if any(around) and not each_in(launch.function, cst.ExceptHandler):
+            yield f"Compiled, an error that it raises no longer reaches the `except` in `{place.location.function}`."

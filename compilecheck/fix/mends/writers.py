@@ -1,5 +1,6 @@
 """Whether some code reads state that other code in its file changes."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import libcst as cst
@@ -7,22 +8,25 @@ import libcst as cst
 from ..scene import Place
 from ..syntax.source import Source, each_in, last_name, walk
 
-_MUTATORS = ("append", "extend", "insert", "update", "pop", "clear", "add", "remove", "setdefault")
+MUTATORS = ("append", "extend", "insert", "update", "pop", "clear", "add", "remove", "setdefault")
 
 
 def changeable_state(places: Sequence[Place]) -> str | None:
     """A global or an attribute that these functions read, and that a function can write once the module is set up."""
-    own = {place.function for place in places}
     read = {name for place in places for name in _read(place.source, place.function or place.statement)}
-    for source in dict.fromkeys(place.source for place in places):
-        for function in each_in(source.module, cst.FunctionDef):
-            if (
-                function not in own
-                and (names := read.intersection(_written(source, function)))
-                and not _only_sets_up(source, function)
-            ):
-                return min(names)
-    return None
+    return min(read & changed_elsewhere(places), default=None)
+
+
+def changed_elsewhere(places: Sequence[Place]) -> set[str]:
+    own = {place.function for place in places}
+    writers = (pair for source in {place.source for place in places} for pair in _writers(source).items())
+    return {name for function, names in writers if function not in own for name in names}
+
+
+@functools.lru_cache(16)
+def _writers(source: Source) -> dict[cst.FunctionDef, set[str]]:
+    written = {function: set(_written(source, function)) - {""} for function in each_in(source.module, cst.FunctionDef)}
+    return {function: names for function, names in written.items() if names and not _only_sets_up(source, function)}
 
 
 def _read(source: Source, code: cst.CSTNode) -> Iterator[str]:
@@ -38,7 +42,7 @@ def _written(source: Source, function: cst.FunctionDef) -> Iterator[str]:
             yield from (item.name.value for item in node.names)
         elif isinstance(node, cst.Attribute | cst.Subscript) and source.is_assigned(node):
             yield last_name(node.value if isinstance(node, cst.Subscript) else node)
-        elif isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) and last_name(node) in _MUTATORS:
+        elif isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) and last_name(node) in MUTATORS:
             yield last_name(node.func.value)
 
 
@@ -47,12 +51,8 @@ def _only_sets_up(source: Source, function: cst.FunctionDef) -> bool:
         (one for one in reversed([*source.ancestors(function)]) if isinstance(one, cst.FunctionDef)), function
     )
     name = function.name
+    if name.value in ("__init__", "__post_init__"):
+        return True
     uses = [one for one in each_in(source.module, cst.Name) if one.value == name.value and one is not name]
-    bodies = (
-        any(
-            isinstance(source.parent(up), cst.FunctionDef) and isinstance(up, cst.BaseSuite)
-            for up in list(source.ancestors(use))[:-1]
-        )
-        for use in uses
-    )
-    return name.value in ("__init__", "__post_init__") or (bool(uses) and not any(bodies))
+    callers = ((use, source.function_of(use)) for use in uses)
+    return bool(uses) and not any(caller and source.is_within(use, caller.body) for use, caller in callers)

@@ -86,7 +86,8 @@ class _Growth:
                 if self._border.takes_allocations and is_fresh and is_untouched and not region.expression
                 else None
             )
-        return earlier[0] if self._adds_nothing(wider) else None
+        is_drawn = re.search("rand|seed", self._source.code(assignment))  # two calls of an op may be merged
+        return earlier[0] if self._adds_nothing(wider) and not is_drawn else None
 
     def _user(self, name: str) -> cst.BaseStatement | None:
         readers = [one for one in self._region.reads_outside if one.value == name]

@@ -54,6 +54,8 @@ class Region:
     facts: Facts
     culprits: Collection[cst.CSTNode]
     """The expressions that cannot be traced."""
+    settings: Collection[str]
+    """The globals and attributes that other functions change. Compiled code makes such a change only as it ends."""
     statements: tuple[cst.BaseStatement, ...]
     expression: cst.BaseExpression | None = None
     """Evaluated after the statements, as the result."""
@@ -156,6 +158,14 @@ class Region:
         outside = {node for expression in self.lifted for node in walk(expression)}
         return [node for node in self.nodes if node not in outside and self._is_operation(node)]
 
+    def is_data(self, node: cst.CSTNode) -> bool:
+        """A tensor or a setting, which has to be an argument."""
+        state = node.value if isinstance(node, cst.Subscript) else node
+        is_setting = isinstance(state, cst.Name | cst.Attribute) and last_name(state) in self.settings
+        return self.facts.has_tensors(node) or (
+            is_setting and self.facts.is_scalar(node) and not is_momentary(last_name(state))
+        )
+
     def _is_operation(self, node: cst.CSTNode) -> bool:
         if isinstance(node, cst.AugAssign):
             return self.facts.has_tensors(node.value) or bool(
@@ -183,7 +193,7 @@ class Region:
         return [name for part in self.parts for name in self.reads(part) if name not in gone]
 
     def _tensors_in(self, node: cst.CSTNode, is_sure: bool) -> Iterator[cst.BaseExpression]:
-        if isinstance(node, cst.BaseExpression) and self.facts.has_tensors(node) and self._can_lift(node, is_sure):
+        if isinstance(node, cst.BaseExpression) and self.is_data(node) and self._can_lift(node, is_sure):
             yield node
             return
         changes_mode = isinstance(node, cst.With) and any(

@@ -50,6 +50,11 @@ class Alterations:
         """All that matters for a function that returns nothing."""
         yield from self._values()
         yield from self._layouts()
+        for name, value in self._arguments.items():
+            if type(value) is int:
+                yield Altered(
+                    Alteration.FRACTION, functools.partial(dict, {**self._arguments, name: value + 0.5}), name
+                )
         yield from (one for one in self._settings() if isinstance(self._arguments.get(one.label), bool))
         for size in self._sizes():
             for other in dict.fromkeys([*(size + 2**power for power in range(7)), 2 * size, 3 * size]):
@@ -135,10 +140,11 @@ class Alterations:
 
     def _values(self) -> Iterator[Altered]:
         """A write goes unseen if the buffer holds the answer already, and a size may depend on any of these."""
-        for change in (_negated, _scattered, _enlarged, _zeroed, _with_one_nan):
+        for change in (_negated, _scattered, _enlarged, _zeroed, _extreme):
             yield Altered(Alteration.VALUES, functools.partial(self._converted, change))
         for label in self._labels if len(self._labels) > 1 else ():
-            yield Altered(Alteration.VALUES, functools.partial(self._converted, _scattered, label))
+            for change in (_scattered, _zeroed, _extreme):
+                yield Altered(Alteration.VALUES, functools.partial(self._converted, change, label), label)
 
     def _layouts(self) -> Iterator[Altered]:
         for label, lay_out in ((label, how) for label in self._labels for how in (transposed, interleaved, padded)):
@@ -159,10 +165,11 @@ class Alterations:
                 self._converted(lambda at, t: lay_out(torch.stack([t] * count)) if at in group else t)
             )
 
+        elements = sum(map(math.prod, self._shapes.values()))
         highest = max(map(len, self._shapes.values()), default=0)
         widest = tuple(label for label, shape in self._shapes.items() if len(shape) == highest)
         for group in dict.fromkeys([widest, widest[:1]]):
-            for count in (2, 3, 4):
+            for count in (2, 3, 4, *(n for n in _PAST_THRESHOLDS[::2] if n * elements < LARGEST_VARIED // 4)):
                 yield Altered(Alteration.RANK, functools.partial(batched, group, count), growth=count)
 
     def _dtypes(self) -> Iterator[Altered]:
@@ -183,7 +190,7 @@ def _neighbours(value: Any) -> list[Any]:
     if isinstance(value, int):
         return [
             one
-            for one in dict.fromkeys((value + 1, value - 1, 2 * value, 3 * value + 2))
+            for one in dict.fromkeys((value + 1, value - 1, 2 * value, 3 * value + 2, 3, 1))
             if one != value and (one or abs(value) == 1)
         ]
     if isinstance(value, float):
@@ -229,9 +236,11 @@ def _zeroed(_: str, tensor: torch.Tensor) -> torch.Tensor:
     return torch.zeros_like(tensor)
 
 
-def _with_one_nan(_: str, tensor: torch.Tensor) -> torch.Tensor:
-    if not (_has_arithmetic(tensor) and tensor.numel()):
+def _extreme(_: str, tensor: torch.Tensor) -> torch.Tensor:
+    """What a kernel may raise a flag for."""
+    if not _has_arithmetic(tensor):
         return tensor
-    tensor = tensor.clone()
-    tensor[(0,) * tensor.dim()] = torch.nan
-    return tensor
+    top, values = torch.finfo(tensor.dtype).max, tensor.flatten().clone()
+    extremes = values.new_tensor([top, torch.nan, -top, torch.inf, -torch.inf][: len(values)])
+    values[: len(extremes)] = extremes
+    return _refilled(tensor, values.view(tensor.shape))

@@ -12,7 +12,7 @@ import torch
 from ..._torch import dispatch
 from ..._torch.dispatch import Arguments, Overload
 from ...model.studies import CAPTURE, Entangled
-from ..audit.memory import ONES, Allocations
+from ..audit.memory import ONES, Allocations, may_be_index
 from ..audit.specimen import Specimen, labelled_tensors
 from ..audit.watcher import Signatures
 from ..state import KeptState
@@ -26,6 +26,11 @@ class FunctionCall(Specimen):
     @functools.cached_property
     def declared(self) -> list[str]:
         return list(labelled_tensors(self.arguments))
+
+    @functools.cached_property
+    def blank(self) -> list[str]:
+        """Indices that are all -1 look like the filling too."""
+        return [label for label in super().blank if not may_be_index(self.tensors[label])]
 
     @property
     def may_alias(self) -> bool:
@@ -58,9 +63,9 @@ class Capture:
         finally:
             self._caught = None
 
-    def entanglement(self, example: Specimen) -> Entangled:
+    def entanglement(self, example: Specimen, reads: tuple[str, ...]) -> Entangled:
         could = isinstance(example, FunctionCall) and _is_differentiable(example)
-        return Entangled(self._passes_gradients, could, tuple(self._writes))
+        return Entangled(self._passes_gradients, could, tuple(self._writes), reads)
 
     def _decorate(self, function: Callable[..., Any]) -> Callable[..., Any]:
         signature = inspect.signature(function)

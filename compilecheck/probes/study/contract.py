@@ -1,5 +1,6 @@
 """Experiments on one function or op, from which `fix` infers its contract."""
 
+import contextlib
 import functools
 import timeit
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ import torch
 from ..._torch import dispatch, isolation
 from ...model.audit import Sharing, Variation, Varied
 from ...model.events import Emit, Unchecked
-from ...model.studies import Alteration, Declared, Layout, Returned, Sample
+from ...model.studies import DEVICE, Alteration, Declared, Layout, Returned, Sample
 from ..audit.exercise import exercise, summary
 from ..audit.memory import ONES, ZEROS, Communicates, holds_memory
 from ..audit.specimen import Run, Specimen, describe_op
@@ -64,7 +65,7 @@ class _Study:
             return
         self._unsettled = self._differing(example, self._reference, example.run(ONES))
         if reports_examples:
-            self._emit(self._capture.entanglement(example))
+            self._emit(self._capture.entanglement(example, self._hidden_inputs()))
             if not isinstance(example, FunctionCall):
                 op, keywords = describe_op(example.op, self._subject.describer), dispatch.keyword_only(example.op)
                 self._emit(Declared(op, tuple(example.arguments), tuple(keywords), dispatch.defaults(example.op)))
@@ -86,6 +87,24 @@ class _Study:
         exercise(self._subject, call, self._capture.catching(caught, most, self._subject.kept))
         return caught
 
+    def _hidden_inputs(self) -> tuple[str, ...]:
+        """The tensors that it reads without being given them, as through a stored address."""
+
+        def reads(names: list[str]) -> bool:
+            with self._subject.fresh(Call()), contextlib.suppress(Exception):
+                for name in names:
+                    self._subject.kept[name].data.add_(1)
+                return bool(self._differing(self._example, self._reference, self._example.run(ZEROS)) - self._unsettled)
+            return False
+
+        names = [name for name, one in self._subject.kept.items() if one.is_floating_point() and one.is_contiguous()]
+        if not names or not reads(names):
+            return ()
+        while len(names) > 1:
+            first, rest = names[: len(names) // 2], names[len(names) // 2 :]
+            names = first if reads(first) else rest
+        return tuple(names)
+
     def _alter(self, altered: Altered, seconds: float) -> None:
         if altered.growth <= 3 or altered.alteration is Alteration.HELD_OUT or seconds * altered.growth < _LONGEST_RUN:
             self._sample(self._example.with_arguments(altered.make(), Variation()), altered.alteration, altered.label)
@@ -102,7 +121,8 @@ class _Study:
             return  # it refuses these arguments
         outputs = [value for value in run.outputs.values() if isinstance(value, torch.Tensor) and is_plain(value)]
         is_faulty = bool(run.overruns or self._differing(specimen, run, again) - self._unsettled)
-        is_moved = alteration is Alteration.LAYOUT
+        itself = {f"`{label}`"} if alteration is Alteration.VALUES else set()
+        is_compared = bool(label) and alteration in (Alteration.LAYOUT, Alteration.VALUES, Alteration.FRACTION)
         tensors = tensors_among(specimen.arguments)
         self._emit(
             Sample(
@@ -117,7 +137,9 @@ class _Study:
                 returned_input=_returned_input(run),
                 is_blank=all(bool((bits(one) == bits(one).flatten()[:1]).all()) for one in outputs),
                 is_faulty=is_faulty,
-                differs=is_moved and bool(self._differing(specimen, self._reference, run) - self._unsettled),
+                differs=is_compared
+                and bool(self._differing(specimen, self._reference, run) - self._unsettled - itself),
+                draws_random_numbers=run.drew_random_numbers,
             )
         )
 
@@ -160,7 +182,9 @@ def _settings(arguments: Any) -> Iterator[tuple[str, str]]:
         if is_sequence:
             yield f"len({name})", str(len(value))
         for label, leaf in leaves(value, name) if is_sequence else [(name, value)]:
-            if not isinstance(leaf, torch.Tensor | torch.device):
+            if isinstance(leaf, torch.device):
+                yield label, f"{DEVICE}{leaf.type}"
+            elif not isinstance(leaf, torch.Tensor):
                 yield label, repr(leaf) if type(leaf) in _SOURCES else "..."
 
 

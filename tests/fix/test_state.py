@@ -1,0 +1,118 @@
+"""What an op reads or writes besides its tensors, and only sometimes."""
+
+import torch
+
+
+def test_a_flag_that_no_trial_raises_is_declared(fix):
+    fixed = fix(
+        """
+        def copy(x, flag, limit):
+            out = torch.empty_like(x)
+            lib.flagging(x.data_ptr(), out.data_ptr(), flag.data_ptr(), x.numel(), limit)
+            return out
+
+        def fn(x):
+            flag = torch.zeros(1)
+            return copy(x, flag, 77.0) * (1 - flag)
+        """
+    )
+    fixed.holds((torch.full((3,), 77.0),))
+    assert "No call read or wrote `flag`" in fixed.report
+
+
+def test_a_setting_that_a_context_manager_changes_becomes_an_argument(fix):
+    fixed = fix(
+        """
+        import contextlib
+
+        class State:
+            gain = 1.0
+
+        @contextlib.contextmanager
+        def louder():
+            before, State.gain = State.gain, 4.0
+            yield
+            State.gain = before
+
+        def scale(x):
+            out = torch.empty_like(x)
+            lib.scale(x.data_ptr(), out.data_ptr(), x.numel(), State.gain)
+            return out
+
+        def fn(x, loud=False):
+            with louder() if loud else contextlib.nullcontext():
+                return scale(x)
+        """
+    )
+    fixed.holds((torch.ones(3), True), (torch.ones(3), False))
+
+
+def test_a_random_draw_stays_outside_the_op_and_an_integer_may_be_a_float(fix):
+    fixed = fix(
+        """
+        import random
+
+        def noisy(x, training, by=1):
+            out = torch.empty_like(x)
+            by = random.randint(2, 99) if training else by
+            lib.scale(x.data_ptr(), out.data_ptr(), x.numel(), by)
+            return out
+
+        def fn(x):
+            return noisy(x, False) + 1
+        """
+    )
+    module = fixed.holds()
+    assert "random.randint" in fixed.code.partition("def noisy")[2].partition("def fn")[0]
+    assert module.noisy(torch.ones(1), False, 0.5).item() == 0.5
+
+
+def test_a_stored_address_and_a_handler_are_named(fix):
+    fixed = fix(
+        """
+        TABLE = torch.arange(32.0)
+        ADDRESS = TABLE.data_ptr()
+
+        def fn(x):
+            y = x.flatten()[:32].sin()
+            try:
+                lib.add(ADDRESS, y.data_ptr(), y.numel())
+            except OSError:
+                y = y + TABLE
+            return y * 2
+        """
+    )
+    assert "not proved: code that changes `TABLE`" in fixed.report
+    assert "no longer reaches the `except` in `fn`" in fixed.report
+
+
+def test_an_autotuner_keeps_its_timings(fix):
+    fixed = fix(
+        """
+        import time
+
+        def best():
+            times = {}
+            for block in (32, 64):
+                began = time.perf_counter()
+                times[block] = time.perf_counter() - began
+            return len(times)
+
+        def fn(x):
+            return x * best()
+        """
+    )
+    fixed.is_declined("the result depends on it")
+
+
+def test_a_limit_above_every_size_that_is_tried_is_still_learned(fix):
+    fixed = fix(
+        """
+        def fn(x, most):
+            return vendor.first(x, most) + 1
+
+        def example_inputs():
+            return torch.randn(4, 8), 30_000
+        """
+    )
+    fixed.holds((torch.randn(9, 2), 5), (torch.randn(3, 2), 5))
