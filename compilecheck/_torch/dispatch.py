@@ -35,9 +35,6 @@ class Interceptor(TorchDispatchMode):  # type: ignore[misc]
     def on_torch_op(self, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
 
-    def on_wrapped_op(self, op: Overload) -> None:
-        """A compiled graph is about to call it through a higher-order op."""
-
     def inside(self, op: Overload, arguments: Arguments) -> Any:
         """Call the op, and see what its kernel calls."""
         tensors = [leaf for leaf in _pytree.tree_leaves(dict(arguments)) if isinstance(leaf, torch.Tensor)]
@@ -54,9 +51,6 @@ class Interceptor(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not isinstance(op, OpOverload):
-            for wrapped in args[:2]:  # as in `auto_functionalized(op, ...)` and `with_effects(token, op, ...)`
-                if isinstance(wrapped, OpOverload):
-                    self.on_wrapped_op(wrapped)
             return op(*args, **kwargs)
         if not is_foreign(op.name()):
             return self.on_torch_op(op, args, kwargs)

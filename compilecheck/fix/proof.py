@@ -18,12 +18,12 @@ from .draft import Draft
 from .lab import Diagnosis, Lab
 from .mends.fake_code import UNCONFIRMED
 from .scene import Step
+from .syntax.spelling import joined
 
 KERNELS_OWN = ("out-of-bounds-write", "uninitialized-output", "wrong-stream", "wrong-gradient", "assumes-contiguous")
 """Faults that a kernel had before it became an op. Only then can the audit see them."""
 _MOST_SHAPES_COMPILED = 2
 _NOUNS = {
-    Varied.VALUES: "set of other values",
     Varied.SHAPE: "other shape",
     Varied.LAYOUT: "other layout",
     Varied.FLAG: "flipped flag",
@@ -111,7 +111,7 @@ class Prover:
         if compiles(final):
             compiled, varied_gaps = self._compile_variants(draft)
             gaps += varied_gaps
-            backends = _joined(list(options.backends))
+            backends = joined(list(options.backends))
             proved.append(
                 f"It compiles with `fullgraph=True` under {backends}, and gives the same on {_counted(compiled)}."
             )
@@ -124,7 +124,7 @@ class Prover:
         )
         faults = [one for one in final.findings if RULES[one.rule].family is Family.CORRECTNESS]
         if clean := [f"`{op}`" for op in final.probes if not any(one.message.startswith(f"`{op}`") for one in faults)]:
-            proved.append(f"The audit finds nothing in {_joined(clean)}.")
+            proved.append(f"The audit finds nothing in {joined(clean)}.")
         return Proof(final, tuple(proved), tuple(dict.fromkeys(gaps)))
 
     def _gaps_in_record(self) -> Iterator[NotChecked]:
@@ -177,11 +177,7 @@ def _counted(calls: Sequence[Recorded]) -> str:
     parts = [
         "other values" if kind is Varied.VALUES else f"{n} {_NOUNS[kind]}{'s' * (n > 1)}" for kind, n in counts.items()
     ]
-    return _joined([f"the example{'s' * (examples > 1)}", *parts])
-
-
-def _joined(parts: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
+    return joined([f"the example{'s' * (examples > 1)}", *parts])
 
 
 def _times(count: int) -> str:

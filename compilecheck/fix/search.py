@@ -27,10 +27,9 @@ class Stage:
 
 
 def identity(finding: Finding) -> tuple[str, ...]:
-    is_about_an_op = RULES[finding.rule].family is Family.CORRECTNESS
-    return *key_of(
-        finding
-    ), finding.message if is_about_an_op or not finding.location else finding.location.source.strip()
+    """Tells the findings in one function apart, wherever their lines move."""
+    place = finding.location if RULES[finding.rule].family is not Family.CORRECTNESS else None
+    return *key_of(finding), place.source.strip() if place else finding.message
 
 
 class Search:
@@ -53,7 +52,7 @@ class Search:
             while len(self._stages) <= MOST_STEPS and (stage := self._advance(self._stages[-1])):
                 self._stages.append(stage)
             while errors := new_errors(self._original.result, self._stages[-1].diagnosis.result):
-                self._retract(len(self._stages) - 2, f"{complaint(self._stages[-1].diagnosis.result, errors)}")
+                self._retract(len(self._stages) - 2, complaint(self._stages[-1].diagnosis.result, errors))
             if not (stage := self._stages[-1]).steps:
                 return None
             try:

@@ -117,6 +117,7 @@ def fix(tracer, site, tmp_path, monkeypatch):
         before, job = path.read_bytes(), Job(f"{path.name}:{target}", str(path.parent), CompileOptions(backends))
         fixed = Fixed(fix_with(tracer, job, lambda doing: None, write=write, plain=plain), path, before)
         print(fixed.report)
+        assert "itself failed" not in fixed.report
         return fixed
 
     return fix

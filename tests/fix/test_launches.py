@@ -47,6 +47,7 @@ def test_torch_operations_around_a_launch_stay_outside(fix, plain):
     assert all(part in body for part in (".cos()", ".sin()", "* 3"))
     assert 'mutates_args=("total",)' in fixed.code
     assert ("compilecheck" in fixed.code) != plain
+    assert "is called once compiled and once uncompiled" in fixed.report
 
 
 def test_a_write_that_the_example_does_not_trigger_is_found(fix):
@@ -100,6 +101,8 @@ def test_acquire_and_release_stay_around_the_launch(fix):
 
 @both_ways
 def test_a_module_with_a_handle_and_parameters(fix, plain):
+    if plain and torch.__version__ < "2.13":
+        pytest.skip("`assume_constant_result` takes no object")
     fixed = fix(
         """
         class Layer(torch.nn.Module):

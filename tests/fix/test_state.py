@@ -25,18 +25,21 @@ def test_a_setting_that_a_context_manager_changes_becomes_an_argument(fix):
         """
         import contextlib
 
-        class State:
-            gain = 1.0
+        class Settings:
+            def __init__(self):
+                self.gain = 1.0
+
+        STATE = Settings()
 
         @contextlib.contextmanager
         def louder():
-            before, State.gain = State.gain, 4.0
+            before, STATE.gain = STATE.gain, 4.0
             yield
-            State.gain = before
+            STATE.gain = before
 
         def scale(x):
             out = torch.empty_like(x)
-            lib.scale(x.data_ptr(), out.data_ptr(), x.numel(), State.gain)
+            lib.scale(x.data_ptr(), out.data_ptr(), x.numel(), STATE.gain)
             return out
 
         def fn(x, loud=False):
@@ -116,3 +119,20 @@ def test_a_limit_above_every_size_that_is_tried_is_still_learned(fix):
         """
     )
     fixed.holds((torch.randn(9, 2), 5), (torch.randn(3, 2), 5))
+
+
+def test_an_attribute_that_is_set_just_before_the_launch_is_passed(fix):
+    fixed = fix(
+        """
+        class Scaler(torch.nn.Module):
+            def forward(self, x):
+                self.count = x.numel()
+                y = x.sin()
+                self.kernel(x.data_ptr(), y.data_ptr(), self.count)
+                return y
+
+        fn = Scaler()
+        fn.kernel = lib.add
+        """
+    )
+    fixed.holds()

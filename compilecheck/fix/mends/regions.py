@@ -12,7 +12,7 @@ from ..syntax.growth import Border
 from ..syntax.region import Region
 from ..syntax.source import dotted, is_docstring
 from ..syntax.spelling import in_ascii, snake_case, unused_name
-from .writers import changed_elsewhere
+from .writers import settings_in
 
 _SAYS_LITTLE = re.compile(
     r"_*(run|launch|entry|start|issue|call|forward|backward|apply|fn|func|kernel|exe|main|op|.|)_*"
@@ -39,7 +39,7 @@ def region_of(
     place: Place, scene: Scene, *statements: cst.BaseStatement, expression: cst.BaseExpression | None = None
 ) -> Region:
     culprits = {culprit for one in (place, *places_beside(place, scene)) for culprit in scene.culprits(one)}
-    return Region(place.source, scene.facts, culprits, changed_elsewhere([place]), statements, expression)
+    return Region(place.source, scene.facts, culprits, settings_in(place.source), statements, expression)
 
 
 def whole_body(place: Place, scene: Scene) -> Region | None:

@@ -1,7 +1,7 @@
 """Whether some code reads state that other code in its file changes."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import libcst as cst
 
@@ -14,13 +14,12 @@ MUTATORS = ("append", "extend", "insert", "update", "pop", "clear", "add", "remo
 def changeable_state(places: Sequence[Place]) -> str | None:
     """A global or an attribute that these functions read, and that a function can write once the module is set up."""
     read = {name for place in places for name in _read(place.source, place.function or place.statement)}
-    return min(read & changed_elsewhere(places), default=None)
-
-
-def changed_elsewhere(places: Sequence[Place]) -> set[str]:
     own = {place.function for place in places}
-    writers = (pair for source in {place.source for place in places} for pair in _writers(source).items())
-    return {name for function, names in writers if function not in own for name in names}
+    return min(read & {name for place in places for name in settings_in(place.source, own)}, default=None)
+
+
+def settings_in(source: Source, but_for: Collection[object] = ()) -> set[str]:
+    return {name for function, names in _writers(source).items() if function not in but_for for name in names}
 
 
 @functools.lru_cache(16)

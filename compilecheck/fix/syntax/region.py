@@ -55,7 +55,7 @@ class Region:
     culprits: Collection[cst.CSTNode]
     """The expressions that cannot be traced."""
     settings: Collection[str]
-    """The globals and attributes that other functions change. Compiled code makes such a change only as it ends."""
+    """The globals and attributes that some function changes. Compiled code makes such a change only as it ends."""
     statements: tuple[cst.BaseStatement, ...]
     expression: cst.BaseExpression | None = None
     """Evaluated after the statements, as the result."""
@@ -158,10 +158,16 @@ class Region:
         outside = {node for expression in self.lifted for node in walk(expression)}
         return [node for node in self.nodes if node not in outside and self._is_operation(node)]
 
+    @functools.cached_property
+    def _others_settings(self) -> set[str]:
+        """One that the region itself stores to cannot be read beforehand."""
+        stores = (node for node in self.nodes if self.source.is_assigned(node))
+        return set(self.settings) - {last_name(one.value if isinstance(one, cst.Subscript) else one) for one in stores}
+
     def is_data(self, node: cst.CSTNode) -> bool:
         """A tensor or a setting, which has to be an argument."""
         state = node.value if isinstance(node, cst.Subscript) else node
-        is_setting = isinstance(state, cst.Name | cst.Attribute) and last_name(state) in self.settings
+        is_setting = isinstance(state, cst.Name | cst.Attribute) and last_name(state) in self._others_settings
         return self.facts.has_tensors(node) or (
             is_setting and self.facts.is_scalar(node) and not is_momentary(last_name(state))
         )

@@ -57,9 +57,12 @@ def called(expression: cst.BaseExpression, method: str) -> cst.Call:
     return cst.Call(cst.Attribute(atom(expression), cst.Name(method)))
 
 
+def joined(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
+
+
 def listed(names: Sequence[str]) -> str:
-    quoted = [f"`{name}`" for name in names]
-    return " and ".join(filter(None, (", ".join(quoted[:-1]), *quoted[-1:])))
+    return joined([f"`{name}`" for name in names])
 
 
 def check(condition: str, message: str, source: Source) -> str:

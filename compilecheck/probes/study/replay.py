@@ -3,10 +3,10 @@
 import functools
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
-from ..._torch import entry, isolation
-from ..._torch.dispatch import Arguments, Interceptor, Overload
+import torch
+
+from ..._torch import custom_ops, entry, isolation
 from ...model.events import Emit
 from ...model.studies import Launched, Replayed, Study
 from ..audit.exercise import summary
@@ -25,17 +25,26 @@ def replay(subject: Subject, study: Study, emit: Emit) -> None:
 def replay_compiled(subject: Subject, study: Study, emit: Emit, scratch: str) -> None:
     """The first example, twice, before any uncompiled call has built whatever is lazy."""
     start_alike(subject, study)
-    counter, example = _Counter(), subject.calls[0]
+    example = subject.calls[0]
     with isolation.fresh_graph_caches(scratch), isolation.fresh_dynamo(), isolation.quiet():
-        compiled = entry.compile_apart(subject.target, backend=entry.running_under("aot_eager", counter))
-        for _ in range(2):
-            counter.calls.clear()
-            emit(_held(study, 1, functools.partial(subject.observe, compiled, example)))
-    compiled_calls, counter.calls = counter.calls, Counter()
-    with subject.fresh(example) as call, uncompiled(), counter:
-        subject.target(*call.args, **call.kwargs)
-    for op, count in counter.calls.items():
-        emit(Launched(op, count, compiled_calls[op]))
+        compiled = entry.compile_apart(subject.target, backend="aot_eager")
+        results = [_held(study, 1, functools.partial(subject.observe, compiled, example)) for _ in range(2)]
+        for result in results:
+            emit(result)
+        if any(result.difference for result in results):
+            return
+        compiled_calls = _ops_called_by(compiled, subject)
+    with uncompiled():
+        for op, count in _ops_called_by(subject.target, subject).items():
+            emit(Launched(op, count, compiled_calls[op]))
+
+
+def _ops_called_by(function: Callable[..., object], subject: Subject) -> Counter[str]:
+    """By the profiler, since a dispatch mode does not see inside the higher-order ops of a compiled graph."""
+    with subject.fresh(subject.calls[0]) as call, torch.autograd.profiler.profile() as profile:
+        function(*call.args, **call.kwargs)
+    calls = (one for one in profile.function_events if not one.cpu_parent or one.cpu_parent.name != one.name)
+    return Counter(one.name for one in calls if "::" in one.name and custom_ops.is_foreign(one.name))
 
 
 def _held(study: Study, trial: int, run: Callable[[], Observation]) -> Replayed:
@@ -44,16 +53,3 @@ def _held(study: Study, trial: int, run: Callable[[], Observation]) -> Replayed:
     except Exception as error:
         return Replayed(trial, f"it raises {summary(error)}")
     return Replayed(trial, Record.load(study, trial).difference(seen))
-
-
-class _Counter(Interceptor):
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: Counter[str] = Counter()
-
-    def on_custom_op(self, op: Overload, arguments: Arguments) -> Any:
-        self.calls[op.name()] += 1
-        return super().on_custom_op(op, arguments)
-
-    def on_wrapped_op(self, op: Overload) -> None:
-        self.calls[op.name()] += 1
