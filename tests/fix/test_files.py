@@ -143,3 +143,11 @@ def test_a_name_that_the_file_uses_for_something_else_is_not_imported():
     patch.replace(source.module.body[-1], source.module.body[-1])
     with pytest.raises(Declined, match="means something else"):
         patch.content()
+
+
+def test_mixed_line_ends_and_spacing_stay_where_nothing_changes():
+    content = b"import torch\r\nA = 1\n\r\ndef f(): pass\n"
+    patch = Patch(source := Source("m.py", content))
+    patch.need("compilecheck")
+    patch.replace(source.module.body[-1], source.module.body[-1])
+    assert patch.content() == b"import compilecheck\r\n" + content

@@ -107,7 +107,8 @@ class Patch:
         source, body = self.source, list[cst.BaseStatement]()
         first_changed = min(map(source.module.body.index, map(source.top_statement, self._nodes())))
         head = self._with_imports(list(source.module.body[:first_changed]))
-        needs_gap = len(head) > first_changed and not _is_import(source.module.body[first_changed - 1])
+        follows_new_import = len(head) > first_changed and _is_import(head[-1])
+        needs_gap = follows_new_import and not source.module.body[first_changed].leading_lines
         for original in source.module.body[first_changed:]:
             changed: Any = original.visit(_Replacer(self._replacements))
             lines = list(changed) if isinstance(changed, cst.FlattenSentinel) else [changed]
