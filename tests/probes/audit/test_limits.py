@@ -147,3 +147,24 @@ from compilecheck._torch.custom_ops import foreign_ops
 print(foreign_ops())
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_gradients_beyond_the_caps_are_listed_as_not_checked(load):
+    module = load(
+        """
+        import torch
+
+        @torch.library.custom_op("ops::total", mutates_args=())
+        def total(parts: list[torch.Tensor]) -> torch.Tensor:
+            return torch.stack(parts).sum(0)
+
+        total.register_fake(lambda parts: torch.empty_like(parts[0]))
+        total.register_autograd(lambda ctx, grad: ([grad] * 7,))
+
+        def fn(x):
+            return sum(total([x[:size] * k for k in range(7)]).sum() for size in (1, 2, 3))
+        """
+    )
+    report = check(module.fn, (torch.randn(4, requires_grad=True),), backends=["eager"])
+    reasons = {gap.reason for gap in report.result.not_checked}
+    assert {"only 6 arguments are differentiated", "only 2 distinct calls are differentiated"} <= reasons
