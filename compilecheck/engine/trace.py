@@ -72,7 +72,9 @@ class Tracer:
         """A copy never changes, so its audit holds whichever backends it is then compiled with."""
         self._progress(job, Entered(Phase.AUDIT))
         job = dataclasses.replace(job, audit=part, options=CompileOptions(dynamic=job.options.dynamic))
-        if not job.copies or repr(job) not in self._audits:
+        if not job.copies:
+            return self.supervisor.run(job, seconds=seconds)
+        if repr(job) not in self._audits:
             self._audits[repr(job)] = self.supervisor.run(job, seconds=seconds)
         return self._audits[repr(job)]
 

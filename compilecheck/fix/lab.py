@@ -83,5 +83,6 @@ class Lab:
         copies = {}
         for path, content in draft.edited.items():
             copies[path] = os.path.join(self.folder, f"{hashlib.sha256(content).hexdigest()[:24]}.py")
-            Path(copies[path]).write_bytes(content)
+            if not os.path.exists(copies[path]):
+                Path(copies[path]).write_bytes(content)
         return dataclasses.replace(self.job, study=study, copies=copies)

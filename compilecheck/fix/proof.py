@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ..model.audit import Varied
 from ..model.events import Event, each
+from ..model.phrases import joined
 from ..model.report import Finding, NotChecked, Result, Severity, Status
 from ..model.studies import Launched, Recorded, Replayed, Study, Topic
 from ..rules.catalog import RULES
@@ -18,7 +19,6 @@ from .draft import Draft
 from .lab import Diagnosis, Lab
 from .mends.fake_code import UNCONFIRMED
 from .scene import Step
-from .syntax.spelling import joined
 
 KERNELS_OWN = ("out-of-bounds-write", "uninitialized-output", "wrong-stream", "wrong-gradient", "assumes-contiguous")
 """Faults that a kernel had before it became an op. Only then can the audit see them."""

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 
 import libcst as cst
 
+from ...model.phrases import joined
 from .source import Source
 
 _ATOMS = (cst.Name, cst.Attribute, cst.Call, cst.Subscript)
@@ -55,10 +56,6 @@ def atom(expression: cst.BaseExpression) -> cst.BaseExpression:
 
 def called(expression: cst.BaseExpression, method: str) -> cst.Call:
     return cst.Call(cst.Attribute(atom(expression), cst.Name(method)))
-
-
-def joined(parts: Sequence[str]) -> str:
-    return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
 
 
 def listed(names: Sequence[str]) -> str:

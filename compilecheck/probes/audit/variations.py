@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ...model.audit import Variation, Varied
+from ...model.phrases import joined
 from ..calls import Call, spell_tensor
 from ..compare import largest
 from ..subject import Subject
@@ -130,7 +131,7 @@ class Variations:
             for name, shape in shapes.items()
             if shape != tuple(self._tensors[name].shape)
         ]
-        return Variation(kind, _listed([*reshaped[:_MOST_NAMED], *filter(None, [change])]), size)
+        return Variation(kind, joined([*reshaped[:_MOST_NAMED], *filter(None, [change])]), size)
 
     def _layouts(self) -> Iterator[Variant]:
         """All at once, then singly: the target may refuse one, and two that are laid out alike can hide the fault."""
@@ -140,7 +141,7 @@ class Variations:
             data = [name for name in names if not may_be_index(self._tensors[name])]
             singles = [[name] for name in names[:_MOST_SINGLED_OUT]] if convert is interleaved else []
             for group in dict.fromkeys(map(tuple, filter(None, [data, names, *singles]))):
-                change = f"{_listed([f'`{name}`' for name in group[:_MOST_NAMED]])} {words}"
+                change = f"{joined([f'`{name}`' for name in group[:_MOST_NAMED]])} {words}"
                 yield Variant(
                     self._described(Varied.LAYOUT, change, self._base),
                     functools.partial(self._made, self._base, convert, list(group)),
@@ -227,7 +228,3 @@ def _is_float(tensor: torch.Tensor) -> bool:
 
 def _converted(call: Call, convert: Convert) -> Call:
     return Call(*map_tensors(convert, (tuple(call.args), dict(call.kwargs))))
-
-
-def _listed(parts: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
