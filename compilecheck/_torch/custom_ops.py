@@ -7,6 +7,7 @@ import torch
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._library.simple_registry import singleton
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 _TORCH_NAMESPACES = ("aten::", "prims::", "prim::")
 _SHIPPED_WITH_TORCH = frozenset({
@@ -74,3 +75,8 @@ def has_fake(name: str) -> bool:
         return bool(torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta"))
     except RuntimeError:  # a packet whose overloads all have names of their own
         return False
+
+
+def is_traced_into(name: str) -> bool:
+    """As a `triton_op` is: the compiler sees what its function does."""
+    return name in OPDEFS and FunctionalTensorMode in OPDEFS[name]._torch_dispatch_fns

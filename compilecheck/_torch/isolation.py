@@ -38,7 +38,14 @@ def quiet() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def fresh_graph_caches(scratch: str | None) -> Iterator[None]:
+def uncompiled() -> Iterator[None]:
+    """Quietly, with whatever the target compiles itself run as plain Python too."""
+    with torch.compiler.set_stance("force_eager"), quiet():
+        yield
+
+
+@contextlib.contextmanager
+def fresh_graph_caches(scratch: str | None, *, same_random_numbers: bool = True) -> Iterator[None]:
     """Empty graph caches, since their keys miss a changed fake, backward or `mutates_args`.
 
     They stay switched on, because computing a key is itself a step that can fail. Compiled C++ and
@@ -52,7 +59,8 @@ def fresh_graph_caches(scratch: str | None) -> Iterator[None]:
         for cache in (FxGraphCache, AOTAutogradCache):
             path = os.path.join(folder, cache.__name__)
             stack.enter_context(mock.patch.object(cache, "_get_tmp_dir", mock.Mock(return_value=path)))
-        # With `fallback_random`, inductor draws the same random numbers as the uncompiled run.
-        stack.enter_context(torch._inductor.config.patch(fx_graph_remote_cache=False, fallback_random=True))
+        stack.enter_context(torch._inductor.config.patch(fx_graph_remote_cache=False))
+        if same_random_numbers:  # as the uncompiled run draws, at some cost in speed
+            stack.enter_context(torch._inductor.config.patch(fallback_random=True))
         stack.enter_context(torch._functorch.config.patch(enable_remote_autograd_cache=False))
         yield

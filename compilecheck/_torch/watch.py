@@ -134,7 +134,7 @@ class Watch:
             stack.enter_context(hook(InstructionTranslatorBase, "step", self.on_step))
             stack.enter_context(hook(InstructionTranslatorBase, "call_function", self.on_call))
             stack.enter_context(hook(InstructionTranslatorBase, "exception_handler", self._on_raise))
-            stack.enter_context(hook(OutputGraph, "call_user_compiler", self._on_graph))
+            stack.enter_context(hook(OutputGraph, "call_user_compiler", self.on_graph))
             yield self
 
     def on_step(self, step: Callable[..., bool], translator: Any) -> bool:
@@ -175,7 +175,7 @@ class Watch:
             self.note(error)
         handle(translator, error)
 
-    def _on_graph(self, compile_graph: Callable[..., Any], output: Any, graph: Any, *rest: Any) -> Any:
+    def on_graph(self, compile_graph: Callable[..., Any], output: Any, graph: Any, *rest: Any) -> Any:
         self.graphs += 1
         for module in graph.modules():
             for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():

@@ -9,6 +9,7 @@ import typer
 
 from .. import __version__
 from ..model.errors import UsageError
+from .bench import bench
 from .env import env
 from .explain import explain
 from .fix import fix
@@ -27,6 +28,7 @@ app = typer.Typer(
 app.command()(env)
 app.command()(trace)
 app.command()(fix)
+app.command()(bench)
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(explain)
 

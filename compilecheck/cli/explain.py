@@ -53,9 +53,14 @@ def _show_rules(rule: str | None, destination: Destination) -> None:
     from ..rules.catalog import RULES
 
     if destination.format == "sarif":
-        raise UsageError("SARIF holds findings, not rule pages. Choose text, markdown or json.")
+        raise UsageError("SARIF holds findings, not rule pages. Choose text, markdown, html or json.")
+    chosen = [RULES[rule]] if rule else list(RULES.values())
     if destination.format == "json":
-        text = json_.render_rules([RULES[rule]] if rule else RULES.values())
+        text = json_.render_rules(chosen)
+    elif destination.format == "html":
+        from ..render import html
+
+        text = html.render_rules(chosen)
     else:
         text = rule_pages.page(RULES[rule]) if rule else rule_pages.index(RULES.values(), links=False)
     if destination.format == "text" and destination.output is None and terminal.is_fancy(sys.stdout):

@@ -3,10 +3,14 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from ..model.request import BACKENDS, DEFAULT_TIMEOUT, FORMATS
+from ..model.request import BACKENDS, DEFAULT_TIMEOUT, FORMATS, MODES
 
+Target = Annotated[
+    str, Argument(metavar="TARGET", help="path/file.py:fn, package.module:fn, module:Class.method or an nn.Module.")
+]
+Mode = Annotated[str | None, Option("--mode", metavar="MODE", help=f"Inductor's mode: {', '.join(MODES)}.")]
 Timeout = Annotated[
     float | None,
     Option(

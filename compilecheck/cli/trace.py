@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from ..model.errors import UsageError
-from ..model.request import MODES, CompileOptions, Job
+from ..model.request import Job
 from . import options, terminal
 from .reporting import Destination
 
@@ -26,7 +26,7 @@ def trace(
     backends: options.Backends = None,
     device: options.Device = None,
     dynamic: options.Dynamic = None,
-    mode: Annotated[str | None, Option("--mode", metavar="MODE", help=f"Inductor's mode: {', '.join(MODES)}.")] = None,
+    mode: options.Mode = None,
     quick: Annotated[
         bool | None, Option("--quick/--audit", help="Skip the audit of custom ops, or run it. Default: --audit.")
     ] = None,
@@ -55,8 +55,7 @@ def trace(
     from ..engine.repro import ScriptFolder
     from ..engine.trace import trace as check_targets
     from ..model.events import Entered
-    from ..model.specs import parse_device
-    from ..render.literal import one_line
+    from .jobs import compile_options, doing, job_for
 
     config = load_config(Path.cwd())
     start, chosen = (Path.cwd(), tuple(map(Target, targets))) if targets else (config.folder, config.targets)
@@ -70,20 +69,15 @@ def trace(
     )
     limits, policy = config.limits(timeout, max_memory), config.policy(fail_on, ignore)
     baseline = Baseline.opened(baseline_file, start, updating=update_baseline)
-    backends = backends or list(config.backends)
-    mode = mode if mode is not None or "inductor" not in backends else config.mode
-    dynamic, quick = config.dynamic if dynamic is None else dynamic, config.quick if quick is None else quick
-    compiling = CompileOptions.validated(backends, dynamic, mode, quick)
+    compiling = compile_options(config, backends, dynamic, mode, config.quick if quick is None else quick)
     scripts = ScriptFolder(repro) if repro else None
-    device = parse_device(device) if device is not None else config.device
-    jobs = [Job(one.target, str(start), compiling, one.input, one.inputs, device) for one in chosen]
+    jobs = [job_for(config, one, start, compiling, device) for one in chosen]
 
     with terminal.status_line() as show:
 
         def progress(job: Job, entered: Entered) -> None:
             position = f"[{jobs.index(job) + 1}/{len(jobs)}] " if len(jobs) > 1 else ""
-            backend = f" under {entered.backend}" if entered.backend else ""
-            show(one_line(f"{position}{job.target}: {entered.phase.value}{backend}"))
+            show(position + doing(job, entered))
 
         report = check_targets(jobs, python or config.python, limits, policy, progress, scripts)
     destination.finish(report, policy, baseline)

@@ -22,7 +22,7 @@ from ..model.report import BackendResult, Finding, Severity, Status
 from ..model.request import AuditPart, CompileOptions, format_size
 from .problems import how_it_died
 
-MOST_PROCESSES = 8
+_MOST_PROCESSES = 8
 Run = Callable[[AuditPart, float], list[Event]]
 """Runs trials in a new process, for at most so many seconds."""
 
@@ -43,22 +43,32 @@ def with_audit(events: Sequence[Event], options: CompileOptions, run: Run, secon
     return [*events, *(_trials(run, AuditPart(wanted.addresses), seconds) if wanted else ())]
 
 
+def resumed(run_from: Callable[[int], list[Event]]) -> Iterator[list[Event]]:
+    """The events of one process after another, each of which begins after the trial that ended the one before."""
+    first = 0
+    for _ in range(_MOST_PROCESSES):
+        yield (seen := run_from(first))
+        trial, died = last(seen, TrialBegun), last(seen, Died)
+        if last(seen, AuditEnded) or not trial or (died and died.out_of_seconds):
+            return
+        first = trial.number + 1
+
+
 def _trials(run: Run, part: AuditPart, seconds: float) -> Iterator[Event]:
     deadline = time.monotonic() + seconds
-    for _ in range(MOST_PROCESSES):
-        seen = run(part, max(round(deadline - time.monotonic()), 1))
+
+    def run_from(first: int) -> list[Event]:
+        return run(dataclasses.replace(part, first=first), max(round(deadline - time.monotonic()), 1))
+
+    for seen in resumed(run_from):
         yield from (event for event in seen if isinstance(event, AuditEvent | Unchecked))
         if last(seen, AuditEnded):
             return
-        trial, died = last(seen, TrialBegun), last(seen, Died)
-        reason = why_stopped(seen)
+        trial, reason = last(seen, TrialBegun), why_stopped(seen)
         if not (trial and trial.number):
             yield Unchecked("custom ops", reason)
             return
         yield Unchecked(trial.what, reason)
-        if died and died.out_of_seconds:
-            break
-        part = dataclasses.replace(part, first=trial.number + 1)
     yield Unchecked("the rest of the audit", "it ends at its time limit, or after too many crashes")
 
 

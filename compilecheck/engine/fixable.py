@@ -58,6 +58,8 @@ def with_fixable_marked(result: Result, events: Sequence[Event]) -> Result:
     def marked(finding: Finding) -> Finding:
         goes_with_launch = finding.boundary is not None and finding.boundary.action is Change.WRAP
         has_change = finding.rule in (*LAUNCH_OR_SET_UP, *CONTRACT, *OTHERS) or goes_with_launch
+        if finding.cost:  # its rule knows whether the op could be switched
+            has_change = finding.fixable and finding.location is not None and project.holds(finding.location.file)
         return dataclasses.replace(finding, fixable=has_change and bool(project.lines_to(finding)))
 
     return dataclasses.replace(result, findings=tuple(map(marked, result.findings)))

@@ -29,7 +29,7 @@ from ..model.report import (
     Status,
 )
 from ..model.request import CompileOptions, format_size
-from ..rules import breaks, correctness
+from ..rules import breaks, correctness, cost
 from ..rules.catalog import RULES
 from ..rules.compiling import backend_failure, recompile, shared_wrapper
 from ..rules.correctness import causes, out_of_bounds_write, wrong_result
@@ -38,7 +38,7 @@ from .audit import audited_ops
 from .policy import Policy
 from .problems import crashed_only_compiled, find_problem, how_it_died
 
-_JUDGES = (breaks, shared_wrapper, recompile, backend_failure, correctness)
+_JUDGES = (breaks, shared_wrapper, recompile, backend_failure, correctness, cost)
 _MUCH_OUTPUT = 2**20
 _STAGES = {
     "eager": "Dynamo captures the graph, but replaying it fails",

@@ -1,9 +1,10 @@
 """Checking targets, each in a process of its own."""
 
+import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ..environment.interpreter import find_interpreter
 from ..model.checkups import Checkup, Step
@@ -36,21 +37,28 @@ def trace(
     scripts: ScriptFolder | None = None,
 ) -> Report:
     """The jobs differ only in their targets and inputs."""
-    for job in jobs:
-        validate_inputs(job)
     results: list[Result] = []
-    python = find_interpreter(python)
-    with Supervisor(python, jobs[0].options.backends, limits) as supervisor:
-        tracer = Tracer(supervisor, python, limits, policy, progress)
+    with tracer_for(jobs, python, limits, policy, progress) as tracer:
         for job in jobs:
             result, events = tracer.check(job)
             results.append(scripts.add(result, events, job) if scripts else result)
     return Report("trace", tracer.environment, tuple(results))
 
 
+@contextlib.contextmanager
+def tracer_for(
+    jobs: Sequence[Job], python: str | None, limits: Limits, policy: Policy, progress: Progress
+) -> Iterator["Tracer"]:
+    for job in jobs:
+        _validate_inputs(job)
+    python = find_interpreter(python)
+    with Supervisor(python, jobs[0].options.backends, limits) as supervisor:
+        yield Tracer(supervisor, python, limits, policy, progress)
+
+
 class Tracer:
     def __init__(self, supervisor: Supervisor, python: str, limits: Limits, policy: Policy, progress: Progress) -> None:
-        self.supervisor, self.policy = supervisor, policy
+        self.supervisor, self._policy = supervisor, policy
         self._python, self._limits, self._progress = python, limits, progress
         self.environment: dict[str, str] = {}
         self._audits: dict[str, list[Event]] = {}
@@ -58,15 +66,39 @@ class Tracer:
 
     def check(self, job: Job) -> tuple[Result, list[Event]]:
         began = time.monotonic()
-        events = _observe(job, self.supervisor, self._progress)
+        events = self.observe(job)
         spent = time.monotonic() - began
         seconds = min(patience(spent), max(self._limits.seconds - spent, 1))
         events = with_audit(events, job.options, functools.partial(self._audit, job), seconds)
+        return self.judged(job, events), events
+
+    def observe(self, job: Job) -> list[Event]:
+        try:
+            parse_reference(job.target, job.start)
+        except UsageError as error:
+            return [Refused(str(error))]
+
+        def on_event(event: Event) -> None:
+            if isinstance(event, Entered):
+                self._progress(job, event)
+
+        on_event(Entered(Phase.START))
+        events = self.supervisor.run(job, on_event)
+        if not crashed_before_reference(events):
+            return events
+        # Whose fault the crash is shows only if the uncompiled run goes first.
+        retried = self.supervisor.run(dataclasses.replace(job, cold=False), on_event)
+        compiling = Entered(Phase.COMPILED, job.options.backends[0])
+        if compiling in retried and not last(retried, Died):
+            return [*events, compiling]  # only tracing before the first call crashes it
+        return retried
+
+    def judged(self, job: Job, events: Sequence[Event]) -> Result:
         if started := last(events, Started):
             self.environment = started.environment
         faults = faults_of_environment(events, self._python, self._control)
-        result = judge(job.target, events, job.options, self.policy, faults)
-        return with_fixable_marked(without_ignored(result, self.policy, job.start, job.copies), events), events
+        result = judge(job.target, events, job.options, self._policy, faults)
+        return with_fixable_marked(without_ignored(result, self._policy, job.start, job.copies), events)
 
     def _audit(self, job: Job, part: AuditPart, seconds: float) -> list[Event]:
         """A copy never changes, so its audit holds whichever backends it is then compiled with."""
@@ -83,32 +115,10 @@ class Tracer:
             return run_checkup(apart, Checkup(Step.COMPILE, device)).error
 
 
-def validate_inputs(job: Job) -> None:
+def _validate_inputs(job: Job) -> None:
     """Before torch is loaded, so that a slip costs no wait."""
     parse_specs(job.specs)
     if job.inputs and names_saved_inputs(job.inputs):
         existing_file(job.inputs, job.start, suffix=".pt")
     elif job.inputs:
         parse_reference(job.inputs, job.start)
-
-
-def _observe(job: Job, supervisor: Supervisor, progress: Progress) -> list[Event]:
-    try:
-        parse_reference(job.target, job.start)
-    except UsageError as error:
-        return [Refused(str(error))]
-
-    def on_event(event: Event) -> None:
-        if isinstance(event, Entered):
-            progress(job, event)
-
-    on_event(Entered(Phase.START))
-    events = supervisor.run(job, on_event)
-    if not crashed_before_reference(events):
-        return events
-    # Whose fault the crash is shows only if the uncompiled run goes first.
-    retried = supervisor.run(dataclasses.replace(job, cold=False), on_event)
-    compiling = Entered(Phase.COMPILED, job.options.backends[0])
-    if compiling in retried and not last(retried, Died):
-        return [*events, compiling]  # only tracing before the first call crashes it
-    return retried

@@ -8,15 +8,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..engine.audit import MOST_PROCESSES, patience, why_stopped
+from ..engine.audit import patience, resumed, why_stopped
+from ..engine.bench import bench_with
 from ..engine.trace import Tracer
-from ..model.audit import AuditEnded, TrialBegun
+from ..model.audit import TrialBegun
 from ..model.events import CheckerFailed, Died, Event, Refused, TargetRaised, Unchecked, each, last
 from ..model.report import Result
-from ..model.request import CompileOptions, Job
+from ..model.request import BenchPlan, CompileOptions, Job
 from ..model.studies import Declared, Entangled, Sample, Study, Topic
 from .declined import Declined
 from .draft import Draft
+
+_BENCH_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,12 @@ class Lab:
             self._slowest = max(self._slowest, time.monotonic() - began)
         return self._traced[repr(job)]
 
+    def bench(self, draft: Draft) -> Result:
+        self.announce("timing")
+        options = dataclasses.replace(self.job.options, backends=self.job.options.backends[-1:])
+        plan = BenchPlan(_BENCH_SECONDS, cuda_graphs=False)
+        return bench_with(self.tracer, dataclasses.replace(self._job_for(draft, None), options=options, bench=plan))[0]
+
     def experiment(self, draft: Draft, name: str) -> Experiments:
         """On the op of that name or, for a plain name, on the function that the draft captures."""
         self.announce(f"learning the contract of `{name}`")
@@ -65,18 +74,17 @@ class Lab:
         return self._studied[key]
 
     def _trials(self, draft: Draft, study: Study) -> list[Event]:
+        def run_from(first: int) -> list[Event]:
+            job = self._job_for(draft, dataclasses.replace(study, first=first))
+            return self.tracer.supervisor.run(job, seconds=round(patience(self._slowest)))
+
         events: list[Event] = []
-        for _ in range(MOST_PROCESSES):
-            seen = self.tracer.supervisor.run(self._job_for(draft, study), seconds=round(patience(self._slowest)))
+        for seen in resumed(run_from):
             events += seen
-            trial, died = last(seen, TrialBegun), last(seen, Died)
             if raised := last(seen, TargetRaised):
                 raise Declined(f"the changed code raises {raised.failure.kind}: {raised.failure.message}")
-            if last(seen, CheckerFailed) or last(seen, Refused) or (died and not trial):
+            if last(seen, CheckerFailed) or last(seen, Refused) or (last(seen, Died) and not last(seen, TrialBegun)):
                 raise Declined(why_stopped(seen))
-            if last(seen, AuditEnded) or not trial or (died and died.out_of_seconds):
-                break
-            study = dataclasses.replace(study, first=trial.number + 1)
         return events
 
     def _job_for(self, draft: Draft, study: Study | None) -> Job:
@@ -85,4 +93,4 @@ class Lab:
             copies[path] = os.path.join(self.folder, f"{hashlib.sha256(content).hexdigest()[:24]}.py")
             if not os.path.exists(copies[path]):
                 Path(copies[path]).write_bytes(content)
-        return dataclasses.replace(self.job, study=study, copies=copies)
+        return dataclasses.replace(self.job, study=study, copies=copies, for_fix=True)

@@ -6,18 +6,17 @@ import tempfile
 from collections.abc import Callable
 
 from ..engine.policy import Policy
-from ..engine.trace import Tracer, validate_inputs
-from ..environment.interpreter import find_interpreter
+from ..engine.trace import Tracer, tracer_for
 from ..model.code import is_inside
 from ..model.events import last
 from ..model.report import Finding, Fix, Outcome, Report, Result
 from ..model.request import Job, Limits
 from ..model.studies import Hosted
-from ..runner.supervisor import Supervisor
+from .costs import Saving, cut_dispatch
 from .draft import Draft
 from .lab import Diagnosis, Lab
 from .proof import key_of
-from .search import Search, identity
+from .search import Search, Stage, identity
 
 
 def fix(
@@ -29,29 +28,33 @@ def fix(
     *,
     write: bool,
     plain: bool,
+    cost: bool = False,
 ) -> Report:
-    validate_inputs(job)
-    python = find_interpreter(python)
-    with Supervisor(python, job.options.backends, limits) as supervisor:
-        tracer = Tracer(supervisor, python, limits, policy, lambda job, entered: None)
-        result = fix_with(tracer, job, announce, write=write, plain=plain)
+    with tracer_for([job], python, limits, policy, lambda job, entered: None) as tracer:
+        result = fix_with(tracer, job, announce, write=write, plain=plain, cost=cost)
     return Report("fix", tracer.environment, (result,))
 
 
-def fix_with(tracer: Tracer, job: Job, announce: Callable[[str], None], *, write: bool, plain: bool) -> Result:
+def fix_with(
+    tracer: Tracer, job: Job, announce: Callable[[str], None], *, write: bool, plain: bool, cost: bool = False
+) -> Result:
     with tempfile.TemporaryDirectory(prefix="compilecheck-", ignore_cleanup_errors=True) as folder:
         lab = Lab(tracer, job, folder, announce)
         announce("tracing")
         original = lab.trace(Draft(), job.options)
-        return original.result if original.result.problem else _fixed(lab, original, write=write, plain=plain)
+        return (
+            original.result if original.result.problem else _fixed(lab, original, write=write, plain=plain, cost=cost)
+        )
 
 
-def _fixed(lab: Lab, original: Diagnosis, *, write: bool, plain: bool) -> Result:
+def _fixed(lab: Lab, original: Diagnosis, *, write: bool, plain: bool, cost: bool) -> Result:
     hosted, notes = last(original.events, Hosted), []
     if hosted and not hosted.has_compilecheck and not plain:
         plain, notes = True, ["The target's interpreter has no compilecheck, so the change uses only torch."]
     search = Search(lab, original, plain=plain)
     found = search.run()
+    saving = cut_dispatch(lab, original, found[0] if found else Stage(original), plain=plain) if cost else Saving()
+    found, about_cost = saving.proved or found, (saving.note,) if saving.note else ()
 
     def explained(finding: Finding) -> Finding:
         reason = search.reasons.get(identity(finding))
@@ -59,12 +62,15 @@ def _fixed(lab: Lab, original: Diagnosis, *, write: bool, plain: bool) -> Result
         return dataclasses.replace(finding, fixable=False, notes=(*finding.notes, *added))
 
     if found is None:
-        remaining = tuple(map(explained, original.result.findings))
+        remaining = (*map(explained, original.result.findings), *saving.left)
         unchanged = Fix(complete=original.result.outcome is Outcome.PASS, plain_torch=plain, remaining=remaining)
-        return dataclasses.replace(original.result, findings=remaining, fix=unchanged)
+        return dataclasses.replace(
+            original.result, findings=remaining, notes=(*original.result.notes, *about_cost), fix=unchanged
+        )
 
     stage, proof = found
-    draft, remaining = stage.diagnosis.draft, tuple(map(explained, proof.final.findings))
+    draft, remaining = stage.diagnosis.draft, (*map(explained, proof.final.findings), *saving.left)
+    notes += about_cost
     names = {path: _shown(path, lab.job.start) for path in draft.edited}
     if write:
         draft.write()
@@ -82,7 +88,9 @@ def _fixed(lab: Lab, original: Diagnosis, *, write: bool, plain: bool) -> Result
     if write:
         return dataclasses.replace(proof.final, findings=remaining, notes=(*proof.final.notes, *notes), fix=made)
     left = set(map(key_of, remaining))
-    findings = tuple(dataclasses.replace(one, fixable=key_of(one) not in left) for one in original.result.findings)
+    findings = tuple(
+        dataclasses.replace(one, fixable=key_of(one) not in left) for one in (*original.result.findings, *saving.found)
+    )
     return dataclasses.replace(
         original.result, outcome=Outcome.FINDINGS, findings=findings, notes=(*original.result.notes, *notes), fix=made
     )

@@ -14,6 +14,7 @@ from .checkups import Gpu
 from .code import Frame, Roots
 from .codec import decode, encode
 from .studies import StudyEvent
+from .timings import BenchEvent
 
 
 class Phase(enum.Enum):
@@ -25,6 +26,8 @@ class Phase(enum.Enum):
     REFERENCE = "running uncompiled"
     COMPILED = "compiling and running"
     AUDIT = "auditing"
+    TIMING = "timing"
+    ACCOUNTING = "accounting for the time"
 
 
 @dataclass(frozen=True)
@@ -276,7 +279,7 @@ Event = (
     Spawned | Started | RootsFound | Entered | Imported | TargetLoaded | InputsChosen | Refused | TargetRaised
     | BreakSeen | Compiled | Surveyed | Recompiled | LimitReached | FrameSkipped | BackendRaised | Differed
     | BackendRan | Unchecked | GpusFound | CheckedUp | CheckerFailed | Finished | Exited
-    | Interrupted | Died | Printed | AuditEvent | StudyEvent
+    | Interrupted | Died | Printed | AuditEvent | StudyEvent | BenchEvent
 )  # fmt: skip
 Emit = Callable[[Event], None]
 E = TypeVar("E")

@@ -5,3 +5,25 @@ from collections.abc import Sequence
 
 def joined(parts: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
+
+
+def as_tuple(names: Sequence[str]) -> str:
+    return "(" + ", ".join(f'"{name}"' for name in names) + "," * (len(names) == 1) + ")"
+
+
+def duration(seconds: float) -> str:
+    unit, size = next((one for one in (("s", 1), ("ms", 1e-3)) if seconds >= 0.9995 * one[1]), ("us", 1e-6))
+    return f"{_three_digits(seconds / size)} {unit}"
+
+
+def amount_of_memory(size: int) -> str:
+    units = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
+    return next((f"{_three_digits(size / one)} {unit}" for unit, one in units if size >= one), f"{size} B")
+
+
+def _three_digits(number: float) -> str:
+    return f"{number:.0f}" if number >= 99.95 else f"{number:.3g}"

@@ -71,6 +71,15 @@ class Boundary:
 
 
 @dataclass(frozen=True)
+class Cost:
+    """What a finding of `bench` amounts to, in one call of the target."""
+
+    seconds: float
+    op: str | None = None
+    bytes: int | None = None
+
+
+@dataclass(frozen=True)
 class Finding:
     rule: str
     severity: Severity
@@ -94,6 +103,7 @@ class Finding:
     """The script that `--repro` wrote for it."""
     fixable: bool = False
     """From `trace`: `fix` has a change to try. From `fix`: the diff mends it."""
+    cost: Cost | None = None
 
     @property
     def advice(self) -> str:
@@ -160,6 +170,37 @@ class Fix:
     """What `trace` finds once the diff is applied, with the lines that the files then have."""
 
 
+class Pace(str, enum.Enum):
+    FASTER = "faster"
+    SLOWER = "slower"
+    SAME = "same"
+    """The difference is within the noise."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds for one call. Half of the rounds lie between `low` and `high`."""
+
+    median: float
+    low: float
+    high: float
+    peak_bytes: int | None = None
+    compile_seconds: float | None = None
+    pace: Pace | None = None
+    speedup: float | None = None
+    """The uncompiled median over this one."""
+    pays_off_after: int | None = None
+    """The number of calls whose savings make up for the compile time."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    device: str
+    backward: bool
+    rounds: int
+    timings: dict[str, Timing]
+
+
 @dataclass(frozen=True)
 class Result:
     target: str
@@ -173,6 +214,7 @@ class Result:
     facts: dict[str, str] = field(default_factory=dict)
     probes: dict[str, BackendResult] = field(default_factory=dict)
     fix: Fix | None = None
+    bench: Bench | None = None
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from .studies import Study
 BACKENDS = ("eager", "aot_eager", "inductor")
 """In the order of torch.compile's stages: each runs the ones before it."""
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-FORMATS = ("text", "json", "markdown", "sarif")
+FORMATS = ("text", "json", "markdown", "sarif", "html")
 DEFAULT_TIMEOUT = 600.0
+DEFAULT_BENCH_SECONDS = 2.0
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -55,6 +56,21 @@ class AuditPart:
 
 
 @dataclass(frozen=True)
+class BenchPlan:
+    seconds: float = DEFAULT_BENCH_SECONDS
+    """For the timed rounds together."""
+    gradients: bool = True
+    """Whether a call includes its backward pass, if it has one."""
+    cuda_graphs: bool = True
+
+    @classmethod
+    def validated(cls, seconds: float, gradients: bool, cuda_graphs: bool, limits: "Limits") -> "BenchPlan":
+        if not 0 < seconds < limits.seconds:
+            raise UsageError(f"--seconds must be above 0, and below the --timeout of {limits.seconds:g}.")
+        return cls(seconds, gradients, cuda_graphs)
+
+
+@dataclass(frozen=True)
 class Job:
     """One target, as it is handed to a worker."""
 
@@ -71,6 +87,9 @@ class Job:
     study: Study | None = None
     copies: dict[str, str] = field(default_factory=dict)
     """For the real path of a file, that of an edited copy to run in its place."""
+    for_fix: bool = False
+    """Whether to list the files that the target imports."""
+    bench: BenchPlan | None = None
 
 
 @dataclass(frozen=True)

@@ -126,6 +126,14 @@ class Subject:
                 seen.backward_error = error
             return seen
 
+    def has_written(self, call: Call, twin: Call) -> bool:
+        """Whether a run on the twin has changed its tensors, or the kept ones."""
+        pairs = zip(self.named_inputs(call), self.named_inputs(twin), strict=False)
+        tensors = (
+            (given, used) for (_, given), (_, used) in pairs if isinstance(used, torch.Tensor) and is_plain(used)
+        )
+        return bool(self._state.changed()) or not all(same_bytes(*pair) for pair in tensors)
+
     def _record_writes(self, seen: Observation, given: dict[str, Any], inputs: dict[str, torch.Tensor]) -> None:
         # What was not written is recorded as the original itself, which costs no memory.
         for name, tensor in inputs.items():

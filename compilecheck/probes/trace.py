@@ -19,9 +19,10 @@ from ..model.events import (
 )
 from ..model.request import CompileOptions
 from . import randomness
+from .agreement import run_uncompiled
 from .audit.census import take_census
 from .audit.exercise import summary
-from .backends import BackendProbe, run_uncompiled
+from .backends import BackendProbe
 from .breaks import BreakProbe
 from .calls import Call
 from .describe import Describer
@@ -76,7 +77,7 @@ class _Trace:
             self._emit(Entered(Phase.COLD_TRACE))
             broken = self._breaks.search(warm=False)
 
-        references = self._run_reference()
+        references = run_references(self._subject, self._subject.calls, self._emit)
         if references is None:
             return
         first = self._options.backends[0]
@@ -113,17 +114,19 @@ class _Trace:
         if first := next((probe for probe in probes if probe.differed), None):
             first.locate_difference()
 
-    def _run_reference(self) -> list[Observation] | None:
-        self._emit(Entered(Phase.REFERENCE))
-        references = []
-        for call in self._subject.calls:
-            try:
-                references.append(run_uncompiled(self._subject, call).without_large_values())
-            except (Exception, SystemExit) as error:
-                if not came_from_target(error):
-                    raise
-                self._emit(raised(error, self._subject.describer))
-                return None
-        if error_in_backward := next((seen.backward_error for seen in references if seen.backward_error), None):
-            self._emit(Unchecked("gradients", f"backward raises uncompiled too ({summary(error_in_backward)})"))
-        return references
+
+def run_references(subject: Subject, calls: Sequence[Call], emit: Emit) -> list[Observation] | None:
+    """`None` if the target raises, which has then been reported."""
+    emit(Entered(Phase.REFERENCE))
+    references = []
+    for call in calls:
+        try:
+            references.append(run_uncompiled(subject, call).without_large_values())
+        except (Exception, SystemExit) as error:
+            if not came_from_target(error):
+                raise
+            emit(raised(error, subject.describer))
+            return None
+    if error_in_backward := next((seen.backward_error for seen in references if seen.backward_error), None):
+        emit(Unchecked("gradients", f"backward raises uncompiled too ({summary(error_in_backward)})"))
+    return references

@@ -19,6 +19,10 @@ def render(report: Report, report_format: str, start: Path, *, verbose: bool = F
         from . import markdown
 
         return markdown.render(report, verbose=verbose)
+    if report_format == "html":
+        from . import html
+
+        return html.render(report, verbose=verbose)
     from . import text
 
     return text.render(report, verbose=verbose)

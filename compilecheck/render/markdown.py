@@ -31,12 +31,16 @@ def _result(command: str, result: Result, verbose: bool) -> Iterator[str]:
         yield f"Inputs: {_code(arguments)} ({_prose(words.source_of(result.inputs))})"
     if result.facts:
         yield _table(("Part", "Found"), [(name, _prose(value)) for name, value in result.facts.items()])
-    for heading, runs in (("Backend", result.backends), ("Probe", result.probes)):
+    for heading, runs in (("Backend", words.listed_backends(result)), ("Probe", result.probes)):
         if runs:
             yield _table((heading, "Status", "Remark"), [_run(name, run) for name, run in runs.items()])
+    if result.bench:
+        columns, *rows = words.timing_table(result.bench)
+        yield f"Timed: {_prose(words.setting(result.bench))}"
+        yield _table([column.capitalize() for column in columns], rows)
     if result.fix and result.fix.diff:
         yield from _fix(result.fix)
-    for finding in result.fix.remaining if result.fix else result.findings:
+    for finding in words.shown_findings(result):
         yield from _finding(finding, verbose)
     if result.problem:
         yield f"### {result.outcome.value}"

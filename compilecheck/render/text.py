@@ -12,11 +12,13 @@ from rich.text import Text
 
 from ..model.report import (
     BackendResult,
+    Bench,
     Boundary,
     Finding,
     Fix,
     Location,
     Outcome,
+    Pace,
     Problem,
     Report,
     Result,
@@ -31,6 +33,7 @@ _GUTTER = "bold blue"
 _SEVERITY_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
 _STATUS_STYLES = {Status.PASS: "bold green", Status.FAIL: "bold red", Status.SKIPPED: "dim"}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+_PACE_STYLES = {Pace.FASTER: "green", Pace.SLOWER: "red"}
 _LONGEST_PATH = 7
 _MOST_TESTS = 10
 _WORD = re.compile(r"(?:`[^`]{1,70}`|\S)+")
@@ -86,8 +89,13 @@ class _Page:
         if result.fix and result.fix.diff:
             yield from self._fix(result.fix, result)
             return
+        if result.bench:
+            yield from self._paragraph(Text("  timed      ", "dim"), words.setting(result.bench))
         if not result.problem or any(backend.status is not Status.SKIPPED for backend in result.backends.values()):
-            yield from self._runs(result.backends)
+            yield from self._runs(words.listed_backends(result))
+        if result.bench:
+            yield Text()
+            yield from _timings(result.bench)
         if result.probes:
             yield Text()
             yield from self._runs(result.probes)
@@ -146,9 +154,7 @@ class _Page:
             yield from self._paragraph(Text("not checked: ", "bold"), f"{gap.what}: {gap.reason}")
 
     def summary(self, report: Report) -> Iterator[Text]:
-        findings = [
-            one for result in report.results for one in (result.fix.remaining if result.fix else result.findings)
-        ]
+        findings = [one for result in report.results for one in words.shown_findings(result)]
         versions = words.versions(report)
         is_all_clear = report.command != "explain" or findings
         for line in words.baseline(report.baseline):
@@ -267,6 +273,14 @@ def _line(lead: Text, pieces: list[str], style: str) -> Text:
     body = Text(" ".join(pieces), style)
     body.highlight_regex(r"`[^`]*`", "cyan")
     return Text.assemble(lead, body)
+
+
+def _timings(timed: Bench) -> Iterator[Text]:
+    rows = words.timing_table(timed)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    styles = ["dim", *(_PACE_STYLES.get(one.pace or Pace.SAME, "") for one in timed.timings.values())]
+    for row, style in zip(rows, styles, strict=True):
+        yield Text("  " + "   ".join(map(str.ljust, row, widths)), style)
 
 
 def _grouped(findings: Sequence[Finding]) -> list[tuple[Boundary | None, list[Finding]]]:

@@ -1,10 +1,27 @@
-"""Phrases that the text and Markdown reports share."""
+"""Phrases that the reports share."""
 
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..model.report import BackendResult, BaselineUse, Boundary, Change, Finding, Fix, Inputs, Outcome, Report, Severity
+from ..model.phrases import amount_of_memory, counted, duration
+from ..model.report import (
+    BackendResult,
+    BaselineUse,
+    Bench,
+    Boundary,
+    Change,
+    Finding,
+    Fix,
+    Inputs,
+    Location,
+    Outcome,
+    Pace,
+    Report,
+    Result,
+    Severity,
+    Timing,
+)
 
 _CHANGES = {
     Change.WRAP: "Wrap `{}` in a custom op",
@@ -30,18 +47,20 @@ def remark(run: BackendResult) -> str:
         return f"{run.seconds:.1f} s"
     passes = "forward and backward" if run.backward else "forward"
     verdict = f"{'match' if run.backward else 'matches'} uncompiled" if run.compared else "not all compared"
-    return f"{_counted(run.graphs, 'graph')}, {passes} {verdict}, {run.seconds:.1f} s"
+    return f"{counted(run.graphs, 'graph')}, {passes} {verdict}, {run.seconds:.1f} s"
 
 
 def tally(report: Report) -> str:
     severities = Counter(finding.severity for result in report.results for finding in result.findings)
-    counts = ", ".join(_counted(severities[severity], severity.value) for severity in Severity if severities[severity])
+    counts = ", ".join(counted(severities[severity], severity.value) for severity in Severity if severities[severity])
     if report.command == "explain":
         return counts or (
             "Nothing to show" if any("ignored" in note for note in report.results[0].notes) else "Nothing recognised"
         )
     if report.command == "fix" and (made := report.results[0].fix):
         return _verdict_on(made, report.results[0].outcome)
+    if report.command == "bench" and (timed := report.results[0].bench):
+        return _verdict_on_speed(timed) + (f": {counts}" if counts else "")
     if report.command == "pytest":  # whether the run passed is for pytest to say
         return counts or f"No {'new ' if report.baseline else ''}findings"
     outcomes = Counter(result.outcome.exit_status for result in report.results)
@@ -56,7 +75,7 @@ def tally(report: Report) -> str:
 
 
 def _verdict_on(made: Fix, outcome: Outcome) -> str:
-    left = _counted(sum(finding.severity is not Severity.NOTE for finding in made.remaining), "finding")
+    left = counted(sum(finding.severity is not Severity.NOTE for finding in made.remaining), "finding")
     if not made.diff:
         return "Nothing to fix" if outcome is Outcome.PASS else f"No safe change for {left}"
     files = ", ".join(made.files)
@@ -65,16 +84,47 @@ def _verdict_on(made: Fix, outcome: Outcome) -> str:
     return f"This {'fixes it' if made.complete else f'leaves {left}'}. Nothing was written; --write applies it"
 
 
+def _verdict_on_speed(timed: Bench) -> str:
+    way, best = min(((way, one) for way, one in timed.timings.items() if one.pace), key=lambda pair: pair[1].median)
+    return "Compiling makes no difference" if best.pace is Pace.SAME else f"{pace(best)} under {way}"
+
+
+def pace(timing: Timing) -> str:
+    if timing.pace is None or timing.speedup is None:
+        return ""
+    if timing.pace is Pace.SAME:
+        return "no difference"
+    return f"{max(timing.speedup, 1 / timing.speedup):.2f}x {timing.pace.value}"
+
+
+def setting(timed: Bench) -> str:
+    return f"{'forward and backward' if timed.backward else 'forward'} on {timed.device}; {timed.rounds} rounds"
+
+
+def timing_table(timed: Bench) -> list[tuple[str, ...]]:
+    """With its heading."""
+    rows: list[tuple[str, ...]] = [
+        ("run", "median", "middle half", "change", "peak memory", "compile", "pays off after")
+    ]
+    for way, one in timed.timings.items():
+        memory = "" if one.peak_bytes is None else amount_of_memory(one.peak_bytes)
+        compiling = "" if one.compile_seconds is None else f"{one.compile_seconds:.1f} s"
+        pays_off = counted(one.pays_off_after, "call") if one.pays_off_after else "never" if one.pace else ""
+        low, high = duration(one.low), duration(one.high)
+        spread = f"{low.removesuffix(high[high.index(' ') :])} to {high}"
+        rows.append((way, duration(one.median), spread, pace(one), memory, compiling, pays_off))
+    return rows
+
+
 def fixable(report: Report) -> str | None:
     """The command to run next."""
     results = [result for result in report.results if any(finding.fixable for finding in result.findings)]
-    if report.command != "trace" or not results:
+    if report.command not in ("trace", "bench") or not results:
         return None
     inputs = results[0].inputs
     same = " with the same inputs" if inputs and inputs.source.startswith("-") else ""
-    return (
-        f"For a proved change to what is marked fixable, run `compilecheck fix {shlex.quote(results[0].target)}`{same}."
-    )
+    command = f"compilecheck fix {shlex.quote(results[0].target)}{' --cost' * (report.command == 'bench')}"
+    return f"For a proved change to what is marked fixable, run `{command}`{same}."
 
 
 def frequency(finding: Finding) -> str:
@@ -94,7 +144,7 @@ def baseline(use: BaselineUse | None) -> Iterator[str]:
         yield f"`{use.file}` is up to date: {use.added} added, {len(use.stale)} removed."
         return
     if use.known:
-        yield f"{_counted(use.known, 'finding')} in `{use.file}` {'is' if use.known == 1 else 'are'} not shown."
+        yield f"{counted(use.known, 'finding')} in `{use.file}` {'is' if use.known == 1 else 'are'} not shown."
     for entry in use.stale:
         place = f" in `{entry.function}` ({entry.file})" if entry.file else ""
         yield f"no longer occurs: {entry.rule}{place}: `{entry.code}`"
@@ -107,5 +157,19 @@ def versions(report: Report) -> str:
     return ", ".join(f"{name} {report.environment[key]}" for key, name in names.items() if key in report.environment)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+def listed_backends(result: Result) -> dict[str, BackendResult]:
+    """Beside timings, only those that have none."""
+    return {name: run for name, run in result.backends.items() if not (result.bench and name in result.bench.timings)}
+
+
+def shown_findings(result: Result) -> tuple[Finding, ...]:
+    """Beside a fix, those that it leaves."""
+    return result.fix.remaining if result.fix else result.findings
+
+
+def steps_to(location: Location | None, path: Sequence[Location]) -> list[Location]:
+    """The call path, with the location in it."""
+    if location is None:
+        return list(path)
+    steps = [location if (one.file, one.line) == (location.file, location.line) else one for one in path]
+    return steps if location in steps else [*steps, location]

@@ -1,6 +1,6 @@
 """Every rule, by its id."""
 
-from . import breaks, correctness, environment
+from . import breaks, correctness, cost, environment
 from .compiling import backend_failure, recompile, shared_wrapper
 from .rule import Family, Rule
 
@@ -10,6 +10,7 @@ _DECLARED = (
     shared_wrapper.RULE,
     backend_failure.RULE,
     *correctness.RULES,
+    *cost.RULES,
     *(fault.rule for fault in environment.FAULTS),
 )
 RULES: dict[str, Rule] = {rule.id: rule for rule in sorted(_DECLARED, key=lambda r: list(Family).index(r.family))}

@@ -1,9 +1,11 @@
 """From a stack to the places that a report shows."""
 
+import dataclasses
 from collections.abc import Sequence
 
+from ..model.audit import OpCall
 from ..model.code import Frame, Owner, innermost_user_frame
-from ..model.report import Location
+from ..model.report import Finding, Location
 
 
 def call_path(stack: Sequence[Frame]) -> tuple[Location, ...]:
@@ -21,3 +23,14 @@ def call_path(stack: Sequence[Frame]) -> tuple[Location, ...]:
 def location_in(stack: Sequence[Frame], otherwise: Frame | None = None) -> Location | None:
     frame = innermost_user_frame(stack) or otherwise
     return Location.of(frame) if frame and frame.owner is Owner.USER else None
+
+
+def placed(finding: Finding, call: OpCall, *parts: Frame | None) -> Finding:
+    """At the first of these parts of the op that the user can edit, or else at the call."""
+    place = next((one for one in parts if one and one.owner is Owner.USER and not one.file.startswith("<")), None)
+    if place:
+        return dataclasses.replace(finding, location=Location.of(place), call_path=call_path((*call.stack, place)))
+    libraries = (one.package for one in (call.op.definition, *call.stack[-1:]) if one and one.owner is Owner.LIBRARY)
+    return dataclasses.replace(
+        finding, location=location_in(call.stack), library=next(libraries, None), call_path=call_path(call.stack)
+    )

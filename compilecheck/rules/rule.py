@@ -11,6 +11,7 @@ class Family(enum.Enum):
     BREAKS = "Breaks"
     COMPILING = "Compiling"
     CORRECTNESS = "Correctness"
+    COST = "Cost"
     ENVIRONMENT = "Environment"
 
 

@@ -27,7 +27,6 @@ from ..probes.trace import raised, subject_for, trace
 from . import copies
 from .inputs import choose_inputs
 from .loading import UserCodeError, how_imported, load_target
-from .studying import Student
 
 
 def run(mailbox: Mailbox, emit: Emit) -> None:
@@ -51,7 +50,11 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
     has_compilecheck = importlib.util.find_spec("compilecheck") is not None
     if job.copies:
         copies.substitute(job.copies)
-    student = Student(job.study, job.options, emit, scratch) if job.study else None
+    student = None
+    if job.study:
+        from .studying import Student
+
+        student = Student(job.study, job.options, emit, scratch)
     folders = set(sys.path)
     loaded = load_target(parse_reference(job.target, job.start), job.start)
     emit(how_imported(loaded, [job.start, *(folder for folder in sys.path if folder not in folders)]))
@@ -59,14 +62,23 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
     calls, chosen = choose_inputs(job, loaded)
     emit(chosen)
     subject = subject_for(loaded.target, loaded.name, calls, describer, emit)
+
+    def list_modules() -> None:
+        if job.for_fix:
+            emit(Hosted(has_compilecheck, _loose_modules(describer.roots)))
+
     if job.audit:
         audit(subject, job.audit, job.options.dynamic, emit)
     elif student:
         student.run(subject, lambda: choose_inputs(job, loaded)[0])
+    elif job.bench:
+        from ..probes.bench.run import bench
+
+        bench(subject, job.options, job.bench, emit, scratch)
     else:
-        emit(Hosted(has_compilecheck, _loose_modules(describer.roots)))
+        list_modules()
         trace(subject, job.options, emit, cold=job.cold, scratch=scratch)
-        emit(Hosted(has_compilecheck, _loose_modules(describer.roots)))  # with what a call has imported
+        list_modules()  # with what a call has imported
 
 
 def _loose_modules(roots: Roots) -> dict[str, str]:

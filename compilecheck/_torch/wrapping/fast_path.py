@@ -13,7 +13,7 @@ import torch
 
 from ..version import release
 from . import native
-from .schemas import REQUIRED, Schema, native_type
+from .schemas import REQUIRED, Schema, native_type, suits_fast_path
 
 Kernel = Callable[..., object]
 Route = tuple[int, Kernel | None, Kernel]
@@ -64,13 +64,7 @@ def _module() -> Any:
 
 
 def serves(schema: Schema) -> bool:
-    types = [argument.type for argument in schema.arguments]
-    return (
-        any("Tensor" in type_ for type_ in types)
-        and all(map(native_type, (*types, *schema.returns)))
-        and not schema.returns_alias
-        and not obstacle()
-    )
+    return suits_fast_path(schema) and not obstacle()
 
 
 class FastPath:

@@ -58,6 +58,12 @@ def native_type(type_: str) -> tuple[int, bool, bool, bool] | None:
     return _SCALARS.index(match[4]), bool(match[1]), bool(match[2]), bool(match[3])
 
 
+def suits_fast_path(schema: Schema) -> bool:
+    types = [argument.type for argument in schema.arguments]
+    is_known = all(map(native_type, (*types, *schema.returns)))
+    return is_known and any("Tensor" in type_ for type_ in types) and not schema.returns_alias
+
+
 def as_dispatched(type_: str, value: Any) -> object:
     """What a kernel gets for this value: a list for a tuple, and a float for an integer."""
     if "List" in type_ and isinstance(value, list | tuple):

@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from ..._torch import isolation
 from ..calls import Call
 from ..gradients import backward
@@ -25,7 +23,7 @@ def exercise(
     finish: Callable[[Any], object] = backward,
 ) -> BaseException | None:
     """Returns what the forward pass raised. `finish` gets its output."""
-    with subject.fresh(call) as twin, torch.compiler.set_stance("force_eager"), isolation.quiet(), watcher:
+    with subject.fresh(call) as twin, isolation.uncompiled(), watcher:
         try:
             output = invoke(subject.target, twin)
         except (Exception, SystemExit) as error:

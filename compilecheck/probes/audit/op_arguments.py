@@ -19,26 +19,30 @@ _WIDEST_FACTOR = 8
 
 
 def events(specimen: Specimen) -> Iterator[Event]:
-    flags = [name for name, value in specimen.arguments.items() if type(value) is bool]
-    for name in flags[:_MOST_FLAGS]:
-        flipped = {**specimen.arguments, name: not specimen.arguments[name]}
-        other = specimen.with_arguments(flipped, Variation(Varied.OP_ARGUMENT, f"`{name}={flipped[name]}`"))
+    for other in flipped_flags(specimen):
         if (run := attempt(other, ZEROS)) and not run.overruns:
             yield from schema.undeclared_writes(other, run)
             yield from schema.undeclared_aliases(other, run)
             yield from schema.broken_promises(other, run)
     if sum(tensor.nbytes for tensor in specimen.tensors.values()) <= 4 * LARGEST_VARIED:
         variation = Variation(Varied.OP_ARGUMENT, "larger values of either sign in its arguments")
-        other = specimen.with_arguments(map_tensors(_stirred, dict(specimen.arguments)), variation)
+        other = specimen.with_arguments(map_tensors(stirred, dict(specimen.arguments)), variation)
         if run := attempt(other, ZEROS):
             yield from schema.undeclared_writes(other, run)
 
 
-def _stirred(tensor: torch.Tensor) -> torch.Tensor:
+def flipped_flags(specimen: Specimen) -> Iterator[Specimen]:
+    flags = [name for name, value in specimen.arguments.items() if type(value) is bool]
+    for name in flags[:_MOST_FLAGS]:
+        flipped = {**specimen.arguments, name: not specimen.arguments[name]}
+        yield specimen.with_arguments(flipped, Variation(Varied.OP_ARGUMENT, f"`{name}={flipped[name]}`"))
+
+
+def stirred(tensor: torch.Tensor) -> torch.Tensor:
     """A whole number may be an index, so it gains only a fraction."""
     if not tensor.is_floating_point() or readable(tensor) is not tensor:
         return tensor
     generator, values = torch.Generator().manual_seed(randomness.SEED), tensor.float()
     noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor.device)
-    stirred = torch.where(values == values.round(), values + noise / 4, values * (2 * noise - 1) * _WIDEST_FACTOR)
-    return torch.empty_like(tensor).copy_(stirred)
+    moved = torch.where(values == values.round(), values + noise / 4, values * (2 * noise - 1) * _WIDEST_FACTOR)
+    return torch.empty_like(tensor).copy_(moved)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from ..._torch import isolation
 from ..._torch.dispatch import Arguments, Overload
 from ..calls import Call
@@ -31,7 +29,7 @@ def reaches_result(subject: Subject, call: Call, op: str | None) -> bool | None:
             with _Filling(op, byte):
                 return subject.target(*args, **kwargs)
 
-        with torch.compiler.set_stance("force_eager"), isolation.quiet():
+        with isolation.uncompiled():
             return subject.observe(target, call, around_backward=_Filling(op, byte))
 
     try:

@@ -37,7 +37,7 @@ _SOURCES = (bool, int, float, str, type(None), torch.dtype)
 
 
 def study_contract(subject: Subject, capture: Capture, first: int, emit: Emit) -> None:
-    with isolation.quiet(), torch.compiler.set_stance("force_eager"):
+    with isolation.uncompiled():
         try:
             run_trials(_Study(subject, capture, emit).trials(reports_examples=not first), first, emit)
         except Communicates:

@@ -1,11 +1,9 @@
 """What the original code does, kept for other processes to compare with."""
 
-import contextlib
 import functools
 import os
 import re
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,12 +125,6 @@ class Recorder:
         self._emit(Recorded(number, variation.kind, variation.description, variation.size, *facts))
 
 
-@contextlib.contextmanager
-def uncompiled() -> Iterator[None]:
-    with torch.compiler.set_stance("force_eager"), isolation.quiet():
-        yield
-
-
 def observed(subject: Subject, call: Call, byte: int) -> Observation:
     allocations = Allocations(byte, guard=True)
 
@@ -140,7 +132,7 @@ def observed(subject: Subject, call: Call, byte: int) -> Observation:
         with allocations:
             return subject.target(*args, **kwargs)
 
-    with uncompiled():
+    with isolation.uncompiled():
         seen = subject.observe(run, call, around_backward=allocations)
     if all(call is not example for example in subject.calls) and any(block.damage() for block in allocations.guarded):
         raise OverflowError("a kernel writes outside a tensor")

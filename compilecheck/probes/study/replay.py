@@ -12,7 +12,7 @@ from ...model.studies import Launched, Replayed, Study
 from ..audit.exercise import summary
 from ..audit.memory import ZEROS
 from ..subject import Observation, Subject
-from .records import Record, observed, start_alike, uncompiled, variants_of
+from .records import Record, observed, start_alike, variants_of
 
 
 def replay(subject: Subject, study: Study, emit: Emit) -> None:
@@ -34,7 +34,7 @@ def replay_compiled(subject: Subject, study: Study, emit: Emit, scratch: str) ->
         if any(result.difference for result in results):
             return
         compiled_calls = _ops_called_by(compiled, subject)
-    with uncompiled():
+    with isolation.uncompiled():
         for op, count in _ops_called_by(subject.target, subject).items():
             emit(Launched(op, count, compiled_calls[op]))
 

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 from ...model.audit import Mutated, Op
 from ...model.events import Event, each
+from ...model.phrases import as_tuple
 from ..rule import Family, Rule
 from .verdict import Verdict, expression_for, name_in, on_op, one_for_each_op
 
@@ -77,7 +78,6 @@ def _verdict(seen: Mutated, of_op: list[Mutated]) -> Verdict:
 
 def _remedy(op: Op, undeclared: list[str], written: list[str]) -> str:
     if op.has_mutates_args:
-        names = ", ".join(f'"{name}"' for name in written) + "," * (len(written) == 1)
-        return f"Declare `mutates_args=({names})`, or let the kernel work on a clone."
+        return f"Declare `mutates_args={as_tuple(written)}`, or let the kernel work on a clone."
     marks = (f"`Tensor({chr(ord('a') + written.index(name) % 26)}!) {name}`" for name in undeclared)
     return f"Write {' and '.join(marks)} in its schema, or let the kernel work on a clone."

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ...model.audit import Argument, Examined, Op, OpCall, Varied
-from ...model.code import Frame, Owner
+from ...model.code import Frame
 from ...model.events import Event, each
-from ...model.report import Finding, Location, Severity
-from ..paths import call_path, location_in
+from ...model.report import Finding, Severity
+from ..paths import placed
 from ..rule import Rule
 
 _MOST_ARGUMENTS_SHOWN = 8
@@ -39,30 +39,22 @@ def on_op(
     at: Frame | None = None,
 ) -> Verdict:
     """`doubt` is why it may be harmless, and makes it a warning. `at` is the part of the op to mend."""
-    place = next((frame for frame in (at, call.op.definition) if frame and _is_users_file(frame)), None)
-    stack = (*call.stack, place) if place else call.stack
     doubt = doubt or (UNREACHED if call.variation.kind is Varied.OP_ARGUMENT else None)
     finding = Finding(
         rule.id,
         severity or (Severity.WARNING if doubt else rule.severity),
         f"`{call.op.name}` {deed}",
         remedy,
-        Location.of(place) if place else location_in(call.stack),
-        library=None if place else _library(call),
-        call_path=call_path(stack),
         notes=(doubt,) if doubt else (),
         evidence=(_setting(call), observed),
     )
-    return Verdict(finding, script, (call.arguments,), call.op, call.variation.kind is Varied.NOTHING)
-
-
-def _is_users_file(frame: Frame) -> bool:
-    return frame.owner is Owner.USER and not frame.file.startswith("<")
-
-
-def _library(call: OpCall) -> str | None:
-    frames = (call.op.definition, *call.stack[-1:])
-    return next((frame.package for frame in frames if frame and frame.owner is Owner.LIBRARY), None)
+    return Verdict(
+        placed(finding, call, at, call.op.definition),
+        script,
+        (call.arguments,),
+        call.op,
+        call.variation.kind is Varied.NOTHING,
+    )
 
 
 def _setting(call: OpCall) -> str:

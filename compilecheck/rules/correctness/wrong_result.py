@@ -15,6 +15,7 @@ from ...model.audit import (
 )
 from ...model.events import Differed, Event, TargetLoaded, each, last
 from ...model.report import Finding
+from ...model.timings import CUDA_GRAPHS
 from ..paths import call_path, location_in
 from ..rule import Family, Rule
 from .verdict import Verdict, on_op, one_for_each_op
@@ -54,6 +55,7 @@ _WHERE_TO_LOOK = {
     "eager": "The captured graph itself differs. Look for an `is_compiling()` branch, or a value fixed while tracing.",
     "aot_eager": "Look for a custom op with a wrong fake, or that writes or returns an argument without declaring it.",
     "inductor": "Look for a custom op that ignores strides, reuses its output, or writes more than it declares.",
+    CUDA_GRAPHS: "Look for a kernel that is not launched on the current stream, or an op that computes on the host.",
 }
 _STALE = "Something that was computed or drawn on the first call is fixed in the graph. Pass it on as a tensor instead."
 _DROPPED = "Keep that state in a tensor which the op declares that it writes, and pass it to the ops that read it."

@@ -1,0 +1,82 @@
+"""`compilecheck bench`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ..model.request import BACKENDS, DEFAULT_BENCH_SECONDS, BenchPlan
+from . import options, terminal
+from .reporting import Destination
+
+
+def bench(
+    target: options.Target,
+    specs: options.Specs = None,
+    inputs: options.Inputs = None,
+    gradients: Annotated[
+        bool,
+        Option(
+            "--grad/--no-grad",
+            show_default=False,
+            help="Time the backward pass too, if there is one, or run under torch.no_grad(). Default: --grad.",
+        ),
+    ] = True,
+    seconds: Annotated[
+        float,
+        Option(
+            "--seconds",
+            metavar="SECONDS",
+            show_default=False,
+            help=f"How long to time for. Default: {DEFAULT_BENCH_SECONDS:g}.",
+        ),
+    ] = DEFAULT_BENCH_SECONDS,
+    backends: Annotated[
+        list[str] | None,
+        Option("--backend", metavar="NAME", help=f"One of {', '.join(BACKENDS)}. Repeats. Default: inductor."),
+    ] = None,
+    cuda_graphs: Annotated[
+        bool,
+        Option(
+            "--cuda-graphs/--no-cuda-graphs",
+            show_default=False,
+            help="On a GPU, time CUDA graphs too. Default: --cuda-graphs.",
+        ),
+    ] = True,
+    device: options.Device = None,
+    dynamic: options.Dynamic = None,
+    mode: options.Mode = None,
+    python: options.Python = None,
+    timeout: options.Timeout = None,
+    max_memory: options.MaxMemory = None,
+    fail_on: options.FailOn = None,
+    ignore: options.Ignore = None,
+    report_format: options.Format = None,
+    output: options.Output = None,
+    verbose: options.Verbose = False,
+) -> None:
+    """Time the target uncompiled and compiled, and say where the time goes.
+
+    This imports and runs the target's code many times. Costs are warnings. The exit status is 0 if it was timed, 1 if
+    compiling it fails or changes its result, and 2 if it could not be run.
+    """
+    # Imported here so that --help does not wait for them.
+    from ..engine.bench import bench as time_target
+    from ..engine.config import load_config
+    from . import jobs
+
+    config = load_config(Path.cwd())
+    destination = Destination(report_format or config.format, output or config.output, verbose)
+    limits, policy = config.limits(timeout, max_memory), config.policy(fail_on, ignore)
+    compiling = jobs.compile_options(
+        config, backends or [max(config.backends, key=BACKENDS.index, default="inductor")], dynamic, mode
+    )
+    job = jobs.job_for(config, jobs.named_target(config, target, specs, inputs), Path.cwd(), compiling, device)
+    job = dataclasses.replace(job, bench=BenchPlan.validated(seconds, gradients, cuda_graphs, limits))
+
+    with terminal.status_line() as show:
+        report = time_target(
+            job, python or config.python, limits, policy, lambda job, entered: show(jobs.doing(job, entered))
+        )
+    destination.finish(report)

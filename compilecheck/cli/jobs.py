@@ -1,0 +1,35 @@
+"""From a command line and `[tool.compilecheck]` to what a worker is given."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..engine.config import Config, Target
+from ..model.events import Entered
+from ..model.request import CompileOptions, Job
+from ..model.specs import parse_device
+from ..render.literal import one_line
+
+
+def compile_options(
+    config: Config, backends: Sequence[str] | None, dynamic: bool | None, mode: str | None = None, quick: bool = False
+) -> CompileOptions:
+    backends = backends or config.backends
+    mode = config.mode if mode is None and "inductor" in backends else mode
+    return CompileOptions.validated(backends, config.dynamic if dynamic is None else dynamic, mode, quick)
+
+
+def named_target(config: Config, target: str, specs: Sequence[str] | None, inputs: str | None) -> Target:
+    """Given no inputs, a target that the configuration lists keeps those it has there."""
+    given = Target(target, tuple(specs or ()), inputs)
+    if specs or inputs or config.folder != Path.cwd():
+        return given
+    return next((one for one in config.targets if one.target == target), given)
+
+
+def job_for(config: Config, target: Target, start: Path, options: CompileOptions, device: str | None) -> Job:
+    device = config.device if device is None else parse_device(device)
+    return Job(target.target, str(start), options, target.input, target.inputs, device)
+
+
+def doing(job: Job, entered: Entered) -> str:
+    return one_line(f"{job.target}: {entered.phase.value}{f' under {entered.backend}' if entered.backend else ''}")

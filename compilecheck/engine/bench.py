@@ -1,0 +1,77 @@
+"""Timing a target. Trouble with CUDA graphs, or after the timing, never costs the figures."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from ..model.audit import TrialBegun
+from ..model.events import BackendRan, CheckerFailed, Died, Entered, Event, Phase, Unchecked, each, last
+from ..model.phrases import counted, duration
+from ..model.report import Bench, Pace, Report, Result
+from ..model.request import Job, Limits
+from ..model.timings import CUDA_GRAPHS, CaptureFailed, EntryTimed, WarmedUp
+from .audit import why_stopped
+from .policy import Policy
+from .timings import summarised
+from .trace import Progress, Tracer, tracer_for
+
+_NOTICEABLE = 0.1
+
+
+def bench(job: Job, python: str | None, limits: Limits, policy: Policy, progress: Progress) -> Report:
+    with tracer_for([job], python, limits, policy, progress) as tracer:
+        result, _ = bench_with(tracer, job)
+    return Report("bench", tracer.environment, (result,))
+
+
+def bench_with(tracer: Tracer, job: Job) -> tuple[Result, list[Event]]:
+    assert job.bench
+    events = tracer.observe(job)
+    if failure := _failed_capture(events):
+        plan = dataclasses.replace(job.bench, cuda_graphs=False)
+        events = [*tracer.observe(dataclasses.replace(job, bench=plan)), failure]
+    events = _with_timing_kept(events)
+    result, timed = tracer.judged(job, events), summarised(events)
+    return dataclasses.replace(result, bench=timed, notes=(*result.notes, *_notes(events, timed))), events
+
+
+def _failed_capture(events: Sequence[Event]) -> CaptureFailed | None:
+    died = last(events, Died)
+    if died and died.status is not None and last(events, Entered) == Entered(Phase.COMPILED, CUDA_GRAPHS):
+        return last(events, CaptureFailed) or CaptureFailed(why_stopped(events), died.stack)
+    return last(events, CaptureFailed)
+
+
+def _with_timing_kept(events: list[Event]) -> list[Event]:
+    if Entered(Phase.ACCOUNTING) not in events or not (last(events, Died) or last(events, CheckerFailed)):
+        return events
+    part = last(events, TrialBegun)
+    gap = Unchecked(f"{part.what}, and what is measured after that" if part else "costs", why_stopped(events))
+    return [*(event for event in events if not isinstance(event, Died | CheckerFailed)), gap]
+
+
+def _notes(events: Sequence[Event], timed: Bench | None) -> Iterator[str]:
+    warmed = next(iter(each(events, WarmedUp)), None)
+    if not (warmed and timed):
+        return
+    graphs = each(events, BackendRan)[0].graphs
+    if warmed.breaks:
+        compiled_part = f"in {counted(graphs, 'graph')}" if graphs else "with nothing compiled"
+        yield f"It has graph breaks, and was timed as it is, {compiled_part}. `trace` names each cause."
+    elif not graphs:
+        yield "Dynamo compiled nothing, so both runs are of the same code. `trace` says why."
+    if warmed.gave_up:
+        yield "It reached the recompile limit, so part of it ran uncompiled. `trace` says why."
+    entry, compiled = (
+        last(events, EntryTimed),
+        [one for way, one in timed.timings.items() if one.pace and way != CUDA_GRAPHS],
+    )
+    if (
+        entry
+        and compiled
+        and compiled[-1].pace is not Pace.FASTER
+        and graphs * entry.seconds > _NOTICEABLE * compiled[-1].median
+    ):
+        yield (
+            f"Entering any compiled graph costs at least {duration(entry.seconds)} here. Inside a larger compiled "
+            "function, that is paid once for the whole."
+        )

@@ -1,0 +1,81 @@
+"""`fix --cost`: the remedy for `dispatch-overhead`, on top of whatever else was mended."""
+
+import dataclasses
+from collections import defaultdict
+from dataclasses import dataclass
+
+import libcst as cst
+
+from ..model.phrases import duration, joined
+from ..model.report import Edit, Finding, Result
+from ..rules.cost.dispatch_overhead import RULE
+from .declined import Declined
+from .lab import Diagnosis, Lab
+from .mends import wrappers
+from .proof import Proof, Prover
+from .scene import Scene, Step
+from .search import Stage
+from .syntax.source import Source
+
+
+@dataclass(frozen=True)
+class Saving:
+    found: tuple[Finding, ...] = ()
+    left: tuple[Finding, ...] = ()
+    proved: tuple[Stage, Proof] | None = None
+    note: str | None = None
+
+
+def cut_dispatch(lab: Lab, original: Diagnosis, stage: Stage, *, plain: bool) -> Saving:
+    before = lab.bench(stage.diagnosis.draft)
+    if not before.bench:
+        return Saving(note="It could not be timed, so no cost was looked for. `compilecheck bench` says why.")
+    if not (found := _overheads(before)):
+        return Saving(note="No op spends a noticeable share of the call in dispatch.")
+    try:
+        if plain:
+            raise Declined("the faster wrapper is compilecheck's, and the change is to need only torch")
+        step, ops = _switch(found, Scene(stage.diagnosis, lab, plain=plain))
+        after = lab.bench(step.draft)
+        if not after.bench or ops & {_op(one) for one in _overheads(after)}:
+            raise Declined(after.problem.message if after.problem else "the change does not remove it")
+        steps = (*stage.steps, step)
+        proof = Prover(lab, original).prove(step.draft, steps)
+    except Declined as declined:
+        return Saving(found, tuple(_left(one, str(declined)) for one in found))
+    way = lab.job.options.backends[-1]
+    old, new = (duration(result.bench.timings[way].median) for result in (before, after) if result.bench)
+    proof = dataclasses.replace(
+        proof, proved=(*proof.proved, f"Under {way}, a call took {old} before and {new} after.")
+    )
+    left = tuple(_left(one, "it knows no change that this project can make to that op") for one in _overheads(after))
+    return Saving(found, left, (Stage(lab.trace(step.draft, lab.job.options), steps), proof))
+
+
+def _overheads(result: Result) -> tuple[Finding, ...]:
+    return tuple(finding for finding in result.findings if finding.rule == RULE.id)
+
+
+def _op(finding: Finding) -> str:
+    return finding.cost.op or "" if finding.cost else ""
+
+
+def _left(finding: Finding, reason: str) -> Finding:
+    return dataclasses.replace(finding, fixable=False, notes=(*finding.notes, f"`fix` leaves this: {reason}."))
+
+
+def _switch(findings: tuple[Finding, ...], scene: Scene) -> tuple[Step, set[str]]:
+    calls: dict[Source, list[cst.Call]] = defaultdict(list)
+    ops = set()
+    for finding in findings:
+        if finding.fixable and (found := wrappers.registration_of(_op(finding), finding, scene)):
+            calls[found[0]].append(found[1])
+            ops.add(_op(finding))
+    if not ops:
+        raise Declined("no `torch.library.custom_op` in this project registers it in a way that could be switched")
+    draft = scene.draft
+    for source, of_source in calls.items():
+        draft = wrappers.switched(draft, source, of_source)
+    names = joined([f"`{op}`" for op in sorted(ops)])
+    note = "compilecheck is then needed wherever this code runs."
+    return Step(draft, Edit(f"Registered {names} with `compilecheck.custom_op`.", (RULE.id,), (note,))), ops

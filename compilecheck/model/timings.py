@@ -1,0 +1,131 @@
+"""The events of `bench`: how long calls took, and where the time went. Amounts are for one call of the target."""
+
+import enum
+from dataclasses import dataclass
+
+from .audit import OpCall
+from .code import Frame
+
+UNCOMPILED, CUDA_GRAPHS = "uncompiled", "cuda-graphs"
+"""The ways to run a target, besides the backends."""
+
+
+@dataclass(frozen=True)
+class WarmedUp:
+    way: str
+    compile_seconds: float
+    breaks: bool
+    gave_up: bool
+    """Dynamo reached its recompile limit, and runs some frame uncompiled."""
+
+
+@dataclass(frozen=True)
+class Timed:
+    device: str
+    backward: bool
+    rounds: dict[str, tuple[float, ...]]
+    """For each way, the seconds that a call took in each round."""
+
+
+@dataclass(frozen=True)
+class PeakMeasured:
+    way: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class GpuBusy:
+    """How long the GPU works when it never has to wait for the host."""
+
+    way: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class EntryTimed:
+    """What entering and leaving the smallest compiled function costs."""
+
+    seconds: float
+
+
+class Wrapper(enum.Enum):
+    TORCH = "torch"
+    TORCH_WITH_RARE_TYPES = "torch-with-rare-types"
+    """Its schema has types that our fast path lacks."""
+    OURS_ON_THE_SLOW_PATH = "ours-on-the-slow-path"
+
+
+@dataclass(frozen=True)
+class Dispatched:
+    call: OpCall
+    calls: int
+    seconds_each: float
+    """Outside the kernel."""
+    kernel_seconds_each: float
+    wrapper: Wrapper
+
+
+@dataclass(frozen=True)
+class Copied:
+    """Compiled code copies an op's argument, where the uncompiled target does not."""
+
+    call: OpCall
+    argument: str
+    is_written: bool
+    strides: tuple[int, ...] | None
+    """Those that it is given, if they are not its own."""
+    is_copied_back: bool
+    copies: int
+    bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class LeftUnwritten:
+    call: OpCall
+    arguments: tuple[str, ...]
+    bytes: int
+    trials: int
+
+
+@dataclass(frozen=True)
+class RanInside:
+    """The torch operations in an op's kernel that inductor could have fused."""
+
+    call: OpCall
+    calls: int
+    operations: dict[str, int]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Partitioned:
+    """Inductor left this out of its CUDA graphs."""
+
+    reason: str
+    op: str | None = None
+
+
+@dataclass(frozen=True)
+class GraphsReplayed:
+    replays: int
+    skips: tuple[str, ...]
+    """torch's reason for each graph that it did not capture."""
+    partitions: tuple[Partitioned, ...]
+
+
+@dataclass(frozen=True)
+class CaptureFailed:
+    error: str
+    stack: tuple[Frame, ...] = ()
+
+
+@dataclass(frozen=True)
+class OpUsed:
+    call: OpCall
+
+
+BenchEvent = (
+    WarmedUp | Timed | PeakMeasured | GpuBusy | EntryTimed | Dispatched | Copied | LeftUnwritten | RanInside
+    | GraphsReplayed | CaptureFailed | OpUsed
+)  # fmt: skip

@@ -1,0 +1,1 @@
+"""Timing a target, and measuring where its time goes."""

@@ -1,0 +1,59 @@
+"""The copies that inductor makes for an op and the uncompiled target does not, and how long they take."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+
+from ..._torch.costs.schedules import PlannedCall, PlannedCopy
+from ...model.code import Owner
+from ...model.timings import Copied
+from ..describe import Describer
+from .usage import Site
+from .workload import seconds_each
+
+_LARGEST_TIMED = 2**28
+
+
+def extra_copies(
+    planned: Sequence[PlannedCall], sites: Mapping[str, Sequence[Site]], describer: Describer
+) -> Iterator[Copied]:
+    groups: dict[tuple[str, tuple[str, int] | None], list[PlannedCall]] = defaultdict(list)
+    for call in planned:
+        lines = [
+            (describer.roots.shorten(file), line) for file, line in call.places if describer.owner(file) is Owner.USER
+        ]
+        line = lines[-1] if lines else None
+        groups[call.op, line if line in map(_line_of, sites.get(call.op, ())) else None].append(call)
+    for (op, line), calls in groups.items():
+        # Calls whose line the graph has forgotten go with the sites that no other call has claimed.
+        here = [
+            site for site in sites.get(op, ()) if line == (_line_of(site) if (op, _line_of(site)) in groups else None)
+        ]
+        copies = [copy for call in calls for copy in call.copies]
+        for argument in dict.fromkeys(copy.argument for copy in copies) if here else ():
+            yield from _beyond_own([copy for copy in copies if copy.argument == argument], len(calls), here)
+
+
+def _line_of(site: Site) -> tuple[str, int] | None:
+    return next(((one.file, one.line) for one in reversed(site.call.stack) if one.owner is Owner.USER), None)
+
+
+def _beyond_own(copies: Sequence[PlannedCopy], planned_calls: int, sites: Sequence[Site]) -> Iterator[Copied]:
+    """A graph may run several times in one call of the target, so its share of copied calls is what carries over."""
+    first, runs = copies[0], sum(site.calls for site in sites) / planned_calls
+    inward = max(math.ceil(len(copies) * runs) - sum(site.own_copies[first.argument] for site in sites), 0)
+    back = math.ceil(sum(copy.is_copied_back for copy in copies) * runs)
+    if count := inward + back:
+        size, call = sum(copy.bytes for copy in copies) // len(copies), sites[0].call
+        is_written, seconds = first.argument in call.op.mutates, count * _seconds_to_copy(size, first.device)
+        yield Copied(call, first.argument, is_written, first.strides, bool(back), count, count * size, seconds)
+
+
+@functools.cache
+def _seconds_to_copy(size: int, device: torch.device) -> float:
+    """A dense copy, which is the fastest kind."""
+    source = torch.zeros(max(min(size, _LARGEST_TIMED), 1), dtype=torch.uint8, device=device)
+    return min(seconds_each(source.clone, 5) for _ in range(5)) * max(size / _LARGEST_TIMED, 1)

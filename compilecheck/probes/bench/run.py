@@ -1,0 +1,89 @@
+"""The `bench` probes, in order."""
+
+import torch
+
+from ..._torch import errors, isolation
+from ...model.events import BackendRaised, Emit, Entered, Phase, Unchecked
+from ...model.request import BenchPlan, CompileOptions
+from ...model.timings import CUDA_GRAPHS, UNCOMPILED, CaptureFailed, Timed
+from ..audit.exercise import summary
+from ..subject import Observation, Subject
+from ..trace import raised, run_references
+from .accounts import account_for
+from .rounds import time_in_turns
+from .ways import CompiledWay, Way
+from .workload import Workload
+
+
+def bench(subject: Subject, options: CompileOptions, plan: BenchPlan, emit: Emit, scratch: str | None) -> None:
+    with (
+        torch.set_grad_enabled(plan.gradients and torch.is_grad_enabled()),
+        isolation.quiet(),
+        isolation.fresh_graph_caches(scratch, same_random_numbers=False),
+    ):
+        if not (references := run_references(subject, subject.calls[:1], emit)):
+            return
+        try:
+            workload = Workload(subject, references[0])
+        except Exception as error:  # its second call
+            emit(raised(error, subject.describer))
+            return
+        if len(subject.calls) > 1:
+            emit(Unchecked("the other example calls", "only the first is timed"))
+        names = [*options.backends, *_graph_ways(workload, options, plan, emit)]
+        if not (compiled := _compile_each(names, workload, options, references[0], emit)):
+            return
+        ways = [Way(UNCOMPILED, subject.target, workload), *compiled]
+        emit(Entered(Phase.TIMING))
+        try:
+            rounds = time_in_turns(ways, plan.seconds)
+        except Exception as error:
+            emit(raised(error, subject.describer))
+            return
+        emit(timed := Timed(_described(workload.device), workload.has_backward, rounds))
+        emit(Entered(Phase.ACCOUNTING))
+        account_for(ways[0], compiled, timed, emit)
+
+
+def _graph_ways(workload: Workload, options: CompileOptions, plan: BenchPlan, emit: Emit) -> list[str]:
+    if not plan.cuda_graphs or "inductor" not in options.backends:
+        return []
+    if workload.device.type == "cuda":
+        return [CUDA_GRAPHS]
+    emit(Unchecked("CUDA graphs", "the target runs on the CPU" if torch.cuda.is_available() else "no GPU"))
+    return []
+
+
+def _compile_each(
+    names: list[str], workload: Workload, options: CompileOptions, reference: Observation, emit: Emit
+) -> list[CompiledWay]:
+    """Those whose results are right."""
+    ways = []
+    for name in names:
+        emit(Entered(Phase.COMPILED, name))
+        way = CompiledWay(name, workload, options)
+        try:
+            if way.prepare(reference, emit):
+                ways.append(way)
+        except (Exception, SystemExit) as error:
+            describer, watch = workload.subject.describer, way.compiles.watch
+            if name == CUDA_GRAPHS:
+                first = _first_in_chain(error)
+                emit(CaptureFailed(summary(first), describer.failure(first).stack))
+                return []  # a failed capture leaves CUDA's allocator unusable
+            failure = describer.failure(errors.root_cause(error))
+            compiling = watch.backend_raised or errors.is_from_compiler(error)
+            emit(BackendRaised(name, failure, compiling, False, tuple(sorted(watch.devices))))
+            break
+    return ways
+
+
+def _first_in_chain(error: BaseException) -> BaseException:
+    """Ending a capture that has failed raises again, and says less."""
+    return _first_in_chain(error.__context__) if error.__context__ else error
+
+
+def _described(device: torch.device) -> str:
+    if device.type == "cuda":
+        return str(torch.cuda.get_device_name(device))
+    return f"CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"

@@ -1,0 +1,81 @@
+"""One call of the target, forward and backward, made over and over with as little else as can be."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..._torch import isolation
+from ..calls import Call
+from ..gradients import incoming_gradients
+from ..subject import Observation, Subject, invoke, synchronize
+from ..tensors import tensors_in
+
+Function = Callable[..., Any]
+Step = Callable[[], None]
+
+_MOST_CALLS_WITH_STATE = 20
+"""Values that drift further may overflow or turn denormal, which changes the speed."""
+
+
+class Workload:
+    def __init__(self, subject: Subject, reference: Observation) -> None:
+        self.subject, self.call = subject, subject.calls[0]
+        with isolation.uncompiled(), subject.fresh(self.call) as twin:
+            outputs = tensors_in(invoke(subject.target, twin))
+            self._unwritten_twin = None if subject.has_written(self.call, twin) else twin
+        roots = {label: one for label, one in outputs.items() if one.grad_fn and reference.ran_backward}
+        self._incoming = dict(zip(roots, incoming_gradients(list(roots.values())), strict=True))
+        tensors = (*outputs.values(), *self._inputs(twin), *subject.kept_tensors)
+        self.device: torch.device = next((one.device for one in tensors if one.is_cuda), torch.device("cpu"))
+        self.most_calls = None if self._unwritten_twin else self._most_calls_with_state()
+        """In a row, if the target writes to its inputs or to what it keeps."""
+
+    @property
+    def has_backward(self) -> bool:
+        return bool(self._incoming)
+
+    @contextlib.contextmanager
+    def steps(self, function: Function) -> Iterator[Step]:
+        """Each run of steps starts from the same values."""
+        unwritten = self._unwritten_twin
+        with contextlib.nullcontext(unwritten) if unwritten else self.subject.fresh(self.call) as twin:
+            leaves = [one for one in (*self._inputs(twin), *self.subject.kept_tensors) if one.is_leaf]
+            learning, args, kwargs = [one for one in leaves if one.requires_grad], twin.args, twin.kwargs
+
+            def forward() -> None:
+                function(*args, **kwargs)
+
+            def forward_and_backward() -> None:
+                outputs = tensors_in(function(*args, **kwargs))
+                torch.autograd.backward([outputs[label] for label in self._incoming], list(self._incoming.values()))
+                for leaf in learning:
+                    leaf.grad = None
+
+            yield forward_and_backward if self._incoming else forward
+
+    def seconds(self, function: Function, calls: int = 1) -> float:
+        with self.steps(function) as step:
+            return seconds_each(step, calls)
+
+    def _inputs(self, call: Call) -> list[torch.Tensor]:
+        return list(tensors_in([call.args, call.kwargs]).values())
+
+    def _most_calls_with_state(self) -> int:
+        try:
+            with isolation.uncompiled():
+                self.seconds(self.subject.target, _MOST_CALLS_WITH_STATE)
+        except Exception:  # such as a cache that fills up
+            return 1
+        return _MOST_CALLS_WITH_STATE
+
+
+def seconds_each(step: Callable[[], object], calls: int) -> float:
+    synchronize()
+    began = time.perf_counter()
+    for _ in range(calls):
+        step()
+    synchronize()
+    return (time.perf_counter() - began) / calls
