@@ -20,7 +20,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--compilecheck-baseline", metavar="FILE", help="Let the findings in this file pass.")
     add("--compilecheck-update-baseline", action="store_true", help="Write the findings to the baseline.")
     add("--compilecheck-output", metavar="FILE", help="Also write the closing report to this file.")
-    add("--compilecheck-format", metavar="FORMAT", default="text", help="Its format: text, json, markdown or sarif.")
+    add("--compilecheck-format", metavar="FORMAT", default="text", help="text, json, markdown, sarif or html.")
     parser.addini("compilecheck", "Check every test, as --compilecheck does.", type="bool", default=False)
 
 
