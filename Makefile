@@ -4,11 +4,12 @@ MATRIX = 2.7.1 2.16.0
 BIN = .venv/bin
 JOBS ?= 2
 TORCH_FACING = tests/_torch tests/ops tests/probes tests/rules tests/worker tests/engine tests/fix tests/pytest_plugin tests/test_api.py
+KERNEL_LIBRARIES = cffi flydsl==0.5.0 ninetoothed==0.26.0 ninja numba tilelang==0.1.16 triton
 ORDINARY = not libraries and not round_trip
 # Test processes whose idle threads spin slow each other down.
 test matrix libraries: export OMP_NUM_THREADS = 1
 
-.PHONY: demo test lint matrix libraries docs benchmarks
+.PHONY: demo test lint matrix libraries docs benchmarks compatibility
 
 demo: .venv/ready
 	mkdir -p build/demo && cp examples/softplus.py build/demo
@@ -40,10 +41,14 @@ benchmarks: .venv/ready .venv-libraries/ready .venv-torch-2.16.0/ready
 	$(BIN)/python benchmarks/trace.py > reports/benchmarks.md
 	$(BIN)/python benchmarks/audit.py > reports/audit.md
 	$(BIN)/python benchmarks/fix.py > reports/fix.md
+	$(BIN)/python benchmarks/bench.py > reports/bench.md
 	$(BIN)/python benchmarks/env.py > reports/env.md
 	$(BIN)/python benchmarks/watching.py > reports/watching.md
 	$(BIN)/python benchmarks/wrapper.py --heading > reports/wrapper.md
 	.venv-torch-2.16.0/bin/python benchmarks/wrapper.py >> reports/wrapper.md
+
+compatibility: $(MATRIX:%=.venv-kernels-%/ready) .venv-kernels-$(TORCH)/ready
+	set -e; for ready in $^; do CUDA_VISIBLE_DEVICES= $${ready%/ready}/bin/python benchmarks/compatibility.py; done
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -56,8 +61,15 @@ benchmarks: .venv/ready .venv-libraries/ready .venv-torch-2.16.0/ready
 	touch $@
 
 # Each is a download of several gigabytes, which uv keeps for next time.
-.venv-torch-%/ready: pyproject.toml | .venv/ready
+define with_torch
 	$(BIN)/pip install -q uv
 	$(BIN)/uv venv -q --allow-existing --python $(PYTHON) $(@D)
-	$(BIN)/uv pip install -q --compile-bytecode --python $(@D)/bin/python torch==$* -e '.[test]' setuptools
+	$(BIN)/uv pip install -q --compile-bytecode --python $(@D)/bin/python torch==$* -e '.[test]' setuptools $(1)
 	touch $@
+endef
+
+.venv-torch-%/ready: pyproject.toml | .venv/ready
+	$(call with_torch)
+
+.venv-kernels-%/ready: pyproject.toml | .venv/ready
+	$(call with_torch,$(KERNEL_LIBRARIES))

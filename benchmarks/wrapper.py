@@ -4,11 +4,11 @@ import ctypes
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 
 import torch
+from kernels.common import shared_library
 from measuring import processor
 from torch import Tensor
 
@@ -39,18 +39,8 @@ target when uncompiled. On a GPU, the out-parameter chain under inductor must be
 LIBRARY = torch.library.Library("bare", "DEF")
 
 
-def load_kernel() -> Callable[..., None]:
-    compiler = ["cc", "-fPIC"] if DEVICE == "cpu" else ["nvcc", "-arch=native", "-Xcompiler", "-fPIC"]
-    with tempfile.TemporaryDirectory() as folder:
-        with open(source := f"{folder}/halve.{'c' if DEVICE == 'cpu' else 'cu'}", "w") as file:
-            file.write(SOURCES[DEVICE])
-        subprocess.run([*compiler, "-O2", "-shared", source, "-o", f"{folder}/halve.so"], check=True)
-        kernel = ctypes.CDLL(f"{folder}/halve.so").halve
-    kernel.argtypes, kernel.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_void_p), None
-    return kernel
-
-
-halve = load_kernel()
+halve = ctypes.CDLL(shared_library(SOURCES[DEVICE])).halve
+halve.argtypes, halve.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_void_p), None
 current_stream = torch._C._cuda_getCurrentRawStream if DEVICE == "cuda" else int
 
 

@@ -77,7 +77,11 @@ def tally(report: Report) -> str:
 def _verdict_on(made: Fix, outcome: Outcome) -> str:
     left = counted(sum(finding.severity is not Severity.NOTE for finding in made.remaining), "finding")
     if not made.diff:
-        return "Nothing to fix" if outcome is Outcome.PASS else f"No safe change for {left}"
+        return (
+            "Nothing to fix"
+            if outcome is Outcome.PASS and not any(one.cost for one in made.remaining)
+            else f"No safe change for {left}"
+        )
     files = ", ".join(made.files)
     if made.written:
         return f"Fixed {files}" if made.complete else f"Changed {files}, with {left} left"

@@ -96,10 +96,10 @@ def test_explain():
 
 
 @pytest.mark.parametrize(
-    ("command", "page"), [("trace", "trace"), ("fix", "fix"), ("run", "run"), ("env", "env"), ("explain", "env")]
+    ("command", "page"), [*((name, name) for name in ("trace", "fix", "bench", "run", "env")), ("explain", "env")]
 )
 def test_the_manual_lists_every_option(command, page):
     options = set(re.findall(r"(?<![\w-])--[a-z-]+", run(command, "--help").stdout)) - {"--help"}
-    manual = (ROOT / f"docs/{page}.md").read_text()
+    manual = (ROOT / f"docs/reference/{page}.md").read_text()
     assert "--format" in options
     assert {option for option in options if f"`{option}" not in manual} == set()

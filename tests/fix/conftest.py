@@ -107,7 +107,7 @@ def fix(tracer, site, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(site)
     monkeypatch.syspath_prepend(tmp_path)
 
-    def fix(source, *, plain=False, backends=("aot_eager",), write=True, target="fn"):
+    def fix(source, *, plain=False, backends=("aot_eager",), write=True, target="fn", cost=False):
         path = source if isinstance(source, Path) else tmp_path / f"mended_{next(_numbers)}.py"
         if isinstance(source, str):
             source = textwrap.dedent(source).replace('"ops', f'"{path.stem}').replace(".ops.ops.", f".ops.{path.stem}.")
@@ -115,7 +115,7 @@ def fix(tracer, site, tmp_path, monkeypatch):
         if isinstance(source, bytes):
             path.write_bytes(source)
         before, job = path.read_bytes(), Job(f"{path.name}:{target}", str(path.parent), CompileOptions(backends))
-        fixed = Fixed(fix_with(tracer, job, lambda doing: None, write=write, plain=plain), path, before)
+        fixed = Fixed(fix_with(tracer, job, lambda doing: None, write=write, plain=plain, cost=cost), path, before)
         print(fixed.report)
         assert "itself failed" not in fixed.report
         return fixed

@@ -7,6 +7,7 @@ from compilecheck import check
 from compilecheck.render import rule_pages
 from compilecheck.rules.catalog import RULES
 from compilecheck.rules.logs import ENVIRONMENT_RULES
+from compilecheck.rules.rule import Family
 
 from ..pastes import rules_in_log
 from ..support import ROOT
@@ -14,7 +15,7 @@ from ..support import ROOT
 ABOUT_CODE = [
     pytest.param(rule, marks=[pytest.mark.gpu] * (rule == "wrong-stream"))
     for rule in RULES
-    if rule != "needs-gpu" and rule not in ENVIRONMENT_RULES
+    if rule != "needs-gpu" and rule not in ENVIRONMENT_RULES and RULES[rule].family is not Family.COST
 ]
 
 
