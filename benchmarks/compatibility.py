@@ -98,7 +98,7 @@ def outcome(row: Row, variables: dict[str, str]) -> str:
     plain = python("-c", UNCOMPILED.format(row.file, row.function) + IS_RIGHT * (row.package != "flydsl"))
     if plain.returncode:
         print(row.name, plain.stderr, file=sys.stderr)
-        return "Not run: it fails here without `torch.compile`"
+        return f"Not run: even uncompiled, it ends in {plain.stderr.splitlines()[-1].partition(':')[0]}"
     traced = result("trace")
     if traced["problem"]:
         return f"Could not be checked: {traced['outcome']}"
@@ -118,7 +118,7 @@ def errors(findings: list[dict]) -> str:
 def column() -> dict:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         cells = dict(zip((row.name for row in ROWS), pool.map(cell, ROWS), strict=True))
-    owners = metadata.packages_distributions()
+    owners = {**metadata.packages_distributions(), "cutlass": ["nvidia-cutlass-dsl"]}  # which a .pth file brings in
     ran = (row.package for row in ROWS if row.package in owners and not cells[row.name].startswith("Not run"))
     names = dict.fromkeys(min(owners[package], key=len) for package in ran)
     versions = [

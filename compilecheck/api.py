@@ -1,12 +1,13 @@
 """`compilecheck.check`: the `trace` checks on a live callable."""
 
 import functools
+import importlib
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
@@ -21,6 +22,11 @@ from .model.events import CheckerFailed, Event, InputsChosen, Unchecked
 from .model.report import Finding, Outcome, Report, Result
 from .model.request import BACKENDS, CompileOptions
 from .render import json_, text
+
+if TYPE_CHECKING:
+    from .probes.calls import Call
+
+Arguments: TypeAlias = Sequence[Any] | Mapping[str, Any] | torch.Tensor
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,14 +60,14 @@ class CheckReport(Report):
 
 def check(
     fn: Callable[..., Any],
-    args: Sequence[Any] | torch.Tensor = (),
+    args: Arguments = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     backends: Iterable[str] = BACKENDS,
     dynamic: bool | None = None,
     mode: str | None = None,
     quick: bool = False,
-    more_calls: Iterable[Sequence[Any]] = (),
+    more_calls: Iterable[Arguments] = (),
     ignore: Iterable[str] = (),
     fail_on: str = "error",
 ) -> CheckReport:
@@ -86,14 +92,14 @@ def check_from(
     start: str,
     policy: Policy,
     fn: Callable[..., Any],
-    args: Sequence[Any] | torch.Tensor = (),
+    args: Arguments = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     backends: Iterable[str] = BACKENDS,
     dynamic: bool | None = None,
     mode: str | None = None,
     quick: bool = False,
-    more_calls: Iterable[Sequence[Any]] = (),
+    more_calls: Iterable[Arguments] = (),
     ignore: Iterable[str] = (),
     fail_on: str | None = None,
 ) -> tuple[CheckReport, Policy]:
@@ -107,9 +113,11 @@ def check_from(
     if not isinstance(kwargs, Mapping | None):
         raise UsageError(f"kwargs must be a dict, not a {type(kwargs).__name__}.")
     require_supported()
+    # Before our own modules: loading it wakes the pytest plugin, which would find them half imported.
+    importlib.import_module("torch._dynamo")
     from ._torch.onlooker import unwatched
     from .engine.live_audit import run_trials
-    from .probes.calls import Call, spelled
+    from .probes.calls import spelled
     from .probes.describe import Describer, find_roots
     from .probes.interpreter import environment
     from .probes.trace import subject_for, trace
@@ -118,7 +126,7 @@ def check_from(
     policy = Policy.validated(
         policy.fail_on.value if fail_on is None else fail_on, (*policy.ignored, *_several(ignore))
     )
-    calls = [Call(_positional(arguments), dict(kwargs or {})) for arguments in (args, *more_calls)]
+    calls = [_call(arguments, kwargs or {}) for arguments in (args, *more_calls)]
     name = getattr(fn, "__name__", type(fn).__name__)
     describer = Describer(find_roots(start))
 
@@ -143,9 +151,14 @@ def _several(names: Iterable[str]) -> Iterable[str]:
     return (names,) if isinstance(names, str) else names
 
 
-def _positional(arguments: Sequence[Any] | torch.Tensor) -> tuple[Any, ...]:
+def _call(arguments: Arguments, kwargs: Mapping[str, Any]) -> "Call":
+    """As from `example_inputs()`."""
+    from .probes.calls import Call
+
     if isinstance(arguments, torch.Tensor):  # unpacking it would pass its rows
-        return (arguments,)
+        return Call((arguments,), dict(kwargs))
+    if isinstance(arguments, Mapping):
+        return Call((), {**arguments, **kwargs})
     if not isinstance(arguments, list | tuple):
-        raise UsageError(f"arguments must come in a tuple, not a {type(arguments).__name__}; keywords go in kwargs.")
-    return tuple(arguments)
+        raise UsageError(f"arguments must come in a tuple, or keywords in a dict, not a {type(arguments).__name__}.")
+    return Call(tuple(arguments), dict(kwargs))

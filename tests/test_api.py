@@ -111,7 +111,7 @@ def test_a_hook_that_torch_has_lost_is_no_pass(monkeypatch):
         ({"mode": "reduce-overhead", "backends": "eager"}, "applies to the inductor backend"),
         ({"dynamic": "no"}, "True, False or None"),
         ({"kwargs": [1]}, "must be a dict"),
-        ({"args": {"x": 1}}, "keywords go in kwargs"),
+        ({"args": {1}}, "must come in a tuple"),
     ],
 )
 def test_wrong_arguments(options, message):

@@ -1,15 +1,17 @@
 import functools
-import sys
+from types import SimpleNamespace
 
 import ninetoothed
 import torch
 from common import ON_GPU, THREADS
 
 if not ON_GPU:
+    from triton.runtime import driver
     from triton.runtime.jit import type_canonicalisation_dict
 
-    # It asks the GPU for these defaults, and spells an annotation in a way that Triton's interpreter does not know.
-    sys.modules["ninetoothed.jit"].calculate_default_configs = lambda: (4, 1)
+    # It asks the GPU about its memory, and spells an annotation in a way that Triton's interpreter does not know.
+    utils = SimpleNamespace(get_device_properties=lambda device: {"max_shared_mem": 2**16})
+    driver.set_active(SimpleNamespace(get_current_device=int, utils=utils))
     type_canonicalisation_dict["triton.language.constexpr"] = "constexpr"
 
 

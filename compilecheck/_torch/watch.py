@@ -103,6 +103,8 @@ class Watch:
     size_guards: dict[str, str] = field(default_factory=dict)
     """For each symbolic size or integer, the last place that needed to know something about it."""
     backend_raised: bool = False
+    needs_fullgraph: bool = False
+    """A graph has a size or a number that depends on data, which only `fullgraph=True` captures by default."""
     _steps: list[Step] = field(default_factory=list)
     _origin: tuple[BaseException, list[_Halt]] | None = None
 
@@ -182,6 +184,11 @@ class Watch:
                 if isinstance(value := node.meta.get("example_value"), torch.Tensor):
                     self.dtypes.add(value.dtype)
                     self.devices.add(str(value.device))
+        settings = torch._dynamo.config
+        if not (settings.capture_dynamic_output_shape_ops and settings.capture_scalar_outputs):
+            self.needs_fullgraph |= any(
+                "unbacked_bindings" in node.meta for node in graph.graph.nodes if node.op != "placeholder"
+            )
         for guard in output.shape_env.guards:
             for symbol in guard.expr.free_symbols:
                 for source in output.shape_env.var_to_sources.get(symbol, ()):

@@ -15,14 +15,7 @@ def bench(
     target: options.Target,
     specs: options.Specs = None,
     inputs: options.Inputs = None,
-    gradients: Annotated[
-        bool,
-        Option(
-            "--grad/--no-grad",
-            show_default=False,
-            help="Time the backward pass too, if there is one, or run under torch.no_grad(). Default: --grad.",
-        ),
-    ] = True,
+    grad: options.Grad = None,
     seconds: Annotated[
         float,
         Option(
@@ -72,8 +65,8 @@ def bench(
     compiling = jobs.compile_options(
         config, backends or [max(config.backends, key=BACKENDS.index, default="inductor")], dynamic, mode
     )
-    job = jobs.job_for(config, jobs.named_target(config, target, specs, inputs), Path.cwd(), compiling, device)
-    job = dataclasses.replace(job, bench=BenchPlan.validated(seconds, gradients, cuda_graphs, limits))
+    job = jobs.job_for(config, jobs.named_target(config, target, specs, inputs), Path.cwd(), compiling, device, grad)
+    job = dataclasses.replace(job, bench=BenchPlan.validated(seconds, cuda_graphs, limits))
 
     with terminal.status_line() as show:
         report = time_target(

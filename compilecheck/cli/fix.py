@@ -21,6 +21,7 @@ def fix(
     ] = False,
     specs: options.Specs = None,
     inputs: options.Inputs = None,
+    grad: options.Grad = None,
     backends: options.Backends = None,
     device: options.Device = None,
     dynamic: options.Dynamic = None,
@@ -48,7 +49,7 @@ def fix(
     destination = Destination(report_format or config.format, output or config.output, verbose)
     limits, policy = config.limits(timeout, max_memory), config.policy(fail_on, ignore)
     compiling = jobs.compile_options(config, backends, dynamic)
-    job = jobs.job_for(config, jobs.named_target(config, target, specs, inputs), Path.cwd(), compiling, device)
+    job = jobs.job_for(config, jobs.named_target(config, target, specs, inputs), Path.cwd(), compiling, device, grad)
 
     with terminal.status_line() as show:
         report = mend(

@@ -26,9 +26,19 @@ def named_target(config: Config, target: str, specs: Sequence[str] | None, input
     return next((one for one in config.targets if one.target == target), given)
 
 
-def job_for(config: Config, target: Target, start: Path, options: CompileOptions, device: str | None) -> Job:
+def job_for(
+    config: Config, target: Target, start: Path, options: CompileOptions, device: str | None, grad: bool | None
+) -> Job:
     device = config.device if device is None else parse_device(device)
-    return Job(target.target, str(start), options, target.input, target.inputs, device)
+    return Job(
+        target.target,
+        str(start),
+        options,
+        target.input,
+        target.inputs,
+        device,
+        no_grad=not (config.grad if grad is None else grad),
+    )
 
 
 def doing(job: Job, entered: Entered) -> str:

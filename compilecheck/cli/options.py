@@ -63,3 +63,7 @@ Dynamic = Annotated[
     Option("--dynamic/--no-dynamic", help="Compile for any size, or for each size. Default: torch decides."),
 ]
 Python = Annotated[str | None, Option(metavar="PATH", help="Check with this interpreter, which needs only torch.")]
+Grad = Annotated[
+    bool | None,
+    Option("--grad/--no-grad", help="Run backward too, if there is one, or under torch.no_grad(). Default: --grad."),
+]

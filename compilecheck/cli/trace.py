@@ -23,6 +23,7 @@ def trace(
     ] = None,
     specs: options.Specs = None,
     inputs: options.Inputs = None,
+    grad: options.Grad = None,
     backends: options.Backends = None,
     device: options.Device = None,
     dynamic: options.Dynamic = None,
@@ -71,7 +72,7 @@ def trace(
     baseline = Baseline.opened(baseline_file, start, updating=update_baseline)
     compiling = compile_options(config, backends, dynamic, mode, config.quick if quick is None else quick)
     scripts = ScriptFolder(repro) if repro else None
-    jobs = [job_for(config, one, start, compiling, device) for one in chosen]
+    jobs = [job_for(config, one, start, compiling, device, grad) for one in chosen]
 
     with terminal.status_line() as show:
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from ..model.audit import TrialBegun
-from ..model.events import BackendRan, CheckerFailed, Died, Entered, Event, Phase, Unchecked, each, last
+from ..model.events import BackendRaised, BackendRan, CheckerFailed, Died, Entered, Event, Phase, Unchecked, each, last
 from ..model.phrases import counted, duration
 from ..model.report import Bench, Pace, Report, Result
 from ..model.request import Job, Limits
@@ -50,6 +50,8 @@ def _with_timing_kept(events: list[Event]) -> list[Event]:
 
 
 def _notes(events: Sequence[Event], timed: Bench | None) -> Iterator[str]:
+    if last(events, BackendRaised):
+        yield "`trace` looks for the cause. If it lies in a backward pass that you do not need, pass --no-grad."
     warmed = next(iter(each(events, WarmedUp)), None)
     if not (warmed and timed):
         return

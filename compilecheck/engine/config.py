@@ -34,6 +34,7 @@ class Config:
     dynamic: bool | None = None
     mode: str | None = None
     quick: bool = False
+    grad: bool = True
     python: str | None = None
     timeout: float = DEFAULT_TIMEOUT
     max_memory: str | None = None
@@ -118,6 +119,7 @@ def _readers(folder: Path) -> dict[str, Callable[[Any], object]]:
         "dynamic": lambda value: _of_type(value, (bool,), "true or false"),
         "mode": lambda value: choose("mode", _text(value).lower(), MODES),
         "quick": lambda value: _of_type(value, (bool,), "true or false"),
+        "grad": lambda value: _of_type(value, (bool,), "true or false"),
         "python": interpreter,
         "timeout": lambda value: Limits.validated(_of_type(value, (int, float), "a number"), None).seconds,
         "max-memory": lambda value: _accepted(_text(value), lambda size: Limits.validated(DEFAULT_TIMEOUT, size)),

@@ -30,6 +30,7 @@ from ..model.report import (
 )
 from ..model.request import CompileOptions, format_size
 from ..rules import breaks, correctness, cost
+from ..rules.breaks import data_dependent
 from ..rules.catalog import RULES
 from ..rules.compiling import backend_failure, recompile, shared_wrapper
 from ..rules.correctness import causes, out_of_bounds_write, wrong_result
@@ -52,7 +53,7 @@ def judge(
 ) -> Result:
     """`faults` are those of the environment that caused the failure among the events."""
     chosen = last(events, InputsChosen)
-    inputs = Inputs(chosen.source, chosen.arguments, chosen.calls, chosen.guessed) if chosen else None
+    inputs = Inputs(chosen.source, chosen.arguments, chosen.calls, chosen.guessed, chosen.no_grad) if chosen else None
     stopped = find_problem(events)
     if stopped and stopped[0] is Outcome.CRASH and (overruns := policy.kept(out_of_bounds_write.blamed_for(events))):
         backends = _backends(events, options, (), unreached="the overrun crashed the process")
@@ -148,5 +149,7 @@ def _notes(events: Sequence[Event]) -> Iterator[str]:
     loaded, printed = last(events, TargetLoaded), last(events, Printed)
     if loaded and loaded.was_compiled:
         yield f"`{loaded.name}` is already wrapped by torch.compile; what it wraps was checked."
+    if any(ran.needs_fullgraph for ran in each(events, BackendRan)):
+        yield f"A size or a number in it depends on a tensor's values. {data_dependent.CAPTURING}"
     if printed and printed.total_bytes > _MUCH_OUTPUT:
         yield f"The target printed {format_size(printed.total_bytes)}B, which was cut."

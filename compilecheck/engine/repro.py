@@ -47,7 +47,7 @@ class ScriptFolder:
                 return dataclasses.replace(finding, notes=(*finding.notes, note))
             name = verdict.op.name if verdict.op else f"{imported.module}.{loaded.name}"
             path = self._unused(f"{name}_{finding.rule}")
-            source = _script(verdict, imported, job.device or _gpu_in(verdict), self._path.resolve())
+            source = _script(verdict, imported, job, self._path.resolve())
             write_atomically(path, source.encode(errors="backslashreplace"))
             return dataclasses.replace(finding, repro=str(path))
 
@@ -81,10 +81,14 @@ def _identity(finding: Finding) -> object:
     return finding.rule, finding.message, finding.location
 
 
-def _script(verdict: Verdict, imported: Imported, device: str | None, folder: Path) -> str:
-    finding = verdict.finding
+def _script(verdict: Verdict, imported: Imported, job: Job, folder: Path) -> str:
+    finding, device = verdict.finding, job.device or _gpu_in(verdict)
     subject = _op(verdict.op) if verdict.op else _target(imported, verdict.calls[0], device)
-    parts = [subject, *map(_factory, _FACTORIES, verdict.calls), verdict.script.strip()]
+    parts = [
+        subject,
+        *map(_factory, _FACTORIES, verdict.calls),
+        "torch.set_grad_enabled(False)\n" * job.no_grad + verdict.script.strip(),
+    ]
     for name, helper in HELPERS.items():
         if any(re.search(rf"\b{name}\(", part) for part in parts):
             parts.insert(0, helper.strip())

@@ -29,7 +29,7 @@ class Saving:
 def cut_dispatch(lab: Lab, original: Diagnosis, stage: Stage, *, plain: bool) -> Saving:
     before = lab.bench(stage.diagnosis.draft)
     if not before.bench:
-        return Saving(note="It could not be timed, so no cost was looked for. `compilecheck bench` says why.")
+        return Saving(note="It could not be timed, so no cost was looked for. `bench` says why.")
     if not (found := _overheads(before)):
         return Saving(note="No op spends a noticeable share of the call in dispatch.")
     try:
@@ -43,10 +43,10 @@ def cut_dispatch(lab: Lab, original: Diagnosis, stage: Stage, *, plain: bool) ->
         proof = Prover(lab, original).prove(step.draft, steps)
     except Declined as declined:
         return Saving(found, tuple(_left(one, str(declined)) for one in found))
-    way = lab.job.options.backends[-1]
-    old, new = (duration(result.bench.timings[way].median) for result in (before, after) if result.bench)
+    # Times from two processes differ by more than most savings, so only the dispatch itself is compared.
+    saved = duration(sum(one.cost.seconds for one in found if one.cost and one.cost.op in ops))
     proof = dataclasses.replace(
-        proof, proved=(*proof.proved, f"Under {way}, a call took {old} before and {new} after.")
+        proof, proved=(*proof.proved, f"`bench` no longer finds {saved} of dispatch in a call.")
     )
     left = tuple(_left(one, "it knows no change that this project can make to that op") for one in _overheads(after))
     return Saving(found, left, (Stage(lab.trace(step.draft, lab.job.options), steps), proof))

@@ -80,7 +80,7 @@ class Prover:
     def require_same_results(self, draft: Draft, steps: Sequence[Step], *, compiled: bool) -> list[Launched]:
         """Uncompiled on every recorded call and, with `compiled`, from a cold start on the example."""
         if not any(one.trial == 1 and not one.is_undefined for one in self._recorded):
-            raise Declined("the original gives no result twice, so a change could not be compared with it")
+            raise Declined("two equal calls of the original give different results, so a change could not be proved")
         self._replay(draft, Topic.REPLAY, "with the change")
         events = self._replay(draft, Topic.COMPILED_REPLAY, "compiled with the change") if compiled else []
         launches = [one for one in each(events, Launched) if any(step.op == one.op for step in steps)]
@@ -129,11 +129,15 @@ class Prover:
 
     def _gaps_in_record(self) -> Iterator[NotChecked]:
         example = self._recorded[0]
-        yield from (NotChecked(f"all of {what}", "the original does not give it twice") for what in example.undefined)
+        yield from (
+            NotChecked(f"all of {what}", "two equal calls of the original differ in it") for what in example.undefined
+        )
         if not example.has_gradients:
             yield NotChecked("gradients", "no example's result needs any")
         if not any(one.kind is Varied.SHAPE for one in self._recorded):
-            yield NotChecked("other shapes", "the original has a well-defined result on none that was tried")
+            yield NotChecked("other shapes", "none was found that suits the original. `example_calls()` can give some")
+        if not any(one.kind is Varied.VALUES for one in self._recorded):
+            yield NotChecked("other values", "only floats are varied, where the original takes that")
 
     def _compile_variants(self, draft: Draft) -> tuple[list[Recorded], list[NotChecked]]:
         """A few of each kind, so that sizes become symbolic. One that takes a path of its own is left out."""

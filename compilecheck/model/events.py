@@ -91,6 +91,7 @@ class InputsChosen:
     """The first call's arguments, in the spelling of `-i` where there is one."""
     calls: int = 1
     guessed: bool = False
+    no_grad: bool = False
 
 
 @dataclass(frozen=True)
@@ -210,6 +211,7 @@ class BackendRan:
     graphs: int
     backward: bool
     compared: bool
+    needs_fullgraph: bool = False
 
 
 @dataclass(frozen=True)

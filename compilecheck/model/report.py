@@ -132,6 +132,7 @@ class Inputs:
     arguments: tuple[str, ...]
     calls: int
     guessed: bool
+    no_grad: bool = False
 
 
 @dataclass(frozen=True)

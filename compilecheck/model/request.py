@@ -59,15 +59,13 @@ class AuditPart:
 class BenchPlan:
     seconds: float = DEFAULT_BENCH_SECONDS
     """For the timed rounds together."""
-    gradients: bool = True
-    """Whether a call includes its backward pass, if it has one."""
     cuda_graphs: bool = True
 
     @classmethod
-    def validated(cls, seconds: float, gradients: bool, cuda_graphs: bool, limits: "Limits") -> "BenchPlan":
+    def validated(cls, seconds: float, cuda_graphs: bool, limits: "Limits") -> "BenchPlan":
         if not 0 < seconds < limits.seconds:
             raise UsageError(f"--seconds must be above 0, and below the --timeout of {limits.seconds:g}.")
-        return cls(seconds, gradients, cuda_graphs)
+        return cls(seconds, cuda_graphs)
 
 
 @dataclass(frozen=True)
@@ -90,6 +88,7 @@ class Job:
     for_fix: bool = False
     """Whether to list the files that the target imports."""
     bench: BenchPlan | None = None
+    no_grad: bool = False
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,16 @@ class BackendProbe:
             return False
         backward = any(reference.ran_backward for reference in self.references)
         seconds = round(time.perf_counter() - began, 2)
-        self.emit(BackendRan(self.backend, seconds, self._watch.graphs, backward, self._agreement.is_whole))
+        self.emit(
+            BackendRan(
+                self.backend,
+                seconds,
+                self._watch.graphs,
+                backward,
+                self._agreement.is_whole,
+                self._watch.needs_fullgraph,
+            )
+        )
         return True
 
     def try_new_values(self, round_: int) -> None:

@@ -13,6 +13,7 @@ from . import randomness
 from .calls import Call, signature_of
 from .describe import Describer
 from .gradients import backward, leaf_under
+from .holders import Holder
 from .state import KeptState, reachable
 from .tensors import copied, is_plain, kept, leaves, same_bytes, tensors_in
 
@@ -47,12 +48,13 @@ class Subject:
         def search(root: object, label: str) -> dict[str, torch.Tensor]:
             return reachable(root, label, lambda fn: describer.owner(fn.__code__.co_filename) is Owner.USER)
 
-        state = search(target, name)
+        state, holders = search(target, name), {}
         for call in calls:  # objects among the arguments are shared between runs, not copied
             for label, value in self.named_inputs(call):
                 if not isinstance(value, torch.Tensor):
                     state |= search(value, label)
-        self._state = KeptState(state)
+                    holders[id(value)] = Holder(value, label)
+        self._state, self._holders = KeptState(state), list(holders.values())
 
     @property
     def kept(self) -> dict[str, torch.Tensor]:
@@ -91,6 +93,9 @@ class Subject:
             with contextlib.suppress(RuntimeError):  # after a GPU fault, every CUDA call raises
                 self._state.restore()
             raise
+        finally:
+            for holder in self._holders:
+                holder.restore()
         self._state.restore()
 
     def observe(
@@ -126,6 +131,10 @@ class Subject:
                 seen.backward_error = error
             return seen
 
+    def replaced_tensors(self) -> dict[str, torch.Tensor]:
+        """Those that a run has put into the objects among the arguments."""
+        return {name: tensor for holder in self._holders for name, tensor in holder.replaced().items()}
+
     def has_written(self, call: Call, twin: Call) -> bool:
         """Whether a run on the twin has changed its tensors, or the kept ones."""
         pairs = zip(self.named_inputs(call), self.named_inputs(twin), strict=False)
@@ -140,6 +149,8 @@ class Subject:
             untouched = is_plain(tensor) and same_bytes(given[name], tensor)
             seen.values[f"`{name}` after the call"] = given[name] if untouched else tensor.detach()
             seen.untouched.update([f"`{name}` after the call"] if untouched else [])
+        for name, tensor in self.replaced_tensors().items():
+            seen.values[f"`{name}` after the call"] = kept(tensor)
         changed = set(self._state.changed())
         for name, original in self._state.originals.items():
             value = kept(self._state.tensors[name]) if name in changed else original

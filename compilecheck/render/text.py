@@ -241,6 +241,8 @@ class _Page:
     def _path(self, margin: str, path: Sequence[Location]) -> Iterator[Text]:
         if len(path) < 2:
             return
+        if len(path) > _LONGEST_PATH and not self._verbose:  # decorators would crowd out the frames that tell
+            path = [*(one for one in path[:-1] if "wrap" not in one.function.partition(".")[2]), path[-1]]
         steps, file = [], None
         for place in path:
             name = place.file.replace("\\", "/").rpartition("/")[2]

@@ -37,6 +37,7 @@ def change(boundary: Boundary) -> str:
 
 def source_of(inputs: Inputs) -> str:
     more = f", the first of {inputs.calls} calls" if inputs.calls > 1 else ""
+    more += ", under no_grad" * inputs.no_grad
     return f"{'guessed from the signature' if inputs.guessed else f'from {inputs.source}'}{more}"
 
 
@@ -90,7 +91,13 @@ def _verdict_on(made: Fix, outcome: Outcome) -> str:
 
 def _verdict_on_speed(timed: Bench) -> str:
     way, best = min(((way, one) for way, one in timed.timings.items() if one.pace), key=lambda pair: pair[1].median)
-    return "Compiling makes no difference" if best.pace is Pace.SAME else f"{pace(best)} under {way}"
+    if best.pace is not Pace.SAME:
+        return f"{pace(best)} under {way}"
+    return "Too noisy to tell" if any(map(_is_noisy, timed.timings.values())) else "Compiling makes no difference"
+
+
+def _is_noisy(timing: Timing) -> bool:
+    return timing.high > 2 * timing.low
 
 
 def pace(timing: Timing) -> str:
@@ -113,7 +120,7 @@ def timing_table(timed: Bench) -> list[tuple[str, ...]]:
     for way, one in timed.timings.items():
         memory = "" if one.peak_bytes is None else amount_of_memory(one.peak_bytes)
         compiling = "" if one.compile_seconds is None else f"{one.compile_seconds:.1f} s"
-        pays_off = counted(one.pays_off_after, "call") if one.pays_off_after else "never" if one.pace else ""
+        pays_off = counted(one.pays_off_after, "call") if one.pays_off_after else "never" * (one.pace is Pace.SLOWER)
         low, high = duration(one.low), duration(one.high)
         spread = f"{low.removesuffix(high[high.index(' ') :])} to {high}"
         rows.append((way, duration(one.median), spread, pace(one), memory, compiling, pays_off))
@@ -128,6 +135,7 @@ def fixable(report: Report) -> str | None:
     inputs = results[0].inputs
     same = " with the same inputs" if inputs and inputs.source.startswith("-") else ""
     command = f"compilecheck fix {shlex.quote(results[0].target)}{' --cost' * (report.command == 'bench')}"
+    command += " --no-grad" * bool(inputs and inputs.no_grad)
     return f"For a proved change to what is marked fixable, run `{command}`{same}."
 
 

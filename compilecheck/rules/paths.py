@@ -31,6 +31,9 @@ def placed(finding: Finding, call: OpCall, *parts: Frame | None) -> Finding:
     if place:
         return dataclasses.replace(finding, location=Location.of(place), call_path=call_path((*call.stack, place)))
     libraries = (one.package for one in (call.op.definition, *call.stack[-1:]) if one and one.owner is Owner.LIBRARY)
+    library, notes = next(libraries, None), finding.notes
+    if library and parts:
+        notes += (f"The op belongs to {library}, so the change is one to report to its authors.",)
     return dataclasses.replace(
-        finding, location=location_in(call.stack), library=next(libraries, None), call_path=call_path(call.stack)
+        finding, location=location_in(call.stack), library=library, call_path=call_path(call.stack), notes=notes
     )

@@ -1,8 +1,11 @@
 """Checking one target."""
 
+import dataclasses
 import importlib.util
 import sys
 from types import ModuleType
+
+import torch
 
 from ..model.code import Roots
 from ..model.errors import UsageError
@@ -60,7 +63,9 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
     emit(how_imported(loaded, [job.start, *(folder for folder in sys.path if folder not in folders)]))
     emit(Entered(Phase.INPUTS))
     calls, chosen = choose_inputs(job, loaded)
-    emit(chosen)
+    emit(dataclasses.replace(chosen, no_grad=job.no_grad))
+    if job.no_grad:
+        torch.set_grad_enabled(False)
     subject = subject_for(loaded.target, loaded.name, calls, describer, emit)
 
     def list_modules() -> None:

@@ -27,10 +27,12 @@ def tracer():
 def bench(tracer, tmp_path):
     """Runs `bench` on a module with a target `fn`. No test asserts how long anything takes."""
 
-    def bench(source, backend="aot_eager", specs=(), **plan):
+    def bench(source, backend="aot_eager", specs=(), no_grad=False):
         path = tmp_path / f"timed_{next(_numbers)}.py"
         path.write_text(f"import torch\n{textwrap.dedent(source)}\n")
-        job = Job(f"{path.name}:fn", str(tmp_path), CompileOptions((backend,)), specs, bench=BenchPlan(0.05, **plan))
+        job = Job(
+            f"{path.name}:fn", str(tmp_path), CompileOptions((backend,)), specs, bench=BenchPlan(0.05), no_grad=no_grad
+        )
         result, _ = bench_with(tracer, job)
         print(text.render(Report("bench", {}, (result,)), verbose=True))
         assert not [gap for gap in result.not_checked if "measuring it raised" in gap.reason]

@@ -65,7 +65,7 @@ def test_a_target_with_breaks_is_timed_as_it_is(bench):
 
 @pytest.mark.parametrize("gradients", [True, False])
 def test_a_module_is_timed_with_its_backward_unless_asked(bench, gradients):
-    result = bench("fn = torch.nn.Linear(8, 8)", specs=("f32[2,8]",), gradients=gradients)
+    result = bench("fn = torch.nn.Linear(8, 8)", specs=("f32[2,8]",), no_grad=not gradients)
     assert result.bench.backward is gradients
 
 
@@ -132,3 +132,16 @@ def test_amounts_read_back_to_three_digits(seconds, size):
         number, unit = spelled.split()
         assert "e" not in number
         assert float(number) * units[unit] == pytest.approx(value, rel=0.006)
+
+
+def test_a_cache_that_grows_is_timed_at_one_length(bench):
+    result = bench("""
+        import types
+        def fn(x, cache):
+            assert len(cache.keys) == 3
+            cache.keys = torch.cat([cache.keys, x])
+            return cache.keys.sum()
+        def example_inputs():
+            return torch.ones(1), types.SimpleNamespace(keys=torch.ones(3))
+    """)
+    assert (result.outcome, bool(result.bench)) == (Outcome.PASS, True)

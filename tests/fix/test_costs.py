@@ -28,7 +28,7 @@ def test_the_wrapper_is_switched_and_proved(fix):
     assert '@compilecheck.custom_op("mended_' in fixed.code
     assert "torch.library" not in fixed.code
     assert [edit.rules for edit in fixed.result.fix.edits] == [("dispatch-overhead",)]
-    assert "Under aot_eager, a call took" in fixed.report
+    assert "`bench` no longer finds" in fixed.report
     fixed.holds()
 
 

@@ -178,3 +178,43 @@ def test_a_changed_backward_is_not_hidden_by_a_cached_graph():
     for gain in (2, 3):  # a graph kept from the first round would give the old gradient
         double.register_autograd(lambda ctx, grad, gain=gain: grad * gain)
         assert_quiet(check(lambda x: double(x), (torch.ones(3, requires_grad=True),), backends="inductor", quick=True))
+
+
+class GrowingCache:
+    def __init__(self):
+        self.layers, self.steps = [], 0
+
+    def add(self, keys):
+        self.layers = [torch.cat([*self.layers, keys])]
+        self.steps += 1
+        return self.layers[0]
+
+
+@pytest.mark.parametrize("is_filled", [False, True])
+def test_a_cache_that_grows_is_put_back_between_runs(is_filled):
+    layer, cache = torch.nn.Linear(4, 4), GrowingCache()
+    if is_filled:
+        cache.add(torch.randn(3, 4))
+    before = dict(vars(cache))
+    report = check(
+        lambda x, cache: cache.add(layer(x)).sum(0), {"x": torch.randn(1, 4), "cache": cache}, backends="aot_eager"
+    )
+    run = report.result.backends["aot_eager"]
+    assert (report.findings, run.compared, run.backward, run.graphs) == ((), True, True, 1)
+    assert (cache.layers is before["layers"], cache.steps) == (True, before["steps"])
+
+
+def test_what_a_call_leaves_in_a_cache_is_compared():
+    def fn(x, cache):
+        cache.add(x + torch.compiler.is_compiling())
+
+    (finding,) = check(fn, (torch.randn(1, 4), GrowingCache()), backends="eager").findings
+    assert finding.message.startswith("`cache.layers[0]` after the call is not the same")
+
+
+def test_a_graph_that_only_fullgraph_captures_says_so():
+    sized_by_data, plain = (
+        check(fn, torch.randn(8), backends="eager") for fn in (lambda x: x[x > 0].sum(), lambda x: x.relu().sum())
+    )
+    assert (sized_by_data.passed, plain.result.notes) == (True, ())
+    assert "capture_dynamic_output_shape_ops" in sized_by_data.result.notes[0]

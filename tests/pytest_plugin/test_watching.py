@@ -250,3 +250,14 @@ def test_a_marker_on_the_module_covers_its_tests(suite):
         def test_looped(): compiled(looped)(torch.ones(3))
     """)
     assert list(run.failures) == ["test_looped"]
+
+
+def test_the_fixture_may_be_the_first_to_load_dynamo(suite):
+    source = """
+        import torch
+        def test_fixture(assert_compiles): assert_compiles(lambda x: x.sin(), torch.ones(3), backends="eager")
+        def test_plain(): torch.compile(lambda x: x.nonzero().sum(), backend="eager")(torch.ones(3))
+    """
+    run = suite(source, "--compilecheck")
+    assert list(run.failures) == ["test_plain"]
+    assert "unless it is given `fullgraph=True`" in " ".join(run.failures["test_plain"].split())

@@ -63,13 +63,18 @@ class Schedules:
         copies = {node.node.get_name(): node.node for node in nodes if _is_copy(node.node)}
         self.calls += (_planned(node.node, copies) for node in nodes if _custom_op(node.node))
         if config.triton.cudagraphs and config.graph_partition:
-            reasons = ((scheduler.should_partition(node), _custom_op(node.node)) for node in nodes)
+            reasons = ((scheduler.should_partition(node), _custom_op(_producer(node.node))) for node in nodes)
             self.partitions += (Partitioned(why if isinstance(why, str) else "", op) for why, op in reasons if why)
 
 
 def _custom_op(operation: Any) -> str | None:
     op = operation.op_overload if isinstance(operation, ir.FallbackKernel) else None
     return str(op.name()) if isinstance(op, OpOverload) and is_foreign(op.name()) else None
+
+
+def _producer(operation: Any) -> Any:
+    """Each result of an op has a node of its own."""
+    return _producer(operation.inputs[0]) if isinstance(operation, ir.MultiOutput) else operation
 
 
 def _is_copy(operation: Any) -> bool:

@@ -20,6 +20,8 @@ Statement = tuple[Source, cst.BaseStatement]
 
 
 def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
+    if cause.finding.rule == "data-dependent" and cause.finding.library:
+        raise Declined("installed packages are never edited")
     name = op_of(cause, scene)
     studied = scene.lab.experiment(scene.draft, name)
     declared = studied.declared
@@ -32,7 +34,7 @@ def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
     variable = _variable(definition)
     existing = scene.definition(declared.op.fake) or (_one_liner(definition[0], variable) if definition else None)
     if declared.op.fake and not existing:
-        raise Declined("its fake is not in a file that may be edited")
+        raise Declined(f"the fake of `{name}` is not in a file that may be edited")
     known = existing or (definition if variable else None)
     for source, anchor in [known] if known else _after_registration(name, cause, scene):
         is_at_hand = variable and definition and definition[0] is source

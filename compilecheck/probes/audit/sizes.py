@@ -31,6 +31,8 @@ def sizes_fixed_by_indices(tensors: Iterable[torch.Tensor]) -> set[int]:
     for tensor in filter(may_be_index, tensors):
         values, count = tensor.flatten(), tensor.numel()
         largest, total = int(values.max()), int(values.sum())
+        if tensor.dim() > 1 and largest <= 1:  # a mask, as a tokenizer gives
+            continue
         is_permutation = largest == count - 1 and total == count * largest // 2
         is_ascending = count > 1 and not int(values[0]) and bool((values.diff() >= 0).all())
         if total in sizes or is_permutation or is_ascending:

@@ -17,7 +17,6 @@ from .workload import Workload
 
 def bench(subject: Subject, options: CompileOptions, plan: BenchPlan, emit: Emit, scratch: str | None) -> None:
     with (
-        torch.set_grad_enabled(plan.gradients and torch.is_grad_enabled()),
         isolation.quiet(),
         isolation.fresh_graph_caches(scratch, same_random_numbers=False),
     ):

@@ -25,12 +25,13 @@ class Workload:
         self.subject, self.call = subject, subject.calls[0]
         with isolation.uncompiled(), subject.fresh(self.call) as twin:
             outputs = tensors_in(invoke(subject.target, twin))
-            self._unwritten_twin = None if subject.has_written(self.call, twin) else twin
+            grows = bool(subject.replaced_tensors())
+            self._unwritten_twin = None if grows or subject.has_written(self.call, twin) else twin
         roots = {label: one for label, one in outputs.items() if one.grad_fn and reference.ran_backward}
         self._incoming = dict(zip(roots, incoming_gradients(list(roots.values())), strict=True))
         tensors = (*outputs.values(), *self._inputs(twin), *subject.kept_tensors)
         self.device: torch.device = next((one.device for one in tensors if one.is_cuda), torch.device("cpu"))
-        self.most_calls = None if self._unwritten_twin else self._most_calls_with_state()
+        self.most_calls = None if self._unwritten_twin else 1 if grows else self._most_calls_with_state()
         """In a row, if the target writes to its inputs or to what it keeps."""
 
     @property

@@ -55,6 +55,17 @@ def _matches(site: Site) -> bool:
     return False
 
 
+CAPTURING = (
+    "torch breaks the graph there unless it is given `fullgraph=True`, or `capture_dynamic_output_shape_ops` and "
+    "`capture_scalar_outputs` are set in `torch._dynamo.config`."
+)
+
+
+def is_for_want_of_a_setting(site: Site) -> bool:
+    """Dynamo's hint is all that tells this from a value that no setting would let it trace."""
+    return "capture_dynamic_output_shape_ops" in site.found.error or "capture_scalar_outputs" in site.found.error
+
+
 def _branches(site: Site) -> bool:
     return site.found.operation.action is Action.BRANCH
 

@@ -9,13 +9,15 @@ from ...model.code import Frame, Owner
 from ...model.events import BreakSeen, Event, FrameSkipped, Surveyed, each
 from ...model.report import Boundary, Change, Finding, Location, Severity
 from ..paths import call_path
-from . import compiler_disable, ctypes_, data_pointer, native_call, needs_gpu, other_break
+from . import compiler_disable, ctypes_, data_dependent, data_pointer, native_call, needs_gpu, other_break
 from .boundaries import Boundaries, Cause
 from .classify import classify, is_trustworthy
 from .kind import BreakKind
 from .libraries import ADVICE
-from .remedies import goes_with, remedy
+from .remedies import goes_with, is_librarys_own, remedy
 from .site import Site
+
+_WARM_UP = "Call it once uncompiled before you compile it."
 
 
 def findings(events: Sequence[Event]) -> list[Finding]:
@@ -44,9 +46,8 @@ def _line(frame: Frame) -> tuple[str, int]:
 def _reading_order(site: Site, kind: BreakKind) -> tuple[bool, list[float]]:
     """Down the target's lines, and into each call. A backward pass starts elsewhere, and comes last."""
     frames = [frame for frame in site.above if frame.owner is Owner.USER]
-    in_backward = bool(site.above) and site.above[0].module == "torch.autograd.function"
     # What a line calls runs before the line's own operation, except for the body of a disabled function.
-    return in_backward, [*(frame.line for frame in frames), 0 if kind is compiler_disable.KIND else math.inf]
+    return site.is_in_backward, [*(frame.line for frame in frames), 0 if kind is compiler_disable.KIND else math.inf]
 
 
 def _most_telling_first(cause: Cause) -> tuple[bool, int]:
@@ -80,6 +81,7 @@ class _Writer:
         self._abandoned = {
             site.frame and _line(site.frame): site.found.abandons for site, _ in causes if site.found.abandons
         }
+        self._has_named_cause = any(kind is not other_break.KIND for _, kind in causes)
         disabled = (site.disabled for site, kind in causes if kind is compiler_disable.KIND)
         self._disabled = {(frame.file, frame.definition_line) for frame in disabled if frame}
 
@@ -92,7 +94,9 @@ class _Writer:
             rule=kind.rule.id,
             severity=Severity.NOTE if _is_incidental(site, kind, boundary) else kind.rule.severity,
             message=_message(site, kind),
-            remedy=remedy(site, kind, boundary, function),
+            remedy=_WARM_UP
+            if self._can_be_warmed_away(site, kind, boundary)
+            else remedy(site, kind, boundary, function),
             location=Location.of(site.frame) if site.frame else None,
             library=site.library,
             boundary=boundary,
@@ -107,20 +111,30 @@ class _Writer:
         """How often the line ran, in each pass over the example calls."""
         return [counts.get(_line(site.frame), 0) for counts in self._passes] if site.frame else []
 
+    def _is_first_call_only(self, site: Site) -> bool:
+        visits = self._visits(site)
+        return not self._breaks_when_warm or bool(len(visits) > 1 and visits[0] and not visits[-1])
+
+    def _can_be_warmed_away(self, site: Site, kind: BreakKind, boundary: Boundary | None) -> bool:
+        return boundary is None and is_librarys_own(site, kind) and self._is_first_call_only(site)
+
     def _notes(self, site: Site, kind: BreakKind) -> Iterator[str]:
         if kind is other_break.KIND:
             identifier = f" ({site.found.dynamo_id})" if site.found.dynamo_id else ""
             yield f"Dynamo says{identifier}: {site.found.explanation}"
+            if self._has_named_cause and not self._passes:  # the breaks of a real compile, each in a frame cut short
+                yield "An earlier break can cause this one. Mend the others first."
         cached = [frame for frame in site.found.stack if self._boundaries.facts(frame).cached]
-        visits = self._visits(site)
         if cached:
             yield f"`lru_cache` on `{cached[0].function}` does not help: Dynamo traces through the cache."
-        elif not self._breaks_when_warm or (len(visits) > 1 and visits[0] and not visits[-1]):
+        elif self._is_first_call_only(site):
             yield "This runs on the first call only, so an uncompiled call before compiling hides it."
         if part := self._abandoned.get(site.frame and _line(site.frame)):
             yield f"Dynamo cannot resume here, so {part} runs uncompiled, and may hide more breaks."
         if kind is other_break.KIND and any(frame.module.startswith("torch.optim.") for frame in site.below):
             yield "torch's optimizers break the graph around `step` on purpose. Ignore this line if that is acceptable."
+        if kind is data_dependent.KIND and not self._passes and data_dependent.is_for_want_of_a_setting(site):
+            yield data_dependent.CAPTURING
         if site.library in ADVICE:
             yield ADVICE[site.library]
         for frame in site.above:

@@ -3,8 +3,9 @@
 from pathlib import PurePath
 
 from ...model.breaks import Function
+from ...model.code import Owner
 from ...model.report import Boundary, Change
-from . import compiler_disable, data_pointer
+from . import compiler_disable, data_dependent, data_pointer, other_break, side_effect
 from .kind import BreakKind
 from .site import Site
 
@@ -21,13 +22,32 @@ def goes_with(site: Site, kind: BreakKind, boundary: Boundary) -> bool:
 def remedy(site: Site, kind: BreakKind, boundary: Boundary | None, function: Function | None) -> str:
     """`function` is what is known of the boundary."""
     if boundary is None or function is None or not goes_with(site, kind, boundary):
-        return kind.remedy(site)
+        if site.is_in_backward and site.library and not site.frame:
+            return (
+                f"This is the backward of an `autograd.Function` in {site.library}. Make custom ops of its forward and "
+                "backward launches, and join them with `register_autograd`. For inference, check with --no-grad."
+            )
+        return _around(site) if is_librarys_own(site, kind) else kind.remedy(site)
     if kind is compiler_disable.KIND:
         return f"Remove `torch.compiler.disable` from `{boundary.function}`; the op takes its place."
     if boundary.action is Change.HOIST:
         return _hoisting(site, boundary, function)
     backward = " Its inputs need gradients, so it needs `register_autograd` too." if function.needs_gradients else ""
     return _wrapping(boundary) + backward
+
+
+def is_librarys_own(site: Site, kind: BreakKind) -> bool:
+    """The usual remedy would be an edit to an installed package."""
+    needs_an_edit = kind in (compiler_disable.KIND, data_dependent.KIND, other_break.KIND, side_effect.KIND)
+    is_beneath = bool(site.library and not site.is_direct and site.library not in kind.calls)
+    return needs_an_edit and is_beneath and not (site.disabled and site.disabled.owner is Owner.USER)
+
+
+def _around(site: Site) -> str:
+    return (
+        f"That code belongs to {site.library}. See whether an option or another entry point avoids it. Otherwise "
+        "compile the parts before, after or inside this call by themselves, or put the call in a custom op."
+    )
 
 
 def _hoisting(site: Site, boundary: Boundary, function: Function) -> str:

@@ -62,6 +62,11 @@ class Site:
         return not any(frame.owner.can_be_blamed for frame in self.below)
 
     @property
+    def is_in_backward(self) -> bool:
+        """Dynamo traces an `autograd.Function`'s backward along with its forward."""
+        return any(frame.module == "torch.autograd.function" for frame in self.found.stack[:1])
+
+    @property
     def callee(self) -> Value | None:
         return self.found.operation.callee
 

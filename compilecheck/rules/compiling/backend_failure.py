@@ -75,7 +75,8 @@ def _for_exception(raised: BackendRaised, events: Sequence[Event]) -> Finding:
     failure = raised.failure
     doing = "compiling" if raised.compiling else "running"
     what = "the backward pass" if raised.backward else "the graph"
-    summary = " ".join(failure.message.strip().split("\n\n")[0].split())[:300]
+    summary = " ".join(failure.message.strip().split("\n\n")[0].split())
+    summary = summary if len(summary) <= 300 else f"{summary[:300].rsplit(' ', 1)[0]} ..."
     message = f"{doing} {what} under `{raised.backend}` raises {failure.kind}: {summary}"
     return _finding(message, _WHERE_TO_LOOK[raised.backend], raised.backend, failure.stack, events, failure.traceback)
 

@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...model.events import Event, last
+from ...model.events import Event, each, last
 from ...model.phrases import duration
 from ...model.report import Severity
-from ...model.timings import CUDA_GRAPHS, UNCOMPILED, GpuBusy, Timed
+from ...model.timings import CUDA_GRAPHS, UNCOMPILED, GpuBusy, GraphsReplayed, Timed, WarmedUp
 
 _SMALLEST_SHARE = 0.02
 
@@ -24,7 +24,10 @@ class Budget:
         ways = [way for way in timed.rounds if way not in (UNCOMPILED, CUDA_GRAPHS)] if timed else []
         if not (timed and ways):
             return None
-        return cls(ways[-1], statistics.median(timed.rounds[ways[-1]]), busy.seconds if busy else None)
+        medians = {way: statistics.median(rounds) for way, rounds in timed.rounds.items()}
+        # A call with more launches than the queue holds gives no figure, but a whole replay takes as long.
+        gpu_seconds = busy.seconds if busy else medians[CUDA_GRAPHS] if _is_replayed_whole(events) else None
+        return cls(ways[-1], medians[ways[-1]], gpu_seconds)
 
     def exposed(self, host_seconds: float) -> float:
         """The host's time costs nothing while the GPU has work queued."""
@@ -39,3 +42,8 @@ class Budget:
     def share(self, seconds: float) -> str:
         part = min(seconds / self.seconds, 1)
         return f"{duration(seconds)}, {f'{part:.0%}' if part >= 0.01 else 'under 1%'} of the compiled call"
+
+
+def _is_replayed_whole(events: Sequence[Event]) -> bool:
+    replayed, has_breaks = last(events, GraphsReplayed), any(one.breaks for one in each(events, WarmedUp))
+    return bool(replayed and replayed.replays and not (replayed.skips or replayed.partitions or has_breaks))

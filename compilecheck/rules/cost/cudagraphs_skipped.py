@@ -77,7 +77,7 @@ def findings(events: Sequence[Event], budget: Budget) -> Iterator[Finding]:
     evidence = (
         (f"A call takes {duration(seconds)}, of which the GPU works for {duration(budget.gpu_seconds)}.",)
         if budget.gpu_seconds
-        else (f"A call takes {duration(seconds)}, and waits for the GPU on the way.",)
+        else (f"A call takes {duration(seconds)}; the GPU's own share of that could not be measured.",)
     )
     loaded = last(events, TargetLoaded)
 
