@@ -10,7 +10,6 @@ at::Tensor twice(at::Tensor x) {
 }
 """
 ON_GPU_SOURCE = """
-#include <ATen/ATen.h>
 #include <c10/cuda/CUDAStream.h>
 
 __global__ void run(float *y, long n) {
@@ -25,10 +24,9 @@ at::Tensor twice(at::Tensor x) {
 """
 extension = load_inline(
     f"compilecheck_twice_{torch.__version__.partition('+')[0].replace('.', '_')}",
-    "#include <torch/extension.h>\n" + ("at::Tensor twice(at::Tensor x);" if ON_GPU else ON_CPU_SOURCE),
+    "at::Tensor twice(at::Tensor x);" if ON_GPU else ON_CPU_SOURCE,
     ON_GPU_SOURCE if ON_GPU else None,
     functions=["twice"],
-    no_implicit_headers=True,
 )
 
 
