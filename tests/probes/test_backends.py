@@ -212,6 +212,7 @@ def test_what_a_call_leaves_in_a_cache_is_compared():
     assert finding.message.startswith("`cache.layers[0]` after the call is not the same")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="there it breaks under fullgraph=True too")
 def test_a_graph_that_only_fullgraph_captures_says_so():
     sized_by_data, plain = (
         check(fn, torch.randn(8), backends="eager") for fn in (lambda x: x[x > 0].sum(), lambda x: x.relu().sum())

@@ -260,4 +260,4 @@ def test_the_fixture_may_be_the_first_to_load_dynamo(suite):
     """
     run = suite(source, "--compilecheck")
     assert list(run.failures) == ["test_plain"]
-    assert "unless it is given `fullgraph=True`" in " ".join(run.failures["test_plain"].split())
+    assert "unless `capture_dynamic_output_shape_ops`" in " ".join(run.failures["test_plain"].split())

@@ -43,11 +43,15 @@ def _line_of(site: Site) -> tuple[str, int] | None:
 
 def _beyond_own(copies: Sequence[PlannedCopy], planned_calls: int, sites: Sequence[Site]) -> Iterator[Copied]:
     """A graph may run several times in one call of the target, so its share of copied calls is what carries over."""
+    # What is copied back is an input of the graph, and so the least likely to be a copy of the target's own.
+    copies = sorted(copies, key=lambda copy: not copy.is_copied_back)
     first, runs = copies[0], sum(site.calls for site in sites) / planned_calls
     inward = max(math.ceil(len(copies) * runs) - sum(site.own_copies[first.argument] for site in sites), 0)
     back = math.ceil(sum(copy.is_copied_back for copy in copies) * runs)
     if count := inward + back:
-        size, call = sum(copy.bytes for copy in copies) // len(copies), sites[0].call
+        extra = copies[: math.ceil(max(inward, back) / runs)]
+        size = sum(copy.bytes for copy in extra) // len(extra)
+        call = min(sites, key=lambda site: site.own_copies[first.argument]).call
         is_written, seconds = first.argument in call.op.mutates, count * _seconds_to_copy(size, first.device)
         yield Copied(call, first.argument, is_written, first.strides, bool(back), count, count * size, seconds)
 

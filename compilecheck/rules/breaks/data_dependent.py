@@ -56,8 +56,8 @@ def _matches(site: Site) -> bool:
 
 
 CAPTURING = (
-    "torch breaks the graph there unless it is given `fullgraph=True`, or `capture_dynamic_output_shape_ops` and "
-    "`capture_scalar_outputs` are set in `torch._dynamo.config`."
+    "torch breaks the graph there unless `capture_dynamic_output_shape_ops` and `capture_scalar_outputs` are set in "
+    "`torch._dynamo.config`, as `fullgraph=True` implies in recent releases."
 )
 
 
