@@ -8,9 +8,11 @@ from pathlib import Path
 from measuring import heading
 
 CASES = {"into": "Out-parameter", "new": "New tensor", "wide": "14 arguments", "trained": "Forward and backward"}
-METHOD = """Each chain of [wrapper.md](wrapper.md) launches a tiny kernel 100 times. `bench` runs on it
-through `torch.library.custom_op`, and predicts a saving: the amount of `dispatch-overhead`. It then runs on the same
-chain through `compilecheck.custom_op`. Times are medians under inductor, in microseconds; the target is 30%."""
+METHOD = """On a machine with a GPU, `python benchmarks/bench.py` prints `bench-gpu.md`.
+
+Each chain of [wrapper.md](wrapper.md) launches a tiny kernel 100 times. `bench` runs on it through
+`torch.library.custom_op`, and predicts a saving: the amount of `dispatch-overhead`. It then runs on the same chain
+through `compilecheck.custom_op`. Times are medians under inductor, in microseconds; the target is 30%."""
 
 
 def bench(wrapper: str, case: str) -> dict:

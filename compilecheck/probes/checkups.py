@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import re
 from collections.abc import Iterable
 
 import torch
@@ -50,9 +51,16 @@ def import_all(modules: Iterable[str]) -> None:
 def unloadable(binaries: Iterable[str]) -> tuple[str, ...]:
     """A package may load its binary only on first use, or catch the error and fail on something else."""
     complaints = []
-    for path in binaries:
+    for path in _without_spares(list(binaries)):
         try:
             ctypes.CDLL(path)
         except OSError as error:
             complaints.append(str(error) if path in str(error) else f"{path}: {error}")
     return tuple(complaints)
+
+
+def _without_spares(binaries: list[str]) -> list[str]:
+    """A package that ships a build for each of several torch releases picks one itself, or does without."""
+    releases = {path: re.findall(r"(?:torch|pt)[-_]?2[._]?(\d+)", path.rpartition("-packages")[2]) for path in binaries}
+    has_a_choice = len({found[-1] for found in releases.values() if found}) > 1
+    return [path for path, found in releases.items() if not (found and has_a_choice)]

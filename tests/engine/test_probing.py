@@ -54,6 +54,8 @@ def test_a_probe_confirms_what_the_files_show_and_extensions_are_imported(tmp_pa
     binary = (tmp_path / "old.so").read_bytes()
     venv.install("eager-ops", "1.0", {"eager/__init__.py": "from . import _C", "eager/_C.so": binary})
     venv.install("lazy-ops", "2.0", {"lazy/__init__.py": "", "lazy/_C.so": binary}, requires=["torch==2.3.0"])
+    builds = {f"picky/lib_torch2{minor}.so": binary for minor in (4, 5)}
+    venv.install("picky-ops", "1.0", {"picky/__init__.py": "", **builds})
     venv.install("numba", "0.1", {"numba/__init__.py": "import os; os.abort()"})
 
     result = venv.check("env", CXX="no-such-compiler", TORCHDYNAMO_SUPPRESS_ERRORS=1, CUDA_VISIBLE_DEVICES="")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ...model.breaks import Footing
 from ...model.code import Frame, Owner
-from ...model.events import BreakSeen, Event, FrameSkipped, Surveyed, each
+from ...model.events import BreakSeen, Compiled, Event, FrameSkipped, Surveyed, each
 from ...model.report import Boundary, Change, Finding, Location, Severity
 from ..paths import call_path
 from . import compiler_disable, ctypes_, data_dependent, data_pointer, native_call, needs_gpu, other_break
@@ -29,7 +29,9 @@ def findings(events: Sequence[Event]) -> list[Finding]:
         by_line[site.frame and _line(site.frame)].append((site, kind))
     causes = [cause for on_line in by_line.values() for cause in on_line if not _is_echo(cause, on_line)]
 
-    writer = _Writer(causes, surveys, breaks_when_warm=any(event.warm for event in seen))
+    writer = _Writer(
+        causes, surveys, breaks_when_warm=any(event.warm for event in seen), is_watched=bool(each(events, Compiled))
+    )
     distinct: dict[object, Cause] = {}
     for site, kind in sorted(causes, key=_most_telling_first):
         distinct.setdefault((kind.rule.id, site.frame and _line(site.frame), site.library), (site, kind))
@@ -74,10 +76,12 @@ def _is_incidental(site: Site, kind: BreakKind, boundary: Boundary | None) -> bo
 
 
 class _Writer:
-    def __init__(self, causes: Sequence[Cause], surveys: Sequence[Surveyed], *, breaks_when_warm: bool) -> None:
+    def __init__(
+        self, causes: Sequence[Cause], surveys: Sequence[Surveyed], *, breaks_when_warm: bool, is_watched: bool
+    ) -> None:
         self._boundaries = Boundaries(causes, (function for survey in surveys for function in survey.functions))
         self._passes = [{(v.file, v.line): v.count for v in survey.visits} for survey in surveys]
-        self._breaks_when_warm = breaks_when_warm
+        self._breaks_when_warm, self._is_watched = breaks_when_warm, is_watched
         self._abandoned = {
             site.frame and _line(site.frame): site.found.abandons for site, _ in causes if site.found.abandons
         }
@@ -122,7 +126,7 @@ class _Writer:
         if kind is other_break.KIND:
             identifier = f" ({site.found.dynamo_id})" if site.found.dynamo_id else ""
             yield f"Dynamo says{identifier}: {site.found.explanation}"
-            if self._has_named_cause and not self._passes:  # the breaks of a real compile, each in a frame cut short
+            if self._has_named_cause and self._is_watched:  # the breaks of a real compile, each in a frame cut short
                 yield "An earlier break can cause this one. Mend the others first."
         cached = [frame for frame in site.found.stack if self._boundaries.facts(frame).cached]
         if cached:
@@ -133,7 +137,7 @@ class _Writer:
             yield f"Dynamo cannot resume here, so {part} runs uncompiled, and may hide more breaks."
         if kind is other_break.KIND and any(frame.module.startswith("torch.optim.") for frame in site.below):
             yield "torch's optimizers break the graph around `step` on purpose. Ignore this line if that is acceptable."
-        if kind is data_dependent.KIND and not self._passes and data_dependent.is_for_want_of_a_setting(site):
+        if kind is data_dependent.KIND and self._is_watched and data_dependent.is_for_want_of_a_setting(site):
             yield data_dependent.CAPTURING
         if site.library in ADVICE:
             yield ADVICE[site.library]

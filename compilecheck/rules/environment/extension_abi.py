@@ -37,6 +37,8 @@ def _undefined(match: re.Match[str], spot: Spot, environment: Environment) -> Fi
         evidence.append(f"{library.name} {library.version} requires torch{library.needs_torch.specifier}")
     if re.search(r"undefined symbol: \w*(?:E|RK)Ss", match[0]):
         evidence.append("`Ss` in the symbol is the string of the old C++ ABI, which torch left in 2.6")
+    if gpu := re.search(r"lib(?:c10|torch)_(cuda|hip|xpu)", match[0]):
+        evidence.append(f"it needs a torch that was built with {gpu[1].upper()}")
     message = f"{f'`{name}`' if name else 'an extension'} was built for another torch than {torch}"
     return found(RULE, message, _rebuild(environment, name, library), *evidence)
 
