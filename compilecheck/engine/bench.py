@@ -52,7 +52,7 @@ def _with_timing_kept(events: list[Event]) -> list[Event]:
 def _notes(events: Sequence[Event], timed: Bench | None) -> Iterator[str]:
     if last(events, BackendRaised):
         yield "`trace` looks for the cause. If it lies in a backward pass that you do not need, pass --no-grad."
-    warmed = next(iter(each(events, WarmedUp)), None)
+    warmed = next((one for one in reversed(each(events, WarmedUp)) if one.way != CUDA_GRAPHS), None)
     if not (warmed and timed):
         return
     graphs = each(events, BackendRan)[0].graphs
@@ -63,16 +63,8 @@ def _notes(events: Sequence[Event], timed: Bench | None) -> Iterator[str]:
         yield "Dynamo compiled nothing, so both runs are of the same code. `trace` says why."
     if warmed.gave_up:
         yield "It reached the recompile limit, so part of it ran uncompiled. `trace` says why."
-    entry, compiled = (
-        last(events, EntryTimed),
-        [one for way, one in timed.timings.items() if one.pace and way != CUDA_GRAPHS],
-    )
-    if (
-        entry
-        and compiled
-        and compiled[-1].pace is not Pace.FASTER
-        and graphs * entry.seconds > _NOTICEABLE * compiled[-1].median
-    ):
+    entry, timing = last(events, EntryTimed), timed.timings.get(warmed.way)
+    if entry and timing and timing.pace is not Pace.FASTER and graphs * entry.seconds > _NOTICEABLE * timing.median:
         yield (
             f"Entering any compiled graph costs at least {duration(entry.seconds)} here. Inside a larger compiled "
             "function, that is paid once for the whole."

@@ -9,6 +9,8 @@ import torch
 
 _DEEPEST = 6
 _MOST_CONTAINERS = 10_000
+_MOST_ENTRIES = 1000
+"""A longer container is data, such as a vocabulary."""
 _NOT_ENTERED = (torch.Tensor, torch.nn.Module, type, types.ModuleType, types.FunctionType)
 
 
@@ -23,6 +25,9 @@ class Holder:
         self._saved = [(container, copy.copy(container)) for _, container in _containers(root, label)]
         self._tensors = self.tensors()
 
+    def __bool__(self) -> bool:
+        return bool(self._saved)
+
     def tensors(self) -> dict[str, torch.Tensor]:
         entries = (
             entry for name, container in _containers(self._root, self._label) for entry in _entries(name, container)
@@ -35,8 +40,11 @@ class Holder:
     def restore(self) -> None:
         if self.replaced() or len(self.tensors()) != len(self._tensors):
             for container, contents in self._saved:
-                container.clear()
-                container.extend(contents) if isinstance(container, list) else container.update(contents)
+                if isinstance(container, list):
+                    container[:] = contents
+                else:
+                    container.clear()
+                    container.update(contents)
 
 
 def _containers(root: object, label: str) -> Iterator[tuple[str, Any]]:
@@ -49,7 +57,7 @@ def _containers(root: object, label: str) -> Iterator[tuple[str, Any]]:
             if type(value).__dictoffset__ == 0:
                 continue
             name, value = f"{name}.", object.__getattribute__(value, "__dict__")
-        if id(value) not in seen:
+        if id(value) not in seen and len(value) <= _MOST_ENTRIES:
             seen.add(id(value))
             pending += ((part, item, depth + 1) for part, item in _entries(name, value))
             if type(value) in (list, dict):

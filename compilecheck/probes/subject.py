@@ -54,7 +54,7 @@ class Subject:
                 if not isinstance(value, torch.Tensor):
                     state |= search(value, label)
                     holders[id(value)] = Holder(value, label)
-        self._state, self._holders = KeptState(state), list(holders.values())
+        self._state, self._holders = KeptState(state), list(filter(None, holders.values()))
 
     @property
     def kept(self) -> dict[str, torch.Tensor]:
