@@ -2,7 +2,9 @@
 
 import contextlib
 import inspect
+import operator
 import time
+import timeit
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +20,8 @@ from ..wrapping.schemas import schema_of, suits_fast_path
 @dataclass
 class OpTimes:
     wrapper: Wrapper
+    approach: float = 0.0
+    """Seconds that each call spends before the outer stopwatch starts."""
     calls: int = 0
     outside: float = 0.0
     inside: float = 0.0
@@ -31,7 +35,7 @@ class OpTimes:
             self._kernel_seconds.clear()
             began = time.perf_counter()
             result = op(*args, **kwargs)
-            whole, inside = time.perf_counter() - began, sum(self._kernel_seconds)
+            whole, inside = time.perf_counter() - began + self.approach, sum(self._kernel_seconds)
             self.calls, self.outside, self.inside = self.calls + 1, self.outside + whole - inside, self.inside + inside
             return result
 
@@ -56,7 +60,7 @@ def ops_timed(names: Iterable[str]) -> Iterator[dict[str, OpTimes]]:
         times = {}
         for name in names:
             if (definition := OPDEFS.get(name)) and not getattr(definition, "_fast", None):
-                times[name] = OpTimes(_wrapper(definition))
+                times[name] = OpTimes(_wrapper(definition), _approach(definition._opoverload))
                 _instrument(definition, times[name], stack)
         yield times
 
@@ -65,6 +69,14 @@ def _wrapper(definition: Any) -> Wrapper:
     if not suits_fast_path(schema_of(definition._opoverload, definition._init_fn)):
         return Wrapper.TORCH_WITH_RARE_TYPES
     return Wrapper.OURS_ON_THE_SLOW_PATH if hasattr(definition, "_fast") else Wrapper.TORCH
+
+
+def _approach(overload: Any) -> float:
+    """Compiled code spells out `torch.ops.a.b.default` for each call, and goes through its `__call__`."""
+    idle, look_up = OpTimes(Wrapper.TORCH), operator.attrgetter(str(overload))
+    with mock.patch.object(overload, "_op", idle.around_op(int)):
+        whole = min(timeit.repeat(lambda: look_up(torch.ops)(), number=100, repeat=5)) / 100
+    return max(whole - idle.outside / idle.calls, 0)
 
 
 def _instrument(definition: Any, times: OpTimes, stack: contextlib.ExitStack) -> None:
