@@ -33,7 +33,7 @@ class Baseline:
         self._variant = f":{zlib.crc32(json.dumps(list(arguments)).encode()) % 2**16:04x}" if arguments else ""
         self._path, self._start, self._updating = path, start, updating
         self._project = project_folder(start)
-        self._entries = _by_key(baseline_file.read(path) if path.exists() else ())
+        self._entries = self._read()
 
     @classmethod
     def opened(
@@ -59,6 +59,16 @@ class Baseline:
 
     def settled(self, report: Report, policy: Policy, tests_run: Iterable[str] = ()) -> Report:
         """The report without what is known. The file is written if it is being updated."""
+        if not self._updating:
+            return self._settled(report, policy, tests_run)
+        with baseline_file.locked(self._path):
+            self._entries = self._read()  # another update may have finished since this run began
+            return self._settled(report, policy, tests_run)
+
+    def _read(self) -> dict[Key, BaselineEntry]:
+        return _by_key(baseline_file.read(self._path) if self._path.exists() else ())
+
+    def _settled(self, report: Report, policy: Policy, tests_run: Iterable[str]) -> Report:
         tests = set(map(self._witness, tests_run))
 
         @functools.cache

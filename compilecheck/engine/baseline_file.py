@@ -1,7 +1,9 @@
-"""The baseline's format."""
+"""The baseline's format, and the lock under which it is updated."""
 
+import contextlib
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..model.codec import decode, encode
@@ -12,6 +14,7 @@ from .policy import known_rule
 
 VERSION = 1
 LARGEST_BASELINE = 64 * 2**20
+_LOCK_SECONDS = 120
 _FIELDS = {"file": str, "function": str, "code": str, "copy": int, "rule": str, "severity": str, "seen_in": list}
 
 
@@ -30,6 +33,37 @@ def write(path: Path, entries: Iterable[BaselineEntry]) -> None:
     ordered = sorted(entries, key=lambda entry: (entry.file, entry.function, entry.code, entry.copy, entry.rule))
     document = {"baseline_version": VERSION, "entries": encode(tuple(ordered))}
     write_atomically(path, json.dumps(document, indent=2).encode() + b"\n")
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other updates of this baseline waiting. The lock file lies beside it, where every user and machine looks."""
+    path = path.resolve()
+    lock_path = path.with_name(f".{path.name}.lock")
+    with contextlib.ExitStack() as held:
+        try:
+            while not _acquire(lock_path, held):
+                held.close()
+        except OSError as error:  # filelock's Timeout is one
+            raise UsageError(f"cannot lock `{path}`: {error.strerror or error}") from None
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # Windows removes no file that is open
+                lock_path.unlink()
+
+
+def _acquire(lock_path: Path, held: contextlib.ExitStack) -> bool:
+    """Each holder removes the lock file, so a lock counts only if the path has named one file throughout the wait."""
+    import filelock  # it loads asyncio, which a run that only reads the baseline would feel
+
+    descriptor = os.open(lock_path, os.O_RDONLY | os.O_CREAT, 0o666)
+    held.callback(os.close, descriptor)
+    held.enter_context(filelock.FileLock(lock_path, timeout=_LOCK_SECONDS))
+    try:
+        return os.path.samestat(os.fstat(descriptor), lock_path.stat())
+    except FileNotFoundError:
+        return False
 
 
 def _entries(document: object) -> list[BaselineEntry]:

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -131,3 +132,18 @@ def test_a_file_that_cannot_be_read_is_not_overwritten(project, content, complai
     done = run("trace", "ops.py:f", "--baseline", "known.json", "--update-baseline", cwd=project)
     assert (done.returncode, (project / "known.json").read_text()) == (2, content)
     assert complaint in done.stderr
+
+
+def test_updates_that_overlap_keep_every_entry_and_leave_no_lock_file(project):
+    count = 8
+    (project / "many.py").write_text("".join(f"log({number})\n" for number in range(count)))
+    baselines = [Baseline.opened(project / "known.json", project, updating=True) for _ in range(count)]
+
+    def update(number):
+        result = Result(f"many.py:f{number}", Outcome.FINDINGS, findings=(found(number + 1, file="many.py"),))
+        return baselines[number].settled(Report("trace", {}, (result,)), Policy()).baseline.added
+
+    with ThreadPoolExecutor(count) as pool:
+        assert list(pool.map(update, range(count))) == [1] * count
+    assert len(json.loads((project / "known.json").read_text())["entries"]) == count
+    assert sorted(os.listdir(project)) == ["known.json", "many.py", "ops.py", "pyproject.toml"]
