@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 
 import typer
 
-from ..model.errors import choose
+from ..model.errors import UsageError, choose
 from ..model.files import require_output
 from ..model.request import FORMATS
 from . import terminal
@@ -39,7 +39,12 @@ class Destination:
         try:
             if baseline and policy:
                 report = baseline.settled(report, policy)
-        finally:  # also when the baseline cannot be written
+        except UsageError as error:
+            from ..model.report import Problem
+
+            report = report.failed_with(Problem(str(error)))
+            raise
+        finally:
             terminal.deliver(self._rendered(report, stream), self.output, stream)
         raise typer.Exit(report.exit_status)
 

@@ -1,7 +1,7 @@
 """The report. Its field names are those of `--format json`."""
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .code import Frame
 
@@ -253,3 +253,10 @@ class Report:
     @property
     def exit_status(self) -> int:
         return max((result.outcome.exit_status for result in self.results), default=0)
+
+    def failed_with(self, problem: Problem, outcome: Outcome = Outcome.TARGET_ERROR) -> "Report":
+        """Return the report with this problem in each result that has none."""
+        results = (
+            result if result.problem else replace(result, outcome=outcome, problem=problem) for result in self.results
+        )
+        return replace(self, results=tuple(results))

@@ -14,6 +14,7 @@ from ..rules.catalog import RULES
 from ..rules.rule import Rule
 from . import words
 from .literal import literal
+from .sarif_anchor import anchor, is_in_a_file
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _BASE = "%SRCROOT%"
@@ -33,7 +34,7 @@ def render(report: Report, start: Path) -> str:
         "invocations": [invocation],
         "originalUriBaseIds": {_BASE: {"uri": start.absolute().as_uri().removesuffix("/") + "/"}},
         "columnKind": "unicodeCodePoints",
-        "results": [_result(result, finding, rules.index(finding.rule)) for result, finding in findings],
+        "results": [_result(result, finding, rules.index(finding.rule), start) for result, finding in findings],
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
@@ -49,22 +50,26 @@ def _rule(rule: Rule) -> Json:
     }
 
 
-def _result(result: Result, finding: Finding, rule_index: int) -> Json:
+def _result(result: Result, finding: Finding, rule_index: int, start: Path) -> Json:
+    shown_at = anchor(result, finding, start)
     paragraphs = (f"{finding.message}.", *finding.evidence, *finding.notes, finding.remedy)
     entry: Json = {
         "ruleId": finding.rule,
         "ruleIndex": rule_index,
         "level": finding.severity.value,
         "message": _message("\n".join(paragraphs)),
-        "locations": [_location(finding.location)] if finding.location else [],
+        "locations": [_location(finding.location or shown_at, shown_at)],
         "occurrenceCount": finding.count,
         "properties": {"target": result.target, "ranks": finding.ranks, "tests": finding.tests},
     }
     if boundary := finding.boundary:
-        place = _location(Location(boundary.file, boundary.line, boundary.function))
+        place = _location(Location(boundary.file, boundary.line, boundary.function), shown_at)
         entry["relatedLocations"] = [{**place, "message": _message(words.change(boundary))}]
     if len(finding.call_path) > 1:
-        steps = [{"location": {**_location(step), "message": _message(step.function)}} for step in finding.call_path]
+        steps = [
+            {"location": {**_location(step, shown_at), "message": _message(step.function)}}
+            for step in finding.call_path
+        ]
         entry["codeFlows"] = [{"threadFlows": [{"locations": steps}]}]
     return entry
 
@@ -72,7 +77,8 @@ def _result(result: Result, finding: Finding, rule_index: int) -> Json:
 def _notifications(report: Report) -> Iterator[Json]:
     for result in report.results:
         if problem := result.problem:
-            places = [_location(problem.location)] if problem.location else []
+            place = problem.location
+            places = [_location(place, place)] if place and is_in_a_file(place) else []
             yield {"level": "error", "message": _message(f"{result.target}: {problem.message}"), "locations": places}
         for gap in result.not_checked:
             yield {"level": "note", "message": _message(f"{result.target}: not checked: {gap.what}: {gap.reason}")}
@@ -80,16 +86,17 @@ def _notifications(report: Report) -> Iterator[Json]:
         yield {"level": "note", "message": _message(line)}
 
 
-def _location(place: Location) -> Json:
-    path = Path(place.file)
+def _location(place: Location, fallback: Location) -> Json:
+    shown = place if is_in_a_file(place) else fallback
+    path = Path(shown.file)
     relative = {"uri": quote(os.fsencode(path.as_posix())), "uriBaseId": _BASE}
-    physical: Json = {"artifactLocation": {"uri": path.as_uri()} if path.is_absolute() else relative}
-    if place.line > 0:
-        region = {"startLine": place.line, "startColumn": place.column, "endColumn": place.end_column}
-        physical["region"] = {name: value for name, value in region.items() if value}
+    region = {"startLine": max(shown.line, 1), "startColumn": shown.column, "endColumn": shown.end_column}
+    physical = {
+        "artifactLocation": {"uri": path.as_uri()} if path.is_absolute() else relative,
+        "region": {name: value for name, value in region.items() if value},
+    }
     names = {"logicalLocations": [{"fullyQualifiedName": place.function, "kind": "function"}]} if place.function else {}
-    is_in_no_file = place.file.startswith("<")  # such as `<string>`, for what `exec` ran
-    return names if is_in_no_file else {"physicalLocation": physical, **names}
+    return {"physicalLocation": physical, **names}
 
 
 def _message(text: str) -> Json:

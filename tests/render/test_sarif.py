@@ -2,8 +2,9 @@ import json
 from pathlib import Path
 
 import jsonschema
+import pytest
 
-from compilecheck.model.report import Finding, Location, Outcome, Report, Result, Severity
+from compilecheck.model.report import Boundary, Change, Finding, Location, Outcome, Report, Result, Severity
 from compilecheck.render import sarif
 
 from ..support import ROOT, run
@@ -28,9 +29,46 @@ def test_a_trace_gives_places_paths_and_what_could_not_be_checked():
     assert "absent" in log["invocations"][0]["toolExecutionNotifications"][-1]["message"]["text"]
 
 
-def test_a_finding_of_the_environment_needs_no_place():
-    log = valid_run(run("env", "--from", "-", "--format", "sarif", input="torch==2.7.1\ntriton==3.5.0\n").stdout)
-    assert [(result["ruleId"], result["level"]) for result in log["results"]] == [("triton-skew", "error")]
+def line_of(location):
+    physical = location["physicalLocation"]
+    return physical["artifactLocation"]["uri"], physical["region"]["startLine"]
+
+
+@pytest.mark.parametrize(("source", "file"), [("-", "requirements.txt"), ("frozen.txt", "frozen.txt")])
+def test_a_finding_of_the_environment_is_shown_in_the_listing_or_the_projects_file(write, source, file):
+    listing = write("frozen.txt", "torch==2.7.1\ntriton==3.5.0\n").read_text()
+    write("requirements.txt", "torch")
+    (result,) = valid_run(run("env", "--from", source, "--format", "sarif", input=listing).stdout)["results"]
+    assert (result["ruleId"], result["level"], line_of(result["locations"][0])) == ("triton-skew", "error", (file, 1))
+
+
+@pytest.mark.parametrize(
+    ("callers", "tests", "expected"),
+    [
+        ((Location("caller.py", 7, "call"),), (), ("caller.py", 7)),
+        ((), ("test_it.py::Case::test_exec[a.b]",), ("test_it.py", 2)),
+        ((), (), ("model.py", 3)),
+    ],
+)
+def test_code_that_is_in_no_file_is_shown_at_the_nearest_line_that_is(write, tmp_path, callers, tests, expected):
+    write("test_it.py", "class Case:\n    def test_exec(self): pass")
+    write("model.py", "import torch\n\ndef fn(): pass")
+    place = Location("<string>", 2, "made")
+    boundary = Boundary("<string>", 1, "made", Change.WRAP)
+    path = (*callers, place, place)
+    finding = Finding("lock", Severity.ERROR, "", "", place, boundary=boundary, call_path=path, tests=tests)
+    report = Report("trace", {}, (Result("model.py:fn", Outcome.FINDINGS, findings=(finding,)),))
+    (result,) = valid_run(sarif.render(report, tmp_path))["results"]
+    steps = [step["location"] for step in result["codeFlows"][0]["threadFlows"][0]["locations"]]
+    assert set(map(line_of, (*result["locations"], *result["relatedLocations"], *steps))) == {expected}
+
+
+def test_a_baseline_that_cannot_be_updated_is_no_success(write):
+    write("known.json", "")
+    write("spoils.py", "open('known.json', 'w').write('{')")
+    options = ("--baseline", "known.json", "--update-baseline", "--format", "sarif", "-o", "out.sarif")
+    assert run("run", *options, "spoils.py").returncode == 2
+    assert not valid_run(Path("out.sarif").read_text())["invocations"][0]["executionSuccessful"]
 
 
 def test_users_text_is_neither_link_nor_placeholder(tmp_path):
