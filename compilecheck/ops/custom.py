@@ -111,6 +111,7 @@ def custom_op(
     def define(function: Function) -> Op:
         op = Op.create(name, function, device_types, mutates_args=mutates_args, schema=schema, **options)
         op._homes, op.__doc__ = homes_of(function, caller), function.__doc__
+        op._set_source(sys._getframe(1 if fn is None else 2))
         return op
 
     return define if fn is None else define(fn)

@@ -221,6 +221,7 @@ def jit_op(
         kind = _TranslatingOp if has_constants or len(plan.returned) > len(plan.outputs) else JitOp
         op = kind.create(name, body.launcher(), device_types, mutates_args=plan.mutated, **options)
         op._homes, op.__doc__ = homes_of(launch, caller), launch.__doc__
+        op._set_source(sys._getframe(1 if fn is None else 2))
         op._adopt(plan, builds, body.preparer())
         if fake is not None:
             op.register_fake(fake)

@@ -5,17 +5,18 @@ import functools
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 import torch
-from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch._library.custom_ops import OPDEFS, CustomOpDef, custom_op  # a program may replace `torch.library`'s
+from torch._library.simple_registry import singleton
 
 from ..own_code import with_own_code
 from . import fast_path, inductor
 from .fast_path import FastPath, Kernel
 from .frames import never_a_frame
-from .schemas import Schema, schema_of, takes_every_argument
+from .schemas import Schema, schema_of
 
 D = TypeVar("D", bound="Definition")
 DeviceTypes = str | Iterable[str] | None
@@ -29,11 +30,11 @@ class Definition(CustomOpDef):  # type: ignore[misc]
         earlier = OPDEFS.get(name)
         devices = _listed(device_types)
         # Given a list, torch before 2.16 runs the last device's kernel on all of them; so the rest come singly.
-        op: D = torch.library.custom_op(name, function, device_types=next(iter(devices), ()), **options)
-        schema = schema_of(op._opoverload, function)
+        op: D = custom_op(name, function, device_types=next(iter(devices), ()), **options)
+        schema = schema_of(op._opoverload)
         is_fast = fast_path.serves(schema)
         if not is_fast and len(devices) > 1:
-            op = torch.library.custom_op(name, function, device_types=devices, **options)
+            op = custom_op(name, function, device_types=devices, **options)
         op.__class__ = cls
         op._start(schema, is_fast)
         if is_fast:
@@ -48,16 +49,19 @@ class Definition(CustomOpDef):  # type: ignore[misc]
         self._kernels: dict[str | None, Kernel] = {}
         self._aliases: list[weakref.ref[Definition]] = [weakref.ref(self)]
         self._entry = with_own_code(lambda *args, **kwargs: self(*args, **kwargs))
-        self._fast = FastPath(self._opoverload, schema) if is_fast else None
+        self._fast = FastPath(self._opoverload, schema, self._lib) if is_fast else None
         if self._fast:
             self._opoverload._op = self._fast.call  # graphs call the overload, so it takes the fast path too
         self._call: Kernel = self._fast.call if self._fast else self._opoverload
+
+    def _set_source(self, frame: FrameType) -> None:
+        """torch's errors name the line that defined the op, and torch took a line of ours for it."""
+        singleton.find(self._qualname).fake_impl.kernel.source = f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
     def _succeed(self, earlier: "Definition") -> None:
         """torch has just dropped the earlier op, and a module that imported it by name still holds it."""
         earlier._drop_graphs()
         if earlier._fast:
-            earlier._fast.use({})
             earlier._fast.dispatch = self._opoverload
         for reference in earlier._aliases:
             if (alias := reference()) is not None:
@@ -123,7 +127,6 @@ class Definition(CustomOpDef):  # type: ignore[misc]
         for device in _listed(device_types):
             super().register_kernel(device, functools.partial(fast_path.run_unless_finished, fn))
             self._kernels[device] = fn
-        self._fast.notice_overrides(self._lib)
         self._offer_kernels()
         return fn
 
@@ -137,11 +140,9 @@ class Definition(CustomOpDef):  # type: ignore[misc]
             self._offer_kernels()
 
     def _offer_kernels(self) -> None:
-        def usable(device: str | None, kernel: Kernel) -> bool:
-            return device not in self._disabled_kernel and takes_every_argument(kernel, self._arguments)
-
         if self._fast:
-            self._fast.use({device: fn if usable(device, fn) else None for device, fn in self._kernels.items()})
+            disabled = self._disabled_kernel
+            self._fast.use({device: None if device in disabled else fn for device, fn in self._kernels.items()})
 
 
 def _listed(device_types: DeviceTypes) -> list[Any]:

@@ -1,25 +1,21 @@
 // Calls an op's Python kernel directly, whenever the dispatcher would do nothing but reach that kernel.
 //
 // It is native because the questions to ask are loads from a TensorImpl or a thread-local. Asked from Python, each
-// costs 30 to 200 ns, and together nearly what the dispatcher does. Only c10's headers are used, to build quickly.
+// costs 30 to 200 ns, and together nearly what the dispatcher does.
 
 #include <Python.h>
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/TensorImpl.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
+#include <cstring>
+#include <functional>
 #include <memory>
 #include <vector>
-
-// Declared here because their headers would triple the time of the build.
-namespace at {
-bool hasCallbacks();
-namespace impl {
-bool torch_function_mode_enabled();
-}
-} // namespace at
 
 namespace {
 
@@ -38,7 +34,7 @@ Ref share(PyObject* object) { return Ref(Py_XNewRef(object)); }
 // Set by `start`, and kept for the life of the process.
 struct {
   PyTypeObject *tensor, *parameter, *size, *dtype, *device;
-  PyObject *registrations, *set_eval_frame;
+  PyObject* set_eval_frame;
   Py_ssize_t impl_offset;
 } torch;
 
@@ -65,14 +61,23 @@ struct Route {
   Ref kernel, finish;
 };
 
+// An entry of the op's dispatch table. Registering a kernel, from Python or from C++, changes its bytes.
+struct TableEntry {
+  const c10::KernelFunction* current;
+  char seen[sizeof(c10::KernelFunction)];
+
+  bool is_unchanged() const { return std::memcmp(current, seen, sizeof seen) == 0; }
+};
+
 struct Op {
-  Ref owner, keywords;
+  Ref owner;
   std::vector<Argument> arguments;
   std::vector<Type> returns;
   Py_ssize_t positional_count;
   int body_counts_versions;
   std::vector<Route> routes;
-  Py_ssize_t registrations = -1; // the state of `torch.library`'s list when the routes were worked out
+  std::vector<TableEntry> table; // the entries that the routes depend on
+  bool has_routes = false;
 
   Py_ssize_t place_of(PyObject* name) const {
     for (const bool is_interned : {true, false}) {
@@ -85,7 +90,7 @@ struct Op {
   }
 
   void forget_routes() {
-    registrations = -1;
+    has_routes = false;
     std::vector<Route>().swap(routes);
   }
 };
@@ -158,11 +163,19 @@ bool have_own_storage(const Tensors& outputs, const Tensors& inputs) {
   return true;
 }
 
+// As IValues compare: 1 and 1.0 differ.
+bool is_default(const Argument& argument, PyObject* value) {
+  PyObject* fallback = argument.fallback.get();
+  return fallback && Py_TYPE(value) == Py_TYPE(fallback) && PyObject_RichCompareBool(value, fallback, Py_EQ) > 0;
+}
+
 // One call's arguments, in the schema's order.
 struct Bound {
   c10::SmallVector<PyObject*, 16> values;
   c10::SmallVector<Ref, 16> owned;
   Tensors tensors, mutated;
+  Py_ssize_t positional_count;
+  Ref keywords;
 
   bool bind(const Op& op, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
     if (count > op.positional_count) return false;
@@ -183,16 +196,35 @@ struct Bound {
     }
     return !tensors.empty();
   }
+
+  // The dispatcher leaves out the keywords and the last positional arguments that equal their defaults, so that a
+  // kernel's own defaults apply.
+  bool leave_out_defaults(const Op& op) {
+    positional_count = op.positional_count;
+    while (positional_count && is_default(op.arguments[positional_count - 1], values[positional_count - 1])) {
+      positional_count--;
+    }
+    c10::SmallVector<PyObject*, 16> names;
+    for (size_t at = op.positional_count; at < values.size(); at++) {
+      if (is_default(op.arguments[at], values[at])) continue;
+      values[positional_count + names.size()] = values[at];
+      names.push_back(op.arguments[at].name.get());
+    }
+    values.resize(positional_count + names.size());
+    if (names.empty()) return true;
+    keywords.reset(PyTuple_New(names.size()));
+    for (size_t at = 0; keywords && at < names.size(); at++) PyTuple_SET_ITEM(keywords.get(), at, Py_NewRef(names[at]));
+    return bool(keywords);
+  }
 };
 
-// Any new registration could be a kernel for this op that the dispatcher would have to run.
 bool refresh_routes(Op& op) {
-  // `fill` also counts what has been removed, so one removal and one addition seldom cancel out.
-  const auto* set = reinterpret_cast<PySetObject*>(torch.registrations);
-  const Py_ssize_t registrations = (set->fill << 24) + set->used;
-  if (op.registrations == registrations) return true;
+  if (op.has_routes && std::all_of(op.table.begin(), op.table.end(), std::mem_fn(&TableEntry::is_unchanged))) {
+    return true;
+  }
   op.forget_routes();
-  op.registrations = registrations; // first, since another thread may forget the routes while Python runs
+  op.has_routes = true; // first, since another thread may forget the routes while Python runs
+  for (TableEntry& entry : op.table) std::memcpy(entry.seen, entry.current, sizeof entry.seen);
   const Ref found(PyObject_CallMethod(op.owner.get(), "routes", nullptr));
   if (!found) {
     op.forget_routes();
@@ -230,6 +262,7 @@ PyObject* try_directly(Op& op, PyObject* const* args, Py_ssize_t count, PyObject
     return (keys.raw_repr() & ~route.harmless_keys) == 0;
   });
   if (route == op.routes.end() || route->kernel.get() == Py_None) return nullptr;
+  if (!bound.leave_out_defaults(op)) return nullptr;
   const Ref kernel = share(route->kernel.get()), finish = share(route->finish.get()); // the body may change the routes
 
   // What torch's Autograd and ADInplaceOrView kernels for a custom op do.
@@ -241,14 +274,15 @@ PyObject* try_directly(Op& op, PyObject* const* args, Py_ssize_t count, PyObject
     if (!op.body_counts_versions) hidden = c10::autograd_dispatch_keyset_with_ADInplaceOrView;
   }
   const c10::impl::ExcludeDispatchKeyGuard guard(hidden);
-  const Ref result(PyObject_Vectorcall(kernel.get(), bound.values.data(), op.positional_count, op.keywords.get()));
+  PyObject* names = bound.keywords.get();
+  const Ref result(PyObject_Vectorcall(kernel.get(), bound.values.data(), bound.positional_count, names));
   if (!result) return nullptr;
   Tensors outputs;
   Ref plain = converted_result(op, result.get(), outputs);
   if (plain && have_own_storage(outputs, bound.tensors)) return plain.release();
   if (PyErr_Occurred()) return nullptr;
   bound.values.insert(bound.values.begin(), result.get());
-  return PyObject_Vectorcall(finish.get(), bound.values.data(), op.positional_count + 1, op.keywords.get());
+  return PyObject_Vectorcall(finish.get(), bound.values.data(), bound.positional_count + 1, names);
 }
 
 Op& op_in(PyObject* capsule) { return *static_cast<Op*>(PyCapsule_GetPointer(capsule, nullptr)); }
@@ -286,8 +320,8 @@ bool read_type(PyObject* described, Type& type) {
 
 PyObject* make(PyObject*, PyObject* args) {
   auto op = std::make_unique<Op>();
-  PyObject *owner, *arguments, *keywords, *returns;
-  if (!PyArg_ParseTuple(args, "OO!O!O!p", &owner, &PyList_Type, &arguments, &PyTuple_Type, &keywords, &PyList_Type,
+  PyObject *owner, *arguments, *returns;
+  if (!PyArg_ParseTuple(args, "OO!nO!p", &owner, &PyList_Type, &arguments, &op->positional_count, &PyList_Type,
                         &returns, &op->body_counts_versions)) {
     return nullptr;
   }
@@ -305,8 +339,6 @@ PyObject* make(PyObject*, PyObject* args) {
     if (!read_type(PyList_GET_ITEM(returns, at), op->returns.emplace_back())) return nullptr;
   }
   op->owner = share(owner);
-  op->keywords = PyTuple_GET_SIZE(keywords) ? share(keywords) : nullptr;
-  op->positional_count = PyList_GET_SIZE(arguments) - PyTuple_GET_SIZE(keywords);
   const Ref capsule(PyCapsule_New(op.get(), nullptr, [](PyObject* capsule) { delete &op_in(capsule); }));
   if (!capsule) return nullptr;
   op.release();
@@ -319,13 +351,29 @@ PyObject* forget_routes(PyObject*, PyObject* function) {
   Py_RETURN_NONE;
 }
 
-// torch's header for its Python tensor takes ten times as long to compile as all of this. So the place of the
+// Takes the op's function, name, overload name and a list of dispatch keys. The table has no public accessor.
+PyObject* watch_table(PyObject*, PyObject* args) {
+  PyObject *function, *keys;
+  const char *name, *overload;
+  if (!PyArg_ParseTuple(args, "OssO!", &function, &name, &overload, &PyList_Type, &keys)) return nullptr;
+  Op& op = op_in(PyCFunction_GET_SELF(function));
+  op.table.clear();
+  op.forget_routes();
+  const auto handle = c10::Dispatcher::singleton().findSchema({name, overload});
+  for (Py_ssize_t at = 0; handle && at < PyList_GET_SIZE(keys); at++) {
+    const auto key = static_cast<DispatchKey>(PyLong_AsLong(PyList_GET_ITEM(keys, at)));
+    op.table.push_back({&handle->operatorDef_->op.dispatchTable_[c10::getDispatchTableIndexForDispatchKey(key)]});
+  }
+  Py_RETURN_NONE;
+}
+
+// torch's header for its Python tensor takes several times as long to compile as all of this. So the place of the
 // TensorImpl within that object is found from an example.
 PyObject* start(PyObject*, PyObject* args) {
   PyObject* example;
   unsigned long long address;
-  if (!PyArg_ParseTuple(args, "OOOOOO!OOK", &torch.tensor, &torch.parameter, &torch.size, &torch.dtype, &torch.device,
-                        &PySet_Type, &torch.registrations, &torch.set_eval_frame, &example, &address)) {
+  if (!PyArg_ParseTuple(args, "OOOOOOOK", &torch.tensor, &torch.parameter, &torch.size, &torch.dtype, &torch.device,
+                        &torch.set_eval_frame, &example, &address)) {
     return nullptr;
   }
   Py_INCREF(args);
@@ -340,6 +388,7 @@ PyMethodDef functions[] = {
     {"start", start, METH_VARARGS, nullptr},
     {"make", make, METH_VARARGS, nullptr},
     {"forget_routes", forget_routes, METH_O, nullptr},
+    {"watch_table", watch_table, METH_VARARGS, nullptr},
     {},
 };
 PyModuleDef module = {PyModuleDef_HEAD_INIT, "fast_call", nullptr, -1, functions};

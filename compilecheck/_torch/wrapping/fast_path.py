@@ -1,8 +1,10 @@
 """The way from an op to its kernel past the dispatcher: whether this torch allows it, and for which dispatch keys."""
 
+import collections
 import functools
 import operator
 import os
+import re
 import sys
 import threading
 import warnings
@@ -21,14 +23,14 @@ Route = tuple[int, Kernel | None, Kernel]
 
 SWITCH = "COMPILECHECK_FAST_PATH"
 _NEEDED = (
-    "_C._dispatch_has_kernel_for_dispatch_key",
+    "_C._dispatch_dump",
     "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_C._dynamo.eval_frame.set_eval_frame",
     "DispatchKeySet.raw_repr",
     "Tensor._cdata",
-    "library._impls",
 )
 _BACKENDS = {"cpu": "CPU", "cuda": "CUDA", "xpu": "XPU", "mps": "MPS"}
+_ALIAS_KEYS = ("Autograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CompositeImplicitAutograd")
 # Before, the in-place operations within a mutating op's body left version counters alone.
 _BODY_COUNTS_VERSIONS = release(torch.__version__) >= (2, 13)
 _finished = threading.local()
@@ -55,7 +57,7 @@ def _module() -> Any:
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             example = torch.Tensor()
         types = torch.Tensor, torch.nn.Parameter, torch.Size, torch.dtype, torch.device
-        module.start(*types, torch.library._impls, torch._C._dynamo.eval_frame.set_eval_frame, example, example._cdata)
+        module.start(*types, torch._C._dynamo.eval_frame.set_eval_frame, example, example._cdata)
     except (native.Unavailable, AttributeError, RuntimeError, TypeError) as error:
         message = f"compilecheck's ops work, but without their fast path: {error}. {SWITCH}=0 silences this."
         warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -70,53 +72,54 @@ def serves(schema: Schema) -> bool:
 class FastPath:
     """The native `call` asks this object for its `routes`, and gives `dispatch` each call that has none."""
 
-    def __init__(self, overload: Any, schema: Schema) -> None:
-        self._overload, self.dispatch = overload, overload._op
+    def __init__(self, overload: Any, schema: Schema, library: Any) -> None:
+        self._overload, self.dispatch, self._library = overload, overload._op, library
         self._kernels: Mapping[str | None, Kernel | None] = {}
         self._native = _module()
         arguments = [
             (sys.intern(one.name), native_type(one.type), one.mutated, *[one.default] * (one.default is not REQUIRED))
             for one in schema.arguments
         ]
-        keywords = tuple(sys.intern(one.name) for one in schema.arguments if one.keyword_only)
-        counts_versions = _BODY_COUNTS_VERSIONS or not any(one.mutated for one in schema.arguments)
-        self.call = self._native.make(self, arguments, keywords, [*map(native_type, schema.returns)], counts_versions)
+        positional = sum(not argument.keyword_only for argument in schema.arguments)
+        counts_versions = _BODY_COUNTS_VERSIONS or not any(argument.mutated for argument in schema.arguments)
+        self.call = self._native.make(self, arguments, positional, [*map(native_type, schema.returns)], counts_versions)
+        # torch registers up to two kernels for this key, and one for any other.
+        self._own_inplace_kernels = self._kernel_counts()["ADInplaceOrView"]
+        watched = {key for backend in _BACKENDS.values() for key in (backend, *_keys_before(backend))}
+        numbers = [int(getattr(torch.DispatchKey, key)) for key in watched]
+        self._native.watch_table(self.call, overload._schema.name, overload._schema.overload_name, numbers)
+        library._registration_handles.append(self)
+
+    def destroy(self) -> None:
+        """torch calls this when it removes the op, whose dispatch table must then not be read again."""
+        self._kernels = {}
+        self._native.watch_table(self.call, "", "", [])
 
     def use(self, kernels: Mapping[str | None, Kernel | None]) -> None:
-        """By device type, with `None` for any other device. A kernel of `None` needs the dispatcher."""
+        """Set the kernels by device type, with `None` for any other device. A kernel of `None` needs the dispatcher."""
         self._kernels = kernels
         self._native.forget_routes(self.call)
 
-    def notice_overrides(self, library: Any) -> None:
-        """`torch.library` lists what is registered. Off that list, a kernel's replacement is a change to it."""
-        torch.library._impls.difference_update(library._op_impls)
-
     def routes(self) -> list[Route]:
+        counts = self._kernel_counts()
+        own = collections.Counter(name.rpartition("/")[2] for name in self._library._op_impls)
+        own["ADInplaceOrView"] = self._own_inplace_kernels
+        foreign = counts - own
         routes: list[Route] = []
-        for device, backend in _BACKENDS.items() if self._kernels else ():
-            ours = (backend, "CompositeExplicitAutograd", "Autograd", "ADInplaceOrView")
-            is_replaced = any(
-                f"{self._overload.name().replace('::', '/')}/{key}" in torch.library._impls for key in ours
-            )
-            on_the_way = [
-                "BackendSelect",
-                *(role + name for role in ("Autograd", "Autocast") for name in ("CPU", backend)),
-            ]
-            is_taken = any(map(self._has_kernel, ("BackendSelect", "AutogradCPU", f"Autograd{backend}")))
-            is_foreign = device not in self._kernels and self._has_kernel(backend)
-            kernel = (
-                None if is_replaced or is_taken or is_foreign else self._kernels.get(device, self._kernels.get(None))
-            )
-            harmless = _keys(
-                "CPU", backend, "ADInplaceOrView", *(key for key in on_the_way if not self._has_kernel(key))
-            )
+        for device, backend in _BACKENDS.items():
+            before = _keys_before(backend)
+            autocast_rules = {key for key in before if key.startswith("Autocast") and counts[key]}
+            passed = [key for key in before if key not in autocast_rules]
+            is_overridden = any(foreign[key] for key in (backend, *passed, *_ALIAS_KEYS))
+            kernel = None if is_overridden else self._kernels.get(device, self._kernels.get(None))
+            harmless = _keys("CPU", backend, *passed)
             routes.append((harmless.raw_repr(), kernel, functools.partial(self._finish, _keys(backend))))
         return routes
 
-    def _has_kernel(self, key: str) -> bool:
-        return bool(
-            torch._C._dispatch_has_kernel_for_dispatch_key(self._overload.name(), getattr(torch.DispatchKey, key))
-        )
+    def _kernel_counts(self) -> collections.Counter[str]:
+        """Count the kernels for each dispatch key. Only the dispatcher's dump shows those that were overridden."""
+        dump = torch._C._dispatch_dump(self._overload.name())
+        return collections.Counter(re.findall(r"^(\w+)(?:\[alias\])?(?: \(inactive\))?: ", dump, re.MULTILINE))
 
     def _finish(self, keys: Any, result: object, /, *args: object, **kwargs: object) -> object:
         """Have torch convert or refuse an unusual result, without running the kernel a second time."""
@@ -134,6 +137,12 @@ def run_unless_finished(kernel: Kernel, /, *args: object, **kwargs: object) -> o
     """What the dispatcher is given in place of a kernel."""
     results = getattr(_finished, "results", None)
     return results.pop() if results else kernel(*args, **kwargs)
+
+
+def _keys_before(backend: str) -> list[str]:
+    """Return the dispatch keys that a call with plain tensors can meet before the backend's kernel."""
+    by_backend = (role + name for role in ("Autograd", "Autocast") for name in ("CPU", backend))
+    return ["BackendSelect", "ADInplaceOrView", *by_backend]
 
 
 def _keys(*names: str) -> Any:

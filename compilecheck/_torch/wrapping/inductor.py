@@ -48,8 +48,9 @@ def _shorten_calls() -> None:
         is_ours = isinstance(op, OpOverload) and getattr(op._op, "__name__", None) == "fast_call"
         is_python = not V.graph.cpp_wrapper and not getattr(V.graph, "fx_wrapper", False)
         if is_ours and is_python and node.python_kernel_name == f"torch.ops.{op}":
-            # With the length, `a_b::c` and `a::b_c` get different names.
-            node.python_kernel_name = f"{op.namespace}_{op._opname}_op{len(op.namespace)}"
+            # With the lengths, `a_b::c`, `a::b_c` and `a::b.c` get different names.
+            lengths = f"{len(op.namespace)}_{len(op._opname)}"
+            node.python_kernel_name = f"{op.namespace}_{op._opname}_{op._overloadname}_{lengths}"
             wrapper.add_import_once(f"{node.python_kernel_name} = torch.ops.{op}._op")
         return generate(wrapper, node, *args, **kwargs)
 

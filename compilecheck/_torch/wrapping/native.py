@@ -72,7 +72,7 @@ def _cache_folder() -> Path | None:
 
 def _flags() -> list[str]:
     standard = "c++17" if release(torch.__version__) < (2, 12) else "c++20"
-    flags = [f"-std={standard}", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-w"]
+    flags = [f"-std={standard}", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-w", "-fno-access-control"]
     flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     return flags + ["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")
 
@@ -82,6 +82,8 @@ def _build(target: Path) -> Path:
     if not compiler or not shutil.which(compiler[0]):
         raise Unavailable(f"it needs a C++ compiler, and {compiler[0] if compiler else 'g++'} was not found")
     includes = [f"-I{folder}" for folder in (_TORCH / "include", *map(sysconfig.get_path, ("include", "platinclude")))]
+    # conda-forge's torch keeps the headers of its dependencies beside Python's own folder of headers.
+    includes += ["-idirafter", str(Path(sysconfig.get_path("include")).parent)]
     libraries = [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
     command = [*compiler, *_flags(), *includes, str(_SOURCE), "-o", str(target), *libraries]
     try:

@@ -2,8 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import torch
 
 REQUIRED: Any = inspect.Parameter.empty
 
@@ -26,28 +27,22 @@ class Schema(NamedTuple):
     returns_alias: bool
 
 
-def schema_of(overload: Any, function: Callable[..., object]) -> Schema:
+def schema_of(overload: Any) -> Schema:
     schema = overload._schema
     return Schema(
-        tuple(_argument(argument, function) for argument in schema.arguments),
+        tuple(map(_argument, schema.arguments)),
         tuple(str(result.real_type) for result in schema.returns),
         any(result.alias_info is not None for result in schema.returns),
     )
 
 
-def _argument(argument: Any, function: Callable[..., object]) -> Argument:
+def _argument(argument: Any) -> Argument:
     default = argument.default_value if argument.has_default_value() else REQUIRED
     if "ScalarType" in str(argument.real_type) and isinstance(default, int):  # the schema keeps only its number
-        default = _python_default(function, argument.name)
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            default = torch.ops.aten.empty.memory_format([0], dtype=default, device="meta").dtype
     mutated = argument.alias_info is not None and argument.alias_info.is_write
     return Argument(argument.name, str(argument.real_type), default, argument.kwarg_only, mutated)
-
-
-def _python_default(function: Callable[..., object], name: str) -> object:
-    try:
-        return inspect.signature(function).parameters[name].default
-    except (KeyError, ValueError):
-        return REQUIRED
 
 
 def native_type(type_: str) -> tuple[int, bool, bool, bool] | None:
@@ -69,17 +64,3 @@ def as_dispatched(type_: str, value: Any) -> object:
     if "List" in type_ and isinstance(value, list | tuple):
         return [as_dispatched(type_.replace("List", ""), item) for item in value]
     return float(value) if "float" in type_ and value is not None else value
-
-
-def takes_every_argument(kernel: Callable[..., object], schema: Schema) -> bool:
-    """The dispatcher leaves out arguments that equal their defaults, so a kernel can get by without them."""
-    if all(argument.default is REQUIRED for argument in schema.arguments):
-        return True
-    keywords = dict.fromkeys(argument.name for argument in schema.arguments if argument.keyword_only)
-    try:
-        inspect.signature(kernel).bind(*range(len(schema.arguments) - len(keywords)), **keywords)
-    except TypeError:
-        return False
-    except ValueError:  # native code, which gets no defaults but the schema's
-        return True
-    return True
