@@ -27,7 +27,10 @@ class LiveWatch(Watch):
     def installed(self) -> Iterator["LiveWatch"]:
         # An exception that is caught within the step that raised it can be seen only as it is made.
         with super().installed(), hook(exc.TorchDynamoException, "__init__", self._on_exception):
-            yield self
+            try:
+                yield self
+            finally:
+                self._origin = None  # its traceback leads back here, a cycle that would hold the program's frames
 
     def on_step(self, step: Callable[..., bool], translator: Any) -> bool:
         if not self._steps and self._origin and not isinstance(self._origin[0], exc.ObservedException):

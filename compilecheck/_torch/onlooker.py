@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
-import sys
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -12,34 +14,30 @@ from typing import Any, Protocol
 from unittest import mock
 
 import torch
-from torch._dynamo import convert_frame, eval_frame, pgo, trace_rules
+from torch._dynamo import convert_frame, decorators, eval_frame, trace_rules
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.utils import orig_code_map
 
-from ..model.events import Skip
+from ..model.events import Skip, Switch
+from .call_stack import CALLBACK_CODE, Stack, callback_frame, caller_of_hook, stack_above
+from .graph_cache import CachedGraph, LastGuard
 from .live_watch import BREAKS, LiveWatch
-from .recompiles import Recompile, RecompileLog
+from .recompiles import FailedGuard, OwnGraphs, Recompile, RecompileLog
 from .watch import TracedBreak
 from .wrapping.frames import never_a_frame
-from .wrapping.traced_values import add_guard
-
-Tick = Callable[..., bool]
-"""Counts one run, and returns true."""
-
 
 _PROBING = "compilecheck_is_probing"
 """An attribute of the thread, since under `run` the program's compilecheck is another copy than the watching one."""
 
 
 @dataclass(frozen=True)
-class Stack:
-    """The running frames, outermost first."""
+class FrameOffered:
+    """Dynamo has been offered a frame that is not in its skip list."""
 
-    outside: tuple[FrameType, ...]
-    inside: tuple[FrameType, ...]
-    """From the outermost compiled call on."""
-    call: FrameType | None
-    """torch's frame for that call."""
+    code: CodeType
+    why_skipped: Skip | None
+    callback: object
+    stack: Callable[[], Stack]
 
 
 @dataclass(frozen=True)
@@ -48,19 +46,46 @@ class FrameCompiled:
     """A function's own, or that of its remainder after a break."""
     closure: tuple[int, ...]
     """Tells apart the functions that share this code."""
+    callback: object
     stack: Stack
     watch: LiveWatch
     breaks: tuple[TracedBreak, ...]
     recompiles: tuple[Recompile, ...]
+    cause: FailedGuard | None
+    is_past_limit: bool
+    graph: CachedGraph | None
     error: Exception | None
     raises: bool
     """The error goes to the caller, as under `fullgraph=True`."""
-    count_runs: Callable[[Tick], None]
+    count_runs: Callable[[LastGuard], None]
+
+    @property
+    def stops_callees(self) -> bool:
+        """Dynamo gives up on what the frame calls as well."""
+        is_at_limit = any(recompile.limit is not None for recompile in self.recompiles)
+        return is_at_limit or getattr(self.error, "frame_exec_strategy", None) is not None
+
+
+@dataclass(frozen=True)
+class CompiledCall:
+    """The program is calling what `torch.compile` returned."""
+
+    callback: object
+    _wrapper: FrameType
+
+    def code(self) -> CodeType | None:
+        return getattr(self._wrapper.f_locals.get("fn"), "__code__", None)
+
+    def stack(self) -> Stack:
+        stack = stack_above(self._wrapper)
+        return stack if stack.call else dataclasses.replace(stack, call=self._wrapper)
 
 
 class Listener(Protocol):
+    def own_graphs(self, code: CodeType) -> OwnGraphs | None: ...
+    def on_offered(self, offered: FrameOffered) -> None: ...
     def on_compiled(self, compiled: FrameCompiled) -> None: ...
-    def on_skipped(self, code: CodeType, stack: Stack, why: Skip) -> None: ...
+    def on_switched_off(self, switch: Switch) -> None: ...
     def on_own_error(self, error: Exception) -> None: ...
 
 
@@ -70,21 +95,45 @@ class Onlooker:
     def __init__(self) -> None:
         self.listener: Listener | None = None
         self._hooks = contextlib.ExitStack()
-        self._ticks: dict[object, list[Tick]] = {}
+        self._ticks: weakref.WeakKeyDictionary[object, list[LastGuard]] = weakref.WeakKeyDictionary()
+        self._on_called: Callable[[CompiledCall], None] | None = None
+        self._sees_calls = False
 
     def install(self) -> None:
         self._patch(convert_frame, "_compile", self._on_compile)
         self._patch(trace_rules, "check", self._on_check)
+        self._patch(eval_frame, "_optimize", self._on_optimize)
+        self._patch(decorators, "DynamoStance", self._on_stance)
+        if _is_forced_eager():
+            self._see_calls()
+
+    def follow(self, on_called: Callable[[CompiledCall], None], on_reset: Callable[[CodeType], None]) -> None:
+        """Also tell of each compiled call, and of each code object whose graphs the program drops."""
+
+        def reset(reset_code: Any, listener: Listener, code: CodeType) -> None:
+            reset_code(code)
+            with guarded(listener):
+                on_reset(code)
+
+        self._on_called = on_called
+        self._see_calls()
+        self._patch(torch._dynamo, "reset_code", reset)
+        self._patch(eval_frame, "reset_code", reset)
+
+    def stop_counting_calls(self) -> None:
+        self._ticks.clear()
 
     def remove(self) -> None:
+        self.listener = None
         self._hooks.close()
 
     def _patch(self, module: Any, name: str, replacement: Callable[..., Any]) -> None:
         original = getattr(module, name)
 
+        @functools.wraps(original, updated=())
         @never_a_frame
         def routed(*args: Any, **kwargs: Any) -> Any:
-            if self.listener is None or getattr(threading.current_thread(), _PROBING, False):
+            if self.listener is None or is_probing():
                 return original(*args, **kwargs)
             return replacement(original, self.listener, *args, **kwargs)
 
@@ -92,8 +141,11 @@ class Onlooker:
 
     def _on_compile(self, compile_frame: Any, listener: Listener, code: CodeType, *args: Any, **kwargs: Any) -> Any:
         watch, log, result, error = LiveWatch(), RecompileLog(), None, None
+        options: dict[str, Any] = {}
         with contextlib.ExitStack() as hooks:
-            with _guarded(listener):
+            with guarded(listener):
+                options = inspect.signature(compile_frame).bind(code, *args, **kwargs).arguments
+                log.own, log.is_fullgraph = listener.own_graphs(code), options["one_graph"]
                 hooks.enter_context(watch.installed())
                 hooks.enter_context(log.installed_for(code))
             try:
@@ -104,59 +156,90 @@ class Onlooker:
                 raise
             finally:
                 hooks.close()
-                with _guarded(listener):
-                    options = inspect.signature(compile_frame).bind(code, *args, **kwargs).arguments
-                    raises = error is not None and _reaches_the_caller(error, options)
-                    breaks, counter = tuple(map(_in_own_code, watch.breaks)), self._counter(result)
-                    closure = tuple(map(id, options["closure"] or ()))
-                    listener.on_compiled(
-                        FrameCompiled(
-                            code, closure, _stack(), watch, breaks, tuple(log.entries), error, raises, counter
-                        )
-                    )
+                with guarded(listener):
+                    listener.on_compiled(self._outcome(code, options, watch, log, result, error))
                     if watch.own_error:
                         raise watch.own_error
-                del error  # its traceback holds this frame, and through it the program's tensors
+                del error, watch  # an error's traceback holds this frame, and through it the program's tensors
 
-    def _counter(self, result: Any) -> Callable[[Tick], None]:
-        if guarded := getattr(result, "guarded_code", None):
-            # A last guard is reached only when all the others hold, and so when this graph is about to run.
-            root = guarded.guard_manager.root
-            return lambda tick: add_guard(root.add_epilogue_lambda_guard, tick, "compilecheck counts runs")
-        return self._count_calls
+    def _outcome(
+        self,
+        code: CodeType,
+        options: dict[str, Any],
+        watch: LiveWatch,
+        log: RecompileLog,
+        result: Any,
+        error: Exception | None,
+    ) -> FrameCompiled:
+        frame, guarded_code = callback_frame(), getattr(result, "guarded_code", None)
+        callback, graph = frame.f_locals["self"], CachedGraph.of(guarded_code) if guarded_code else None
+        return FrameCompiled(
+            code=code,
+            closure=tuple(map(id, options["closure"] or ())),
+            callback=callback,
+            stack=stack_above(frame),
+            watch=watch,
+            breaks=tuple(map(_in_own_code, watch.breaks)),
+            recompiles=tuple(log.entries),
+            cause=log.cause,
+            is_past_limit=log.is_past_limit,
+            graph=graph,
+            error=error,
+            raises=error is not None and _reaches_the_caller(error, options),
+            count_runs=graph.add_last_guard if graph else functools.partial(self._count_calls, callback),
+        )
 
-    def _count_calls(self, tick: Tick) -> None:
+    def _count_calls(self, callback: object, tick: LastGuard) -> None:
         """A frame that runs uncompiled has no guards. The calls of the compiled function around it are the nearest."""
-        frame: FrameType | None = sys._getframe()
-        while frame and frame.f_code is not convert_frame.CatchErrorsWrapper.__call__.__code__:
-            frame = frame.f_back
-        if frame is None:
-            return
-        if not self._ticks:
-            self._patch(eval_frame, "_callback_from_stance", self._on_call)
-        self._ticks.setdefault(frame.f_locals["self"], []).append(tick)
+        self._see_calls()
+        self._ticks.setdefault(callback, []).append(tick)
 
-    def _on_call(self, choose: Any, _: Listener, callback: object) -> Any:
-        for tick in self._ticks.get(callback, ()):
-            tick()
-        return choose(callback)
+    def _see_calls(self) -> None:
+        """This hook runs at every compiled call, so it waits until there is a need for it."""
+        if not self._sees_calls:
+            self._sees_calls = True
+            self._patch(eval_frame, "_callback_from_stance", self._on_call)
+
+    def _on_call(self, choose: Any, listener: Listener, callback: object) -> Any:
+        chosen = choose(callback)
+        if isinstance(callback, convert_frame.CatchErrorsWrapper):  # `torch.compiler.disable` has none
+            if chosen is None:
+                listener.on_switched_off(Switch.STANCE)
+                return chosen
+            for tick in self._ticks.get(callback, ()):
+                tick()
+            if self._on_called:
+                with guarded(listener):
+                    self._on_called(CompiledCall(callback, caller_of_hook()))
+        return chosen
+
+    def _on_stance(self, make_stance: Any, _: Listener, *args: Any, **kwargs: Any) -> Any:
+        stance = make_stance(*args, **kwargs)
+        if stance.stance == "force_eager":
+            self._see_calls()
+        return stance
+
+    def _on_optimize(self, optimize: Any, listener: Listener, *args: Any, **kwargs: Any) -> Any:
+        """With this variable set, `torch.compile` returns the function itself, and Dynamo never sees a call."""
+        if os.environ.get("TORCHDYNAMO_DISABLE") == "1" and not kwargs.get("disable"):
+            listener.on_switched_off(Switch.DYNAMO_VARIABLE)
+        return optimize(*args, **kwargs)
 
     def _on_check(self, check: Any, listener: Listener, code: Any, *args: Any, **kwargs: Any) -> Any:
         """Dynamo asks this of every frame that it is offered, and may then pass over it for another reason."""
         is_in_skip_list = check(code, *args, **kwargs)
-        if not is_in_skip_list and sys._getframe(2).f_code is convert_frame.CatchErrorsWrapper.__call__.__code__:
-            with _guarded(listener):
-                if why := _why_skipped(code):
-                    convert_frame.input_codes.add(code)  # or torch 2.7 would not forget it
-                    listener.on_skipped(code, _stack(), why)
+        if not is_in_skip_list and (frame := caller_of_hook()).f_code is CALLBACK_CODE:
+            with guarded(listener):
+                if is_off := torch._dynamo.config.disable:
+                    by_variable = os.environ.get("TORCH_COMPILE_DISABLE") == "1"
+                    listener.on_switched_off(Switch.COMPILE_VARIABLE if by_variable else Switch.CONFIG)
+                why, stack = None if is_off else _why_skipped(code), functools.partial(stack_above, frame)
+                listener.on_offered(FrameOffered(code, why, frame.f_locals["self"], stack))
         return is_in_skip_list
 
-    def forget_compiles(self) -> None:
-        """Drop graphs, recompile counts and skipped frames. `reset` would also drop the program's callbacks."""
-        torch._dynamo.reset_code_caches()
-        pgo.reset_code_state()
-        for ticks in self._ticks.values():
-            ticks.clear()
+
+def is_probing() -> bool:
+    return getattr(threading.current_thread(), _PROBING, False)
 
 
 def unwatched() -> contextlib.AbstractContextManager[object]:
@@ -176,7 +259,8 @@ def is_remainder(code: CodeType) -> bool:
 
 
 @contextlib.contextmanager
-def _guarded(listener: Listener) -> Iterator[None]:
+def guarded(listener: Listener) -> Iterator[None]:
+    """An error of ours goes to the listener, and never to the program."""
     try:
         yield
     except Exception as error:
@@ -188,22 +272,8 @@ def _in_own_code(found: TracedBreak) -> TracedBreak:
     return dataclasses.replace(found, frames=frames)
 
 
-def _stack() -> Stack:
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        frames.insert(0, frame)
-        frame = frame.f_back
-    callback = convert_frame.CatchErrorsWrapper.__call__.__code__
-    end = max(at for at, frame in enumerate(frames) if frame.f_code is callback)
-    # `torch.compiler.disable` has a wrapper there too, and torch puts it around much that is not compiled.
-    wrappers = (at for at, frame in enumerate(frames[:end]) if _is_compile_wrapper(frame))
-    start = next(wrappers, end)
-    return Stack(tuple(frames[:start]), tuple(frames[start + 1 : end]), frames[start] if start < end else None)
-
-
-def _is_compile_wrapper(frame: FrameType) -> bool:
-    return frame.f_globals is vars(eval_frame) and "saved_dynamic_layer_stack_depth" in frame.f_code.co_varnames
+def _is_forced_eager() -> bool:
+    return bool(eval_frame._stance.stance == "force_eager")
 
 
 def _reaches_the_caller(error: Exception, options: dict[str, Any]) -> bool:
@@ -212,8 +282,6 @@ def _reaches_the_caller(error: Exception, options: dict[str, Any]) -> bool:
 
 
 def _why_skipped(code: CodeType) -> Skip | None:
-    if torch._dynamo.config.disable:
-        return Skip.DISABLED
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     if any(not mode.is_infra_mode() and not getattr(mode, "ignore_compile_internals", bool)() for mode in modes):
         return Skip.DISPATCH_MODE

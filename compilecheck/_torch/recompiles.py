@@ -1,6 +1,7 @@
 """Why Dynamo compiles a frame again, and when it stops doing so."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -41,9 +42,26 @@ class Recompile:
     """Set when Dynamo refused to compile again."""
 
 
+@dataclass(frozen=True)
+class OwnGraphs:
+    """These are the graphs of a frame that one test has run. Only a compile that follows one of them is a recompile."""
+
+    numbers: frozenset[int]
+    count_alone_if_silent: bool
+    """The other graphs do not count against the limit, unless reaching it raises an error."""
+    count_alone: bool
+    """The other graphs do not count against the limit at all."""
+
+
 @dataclass
 class RecompileLog:
     entries: list[Recompile] = field(default_factory=list)
+    own: OwnGraphs | None = None
+    is_fullgraph: bool = False
+    is_past_limit: bool = False
+    """The compile went ahead only because the other graphs were not counted."""
+    cause: FailedGuard | None = None
+    """This is why the frame was compiled again, even if the graph that failed was another test's."""
     _code: CodeType | None = None
     _guard: FailedGuard | None = None
 
@@ -68,24 +86,39 @@ class RecompileLog:
 
     def _on_reasons(self, find: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
         reasons = find(*args, **kwargs)
-        self._guard = newest_failure(reasons)
+        self._guard = newest_failure(reasons, self.own.numbers if self.own else None)
+        self.cause = self._guard or newest_failure(reasons)
         return reasons
 
     def _on_limit_check(self, check: Callable[..., tuple[bool, str]], *args: Any) -> tuple[bool, str]:
         exceeded, setting = check(*args)
+        if exceeded and self.own and self._counts_alone(self.own):
+            exceeded, setting = check(*_with_at_most(len(self.own.numbers), *args))
+            self.is_past_limit = not exceeded
         if self._code and (exceeded or self._guard):
             limit = getattr(torch._dynamo.config, setting) if exceeded else None
             self.entries.append(Recompile(self._code, self._guard, limit))
         return exceeded, setting
+
+    def _counts_alone(self, own: OwnGraphs) -> bool:
+        would_raise = self.is_fullgraph or torch._dynamo.config.fail_on_recompile_limit_hit
+        return own.count_alone or (own.count_alone_if_silent and not would_raise)
+
+
+def _with_at_most(graphs: int, cache_size: Any, compile_id: Any) -> tuple[Any, Any]:
+    counts = {name: min(count, graphs) for name, count in vars(cache_size).items()}
+    number = min(compile_id.frame_compile_id, graphs)
+    return dataclasses.replace(cache_size, **counts), dataclasses.replace(compile_id, frame_compile_id=number)
 
 
 def recompile_limit() -> int:
     return int(torch._dynamo.config.recompile_limit)
 
 
-def newest_failure(reasons: list[str]) -> FailedGuard | None:
+def newest_failure(reasons: list[str], among: frozenset[int] | None = None) -> FailedGuard | None:
     """Of the reasons why each cached graph was rejected, that for the graph compiled last."""
     entries = [entry for reason in reasons if (entry := _ENTRY.match(reason))]
+    entries = [entry for entry in entries if among is None or int(entry[1]) in among]
     return _parse(max(entries, key=lambda entry: int(entry[1]))[2]) if entries else None
 
 

@@ -52,7 +52,8 @@ def _options(
 def main() -> None:
     gc.set_threshold(200_000)  # a short run is mostly imports, which make many objects and no garbage
     # Unwinding, rather than dying on the spot, is what removes the workers' folders.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN:
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         app(prog_name="compilecheck")
     except (UsageError, OSError) as error:  # such as a full disk, or a working directory that is gone

@@ -47,7 +47,7 @@ def run(
     from ..engine.config import load_config
     from ..environment.interpreter import find_interpreter
     from ..runner.gathering import Launch
-    from ..runner.program import held_signals
+    from ..runner.signals import HeldSignals
 
     config, launch = load_config(Path.cwd()), Launch.current()
     output = output or config.output
@@ -61,7 +61,7 @@ def run(
     policy, limits = config.policy(fail_on, ignore), Limits.validated(timeout, max_memory)
     baseline = Baseline.opened(baseline_file, Path.cwd(), command[1:], updating=update_baseline)
     program = engine.Program(find_interpreter(python or config.python), command[0], is_module, tuple(command[1:]))
-    with held_signals() as signals:
+    with HeldSignals() as signals:
         report = engine.run(program, launch, limits, policy, signals)
         if isinstance(report, int):
             raise typer.Exit(report)

@@ -18,7 +18,7 @@ from . import baseline_file
 from .config import project_folder
 from .policy import Policy
 from .source_files import canonical, source_file
-from .watched import COMPILED_NOTHING
+from .watched import CHILD_PROCESS, COMPILED_NOTHING, UNCOMPILED_CALLS
 
 _INSTALLED = "site-packages/"
 _MOST_WITNESSES = 5
@@ -150,6 +150,8 @@ def _tells(result: Result, rule: str) -> bool:
     if WHOLE_AUDIT in gaps and any(rule == audited.id for audited in correctness.RULES):
         return False
     if GPU_TRIALS in gaps and rule == correctness.wrong_stream.RULE.id:
+        return False
+    if gaps & {CHILD_PROCESS, UNCOMPILED_CALLS}:
         return False
     return result.problem is None and COMPILED_NOTHING not in result.not_checked
 

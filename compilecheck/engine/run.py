@@ -8,17 +8,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..model.errors import UsageError
-from ..model.events import Compiled, Died, Exited, Interrupted, Spawned, Started, each, last
+from ..model.events import Compiled, Died, Event, Exited, Interrupted, Started, Switch, SwitchedOff, each, last
 from ..model.report import Finding, NotChecked, Outcome, Problem, Report, Result
 from ..model.request import Limits, format_size
 from ..model.targets import existing_file
 from ..runner.gathering import Gathering, Launch, Ran
+from ..runner.guardian import Guardian
 from ..runner.program import run_watched
+from ..runner.signals import HeldSignals
 from .ignores import without_ignored
 from .policy import Policy
 from .problems import how_it_died
-from .watched import COMPILED_NOTHING, findings_in, merged, own_failure
+from .watched import COMPILED_NOTHING, findings_in, gaps_in, merged, own_failure
 
+_WHY_UNWATCHED = "It needs Python 3.10 or newer, and the PYTHONPATH and COMPILECHECK_WATCH that the program was given"
 _GRACE_UNDER_TORCHRUN = 20
 """torchrun kills a rank 30 seconds after telling it to stop, and the report with it."""
 
@@ -44,14 +47,16 @@ class Program:
         return f"-m {self.name}" if self.is_module else self.name
 
 
-def run(program: Program, launch: Launch | None, limits: Limits, policy: Policy, signals: list[int]) -> Report | int:
+def run(program: Program, launch: Launch | None, limits: Limits, policy: Policy, signals: HeldSignals) -> Report | int:
     """The report or, if another rank will give it, this one's exit status."""
     start, gathering = os.getcwd(), Gathering(launch)
     grace = _GRACE_UNDER_TORCHRUN if launch else math.inf
-    ending = run_watched(program.command, gathering.folder, limits, signals, grace)
-    runs = gathering.leave(ending)
+    with Guardian(gathering.own_folder) as guardian:
+        gathering.watch_folder.prepare(start)
+        ending = run_watched(program.command, gathering.watch_folder, limits, signals, guardian, grace)
+        runs = gathering.leave(ending)
     if runs is None:  # a status of 1 for findings would have torchrun stop the others
-        return 0 if ending == [Exited(0)] else 2
+        return 2 if _failure_of_program(None, ending) else 0
     events = [event for ran in runs for event in ran.events]
     findings = merged(finding for ran in runs for finding in _findings(ran))
     kept = policy.kept(findings)
@@ -78,33 +83,47 @@ def _findings(ran: Ran) -> Iterator[Finding]:
 def _failure(runs: Sequence[Ran]) -> tuple[Outcome, Problem] | None:
     # When one rank fails, torchrun interrupts the others.
     for ran in sorted(runs, key=lambda ran: last(ran.ending, Interrupted) is not None):
-        if failure := _failure_of_program(ran):
+        if failure := _failure_of_program(ran.rank, ran.ending):
             return failure
     for ran in runs:
-        if not last(ran.events, Spawned):
+        if not ran.processes:
             remedy = "It needs Python 3.10 or newer, started so that it reads PYTHONPATH."
             return Outcome.INTERNAL_ERROR, Problem("the program ran, but could not be watched", remedy)
         if problem := own_failure(ran.events):
             return Outcome.INTERNAL_ERROR, problem
+        if ran.lost_events:
+            remedy = "Set TMPDIR to a folder that has free space and that all its processes can write."
+            return Outcome.INTERNAL_ERROR, Problem("the program ran, but not all it compiled could be recorded", remedy)
+        if switch := _switch_that_fails(ran.events):
+            message = f"the program uses torch.compile, but {switch.value} turns Dynamo off"
+            return Outcome.TARGET_ERROR, Problem(message, f"Run without {switch.value}.")
     return None
 
 
-def _failure_of_program(ran: Ran) -> tuple[Outcome, Problem] | None:
-    who = "the program" if ran.rank is None else f"rank {ran.rank}"
-    died, interrupted = last(ran.ending, Died), last(ran.ending, Interrupted)
+def _switch_that_fails(events: Sequence[Event]) -> Switch | None:
+    """A program may use `force_eager` for a while, to have something to compare its compiled results with."""
+    switches = (event.switch for event in each(events, SwitchedOff))
+    return next((switch for switch in switches if switch is not Switch.STANCE or not last(events, Compiled)), None)
+
+
+def _failure_of_program(rank: int | None, ending: Sequence[Event]) -> tuple[Outcome, Problem] | None:
+    who = "the program" if rank is None else f"rank {rank}"
+    died, interrupted = last(ending, Died), last(ending, Interrupted)
     if died and died.out_of_seconds:
         return Outcome.TIMEOUT, Problem(f"{who} was stopped after {died.out_of_seconds:g} s")
     if died and died.out_of_memory:
         return Outcome.MEMORY, Problem(f"{who} was stopped at the memory limit of {format_size(died.out_of_memory)}")
     if interrupted:
         return Outcome.TARGET_ERROR, Problem(f"{who} was interrupted by {signal.Signals(interrupted.signal).name}")
-    if status := each(ran.ending, Exited)[0].status:
+    if status := each(ending, Exited)[0].status:
         return Outcome.CRASH if status < 0 else Outcome.TARGET_ERROR, Problem(f"{who} {how_it_died(Died(status))}")
     return None
 
 
 def _not_checked(runs: Sequence[Ran], launch: Launch | None, *, compiled: bool) -> Iterator[NotChecked]:
-    if not compiled:
+    gaps = gaps_in([event for ran in runs for event in (*ran.events, *ran.ending)], _WHY_UNWATCHED)
+    yield from gaps
+    if not compiled and not gaps:
         yield COMPILED_NOTHING
     if launch and launch.machines > 1:
         yield NotChecked("ranks on other machines", "each machine gives a report of its own")

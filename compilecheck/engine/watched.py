@@ -4,13 +4,15 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from ..model.breaks import Complaint, Function
-from ..model.events import BreakSeen, CheckerFailed, Event, Surveyed, Visits, each, last
+from ..model.events import BreakSeen, CheckerFailed, Event, Surveyed, SwitchedOff, Unwatched, Visits, each, last
 from ..model.report import Finding, NotChecked, Problem, Severity
 from ..rules import breaks
 from ..rules.breaks.site import Site
 from ..rules.compiling import recompile, shared_wrapper
 
 COMPILED_NOTHING = NotChecked("breaks and recompiles", "it compiled nothing with torch.compile")
+CHILD_PROCESS = "a child process"
+UNCOMPILED_CALLS = "calls that ran uncompiled"
 
 
 def findings_in(events: Sequence[Event], most_recompiles: int | None = None) -> list[Finding]:
@@ -18,6 +20,19 @@ def findings_in(events: Sequence[Event], most_recompiles: int | None = None) -> 
     kept: list[Event] = [event for event in events if not isinstance(event, Surveyed) and not _is_ordinary_error(event)]
     kept.append(_in_one(each(events, Surveyed)))
     return merged([*breaks.findings(kept), *shared_wrapper.findings(kept), *recompile.watched(kept, most_recompiles)])
+
+
+def gaps_in(events: Sequence[Event], advice_on_children: str) -> list[NotChecked]:
+    """Return what may have compiled, or was meant to, without being watched."""
+    switches = dict.fromkeys(event.switch for event in each(events, SwitchedOff))
+    commands = dict.fromkeys(event.command for event in each(events, Unwatched))
+    return [
+        *(NotChecked(UNCOMPILED_CALLS, f"{switch.value} turns Dynamo off") for switch in switches),
+        *(
+            NotChecked(CHILD_PROCESS, f"`{name}` loaded torch, but was not watched. {advice_on_children}")
+            for name in commands
+        ),
+    ]
 
 
 def own_failure(events: Sequence[Event]) -> Problem | None:
@@ -28,12 +43,17 @@ def own_failure(events: Sequence[Event]) -> Problem | None:
     return Problem(message, "Please report this.", traceback=failed.failure.traceback)
 
 
+def cause_of(finding: Finding) -> object:
+    """Findings for which this is equal are reported as one."""
+    place = finding.location
+    return finding.rule, finding.library, (place.file, place.line) if place else finding.message
+
+
 def merged(findings: Iterable[Finding]) -> list[Finding]:
     """Each cause once, with all its ranks and tests. The most frequent comes first, and notes last."""
     causes: dict[object, Finding] = {}
     for finding in findings:
-        place = finding.location
-        key = (finding.rule, finding.library, (place.file, place.line) if place else finding.message)
+        key = cause_of(finding)
         if earlier := causes.get(key):
             finding = dataclasses.replace(
                 earlier if earlier.severity.reaches(finding.severity) else finding,

@@ -168,7 +168,6 @@ class LimitReached:
 
 
 class Skip(enum.Enum):
-    DISABLED = "disabled"
     DISPATCH_MODE = "dispatch-mode"
     GENERATOR = "generator"
     ERROR = "error"
@@ -181,6 +180,29 @@ class FrameSkipped:
     """The setting that has turned Dynamo off, if one has."""
     why: Skip | None = None
     error: str | None = None
+
+
+class Switch(enum.Enum):
+    """A setting that turns Dynamo off, as the user spells it."""
+
+    DYNAMO_VARIABLE = "TORCHDYNAMO_DISABLE=1"
+    COMPILE_VARIABLE = "TORCH_COMPILE_DISABLE=1"
+    CONFIG = "torch._dynamo.config.disable"
+    STANCE = 'torch.compiler.set_stance("force_eager")'
+
+
+@dataclass(frozen=True)
+class SwitchedOff:
+    """The program used `torch.compile` while Dynamo was off."""
+
+    switch: Switch
+
+
+@dataclass(frozen=True)
+class Unwatched:
+    """A process loaded torch without the watcher."""
+
+    command: str
 
 
 @dataclass(frozen=True)
@@ -281,7 +303,7 @@ Event = (
     Spawned | Started | RootsFound | Entered | Imported | TargetLoaded | InputsChosen | Refused | TargetRaised
     | BreakSeen | Compiled | Surveyed | Recompiled | LimitReached | FrameSkipped | BackendRaised | Differed
     | BackendRan | Unchecked | GpusFound | CheckedUp | CheckerFailed | Finished | Exited
-    | Interrupted | Died | Printed | AuditEvent | StudyEvent | BenchEvent
+    | Interrupted | Died | Printed | SwitchedOff | Unwatched | AuditEvent | StudyEvent | BenchEvent
 )  # fmt: skip
 Emit = Callable[[Event], None]
 E = TypeVar("E")

@@ -14,9 +14,6 @@ from .checkups import Checkup
 from .codec import decode, encode
 from .request import Job
 
-WATCH_VARIABLE = "COMPILECHECK_WATCH"
-"""Under `run`, the folder in which each of the program's processes writes its events."""
-START_VARIABLE = "COMPILECHECK_START"
 T = TypeVar("T", Job, Checkup)
 
 

@@ -2,16 +2,18 @@
 
 import ast
 import dataclasses
-import dis
+import functools
 from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 
 from .._torch import errors
-from .._torch.onlooker import FrameCompiled, Onlooker, Stack, is_remainder, own_code
-from .._torch.recompiles import Recompile
+from .._torch.call_stack import CallEndings, Stack
+from .._torch.graph_cache import LastGuard
+from .._torch.onlooker import FrameCompiled, FrameOffered, Onlooker, is_remainder, own_code
+from .._torch.recompiles import FailedGuard, Recompile
 from .._torch.version import require_supported
 from .._torch.watch import TracedBreak, TracedFrame, Watch
-from ..model.breaks import Complaint, Footing, Function
+from ..model.breaks import Break, Complaint, Footing, Function
 from ..model.code import Frame, Owner, innermost_user_frame
 from ..model.events import (
     BreakSeen,
@@ -24,13 +26,17 @@ from ..model.events import (
     Recompiled,
     Skip,
     Surveyed,
+    Switch,
+    SwitchedOff,
     Visits,
 )
 from . import recompiles, source
+from .catching import Raised
 from .describe import Describer, Place, definition_line, find_roots
 from .operations import describe_break
 from .tally import Tally
 
+CountRuns = Callable[[LastGuard], None]
 Line = tuple[str, int]
 
 
@@ -43,73 +49,123 @@ class _History:
     """The last one, whose guards are those that fail next."""
 
 
+@dataclasses.dataclass(frozen=True)
+class _DescribedBreak:
+    found: Break
+    inlined: tuple[Place, ...]
+    """The real frames above these differ from one caller to the next."""
+    functions: tuple[Function, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """This is what Dynamo met in one frame. It holds none of the program's values, so it can be kept."""
+
+    code: CodeType
+    breaks: tuple[_DescribedBreak, ...] = ()
+    abandoned: bool = False
+    raises: bool = False
+    why_skipped: Skip | None = None
+    failure: FrameSkipped | None = None
+    recompiled: Recompiled | None = None
+    """This says what changed, for a test that runs this graph after another of the frame's."""
+
+
 class Recording:
-    """The hooks in this process's Dynamo, and who is listening to them."""
+    """The hooks in this process's Dynamo, and what all who listen to them share."""
 
     def __init__(self, start: str) -> None:
         require_supported()
-        self._describer, self._onlooker = Describer(find_roots(start)), Onlooker()
-        self._onlooker.install()
+        self.describer, self.onlooker, self.endings = Describer(find_roots(start)), Onlooker(), CallEndings()
+        self.histories: dict[int, _History] = {}
+        self.onlooker.install()
 
-    def begin(self, emit: Emit, on_raise: Callable[[Exception], None] | None = None) -> "Recorder":
-        self._onlooker.listener = recorder = Recorder(self._describer, emit, on_raise)
+    def begin(self, emit: Emit) -> "Recorder":
+        self.onlooker.listener = recorder = Recorder(self, emit)
         return recorder
 
     def end(self) -> None:
-        self._onlooker.listener = None
-
-    def forget_compiles(self) -> None:
-        self._onlooker.forget_compiles()
-
-    def close(self) -> None:
-        self._onlooker.remove()
+        self.onlooker.listener = None
 
 
 class Recorder:
-    def __init__(self, describer: Describer, emit: Emit, on_raise: Callable[[Exception], None] | None = None) -> None:
-        """`on_raise` gets each error that goes to the program, just before its events."""
-        self._describer, self._emit, self._on_raise = describer, emit, on_raise
+    def __init__(self, recording: Recording, emit: Emit, on_raise: Callable[[Raised], None] | None = None) -> None:
+        """`on_raise` hears of each error that goes to the program, just before its events."""
+        self._describer, self._endings, self._histories = recording.describer, recording.endings, recording.histories
+        self._emit, self._on_raise = emit, on_raise
         self._seen: set[object] = set()
-        self._histories: dict[int, _History] = {}
         self._broken_lines: set[Line] = set()
         self._runs: dict[Line, dict[CodeType, Tally]] = {}
         """For each line that breaks, the runs of each frame that breaks because of it."""
-        self._doubted: list[tuple[FrameType, BreakSeen]] = []
-        """Exceptions met while tracing, with their calls. One that the call really raises is no break."""
+
+    def own_graphs(self, code: CodeType) -> None:
+        """All of a program's graphs are its own."""
 
     def on_own_error(self, error: Exception) -> None:
         self._emit(CheckerFailed(self._describer.failure(error)))
 
-    def on_skipped(self, code: CodeType, stack: Stack, why: Skip) -> None:
-        # Beneath a frame that has broken, passing over a generator is routine.
-        is_outermost = not any(self._describer.owner(f.f_code.co_filename).can_be_blamed for f in stack.inside)
-        if is_outermost and self._describer.owner(code.co_filename).can_be_blamed:
-            describer = self._describer.checking_file(code.co_filename)
-            self._emit(FrameSkipped(describer.start_of(code), why=why))
+    def on_switched_off(self, switch: Switch) -> None:
+        if switch not in self._seen:
+            self._seen.add(switch)
+            self._emit(SwitchedOff(switch))
+
+    def on_offered(self, offered: FrameOffered) -> None:
+        if offered.why_skipped:
+            self._record_skip(offered.code, offered.stack(), offered.why_skipped)
 
     def on_compiled(self, compiled: FrameCompiled) -> None:
+        self.record(compiled)
+
+    def record(self, compiled: FrameCompiled) -> Trace:
         self._emit(Compiled())
+        stack = compiled.stack
         if compiled.raises and compiled.error and self._on_raise:
-            self._on_raise(compiled.error)
-        above = _places(compiled.stack.inside, compiled.code)
-        for traced in compiled.breaks:
-            self._record_break(traced, above, compiled)
+            self._on_raise(Raised(compiled.error, stack.outside[-1] if stack.outside else None))
+        above = _places(stack.inside, compiled.code)
+        breaks = tuple(self._described(traced, above, stack) for traced in compiled.breaks)
+        trace = Trace(compiled.code, breaks, compiled.watch.abandoned, compiled.raises)
+        self._record_breaks(trace, stack, compiled.count_runs)
+
         history = self._histories.setdefault(id(compiled.code), _History())
+        recompiled = self._recompiled(compiled.cause, above, compiled, history)
+        failure: FrameSkipped | LimitReached | None = None
         for recompile in compiled.recompiles:
-            self._record_recompile(recompile, above, compiled, history)
+            if recompile.limit is not None:
+                failure = self._limit_reached(recompile, recompile.limit, above, compiled, history)
+            elif recompiled:
+                self._emit(recompiled)
         history.closures.add(compiled.closure)
         history.traced = Watch(compiled.watch.lines, size_guards=compiled.watch.size_guards)
-        is_explained = compiled.breaks or any(recompile.limit for recompile in compiled.recompiles)
-        if compiled.error and not compiled.raises and not is_explained:
+        if compiled.error and not (compiled.raises or breaks or failure):
             _, frame = self._function(compiled, above)
-            self._emit(FrameSkipped(frame, why=Skip.ERROR, error=errors.explanation(errors.root_cause(compiled.error))))
+            failure = FrameSkipped(frame, why=Skip.ERROR, error=errors.explanation(errors.root_cause(compiled.error)))
+        if failure:
+            self._emit(failure)
+        # Whether the limit is reached again depends on the graphs that the next test runs.
+        kept = failure if isinstance(failure, FrameSkipped) else None
+        return dataclasses.replace(trace, failure=kept, recompiled=recompiled)
+
+    def replay(self, trace: Trace, stack: Stack, count_runs: CountRuns) -> None:
+        """Record a frame that is about to run as Dynamo traced it earlier, perhaps for another caller."""
+        if trace.why_skipped:
+            self._record_skip(trace.code, stack, trace.why_skipped)
+            return
+        self._emit(Compiled())
+        self._record_breaks(trace, stack, count_runs)
+        if trace.failure:
+            self._emit(trace.failure)
 
     def flush(self) -> None:
-        while self._doubted:
-            call, seen = self._doubted.pop()
-            if _has_returned(call):
-                self._emit(seen)
-        self._emit(Surveyed((), tuple(self._visits(line) for line in list(self._runs))))
+        if self._runs:
+            self._emit(Surveyed((), tuple(self._visits(line) for line in list(self._runs))))
+
+    def _record_skip(self, code: CodeType, stack: Stack, why: Skip) -> None:
+        # Beneath a frame that has broken, passing over a generator is routine.
+        is_outermost = not any(self._describer.owner(f.f_code.co_filename).can_be_blamed for f in stack.inside)
+        if is_outermost and self._describer.owner(code.co_filename).can_be_blamed and (code, why) not in self._seen:
+            self._seen.add((code, why))
+            describer = self._describer.checking_file(code.co_filename)
+            self._emit(FrameSkipped(describer.start_of(code), why=why))
 
     def _own(self, places: Sequence[Place], stack: Stack) -> tuple[Describer, list[Place]]:
         """As under `trace`, the package of what was compiled is the user's if nothing else is. If all of it is torch's,
@@ -123,45 +179,55 @@ class Recorder:
         callers = [frame for frame in stack.outside if describer.owner(frame.f_code.co_filename) is Owner.USER]
         return describer, [*map(Place.of, callers[-1:]), *places]
 
-    def _record_break(self, traced: TracedBreak, above: Sequence[Place], compiled: FrameCompiled) -> None:
-        inlined = [Place(frame.code, frame.module, frame.line, frame.span) for frame in traced.frames]
-        describer, places = self._own([*above, *inlined], compiled.stack)
-        frame = innermost_user_frame(describer.stack(places))
+    def _described(self, traced: TracedBreak, above: Sequence[Place], stack: Stack) -> _DescribedBreak:
+        inlined = tuple(Place(frame.code, frame.module, frame.line, frame.span) for frame in traced.frames)
+        describer, _ = self._own([*above, *inlined], stack)
+        functions = tuple(_facts(describer, frame) for frame in traced.frames if not frame.is_remainder)
+        return _DescribedBreak(describe_break(describer, traced, (), Footing.ENTRY), inlined, functions)
+
+    def _record_breaks(self, trace: Trace, stack: Stack, count_runs: CountRuns) -> None:
+        for described in trace.breaks:
+            self._record_break(described, trace, stack, count_runs)
+
+    def _record_break(self, described: _DescribedBreak, trace: Trace, stack: Stack, count_runs: CountRuns) -> None:
+        describer, places = self._own([*_places(stack.inside, trace.code), *described.inlined], stack)
+        frames = describer.stack(places)
+        frame = innermost_user_frame(frames)
         line = (frame.file, frame.line) if frame else ("", 0)
-        is_users = describer.owner(compiled.code.co_filename) is Owner.USER
-        part = f"{'the rest' if is_remainder(compiled.code) else 'all'} of `{own_code(compiled.code).co_name}`"
-        abandoned = part if compiled.watch.abandoned and is_users else None
-        identity = (*((place.code.co_filename, place.line) for place in places), traced.explanation, abandoned)
-        if identity not in self._seen or compiled.raises:
+        is_users = describer.owner(trace.code.co_filename) is Owner.USER
+        part = f"{'the rest' if is_remainder(trace.code) else 'all'} of `{own_code(trace.code).co_name}`"
+        abandoned = part if trace.abandoned and is_users else None
+        identity = (*((place.code.co_filename, place.line) for place in places), described.found.explanation, abandoned)
+        if identity not in self._seen or trace.raises:
             self._seen.add(identity)
             # Dynamo goes on to trace each function beneath a break, and meets much there that is beside the point.
-            follows_another = line in self._broken_lines or is_remainder(compiled.code)
-            footing = Footing.RESUMED if follows_another and not compiled.raises else Footing.ENTRY
-            self._broken_lines.update(() if compiled.raises else [line])
-            found = describe_break(describer, traced, places, footing)
-            found = dataclasses.replace(found, abandons=None if compiled.raises else abandoned)
-            functions = (_facts(describer, frame) for frame in traced.frames if not frame.is_remainder)
-            self._emit(Surveyed(tuple(functions), ()))
-            seen = BreakSeen(found, warm=True, raised=compiled.raises)
-            if found.complaint is Complaint.EXCEPTION and compiled.stack.call and not compiled.raises:
-                self._doubted.append((compiled.stack.call, seen))
+            follows_another = line in self._broken_lines or is_remainder(trace.code)
+            footing = Footing.RESUMED if follows_another and not trace.raises else Footing.ENTRY
+            self._broken_lines.update(() if trace.raises else [line])
+            abandons = None if trace.raises else abandoned
+            found = dataclasses.replace(described.found, stack=frames, footing=footing, abandons=abandons)
+            self._emit(Surveyed(described.functions, ()))
+            seen = BreakSeen(found, warm=True, raised=trace.raises)
+            if found.complaint is Complaint.EXCEPTION and stack.call and not trace.raises:
+                # An exception that the call really raises is no break.
+                self._endings.when_it_returns(stack.call, functools.partial(self._emit, seen))
             else:
                 self._emit(seen)
         if is_users or line not in self._runs:
-            self._count(line, compiled)
+            self._count(line, trace, count_runs)
 
-    def _count(self, line: Line, compiled: FrameCompiled) -> None:
+    def _count(self, line: Line, trace: Trace, count_runs: CountRuns) -> None:
         runs = self._runs.setdefault(line, {})
-        if compiled.watch.abandoned and runs:
+        if trace.abandoned and runs:
             return  # the frame that called it is counted, and exactly
 
         def report() -> None:  # often enough to rank the causes, should the process be killed
             self._emit(Surveyed((), (self._visits(line),)))
 
-        tally = runs.setdefault(own_code(compiled.code), Tally(report))
+        tally = runs.setdefault(own_code(trace.code), Tally(report))
         tally.tick()
-        if not compiled.raises:
-            compiled.count_runs(tally.tick)
+        if not trace.raises:
+            count_runs(tally.tick)
 
     def _visits(self, line: Line) -> Visits:
         return Visits(*line, max((tally.count for tally in list(self._runs[line].values())), default=0))
@@ -173,30 +239,35 @@ class Recorder:
         frame = innermost_user_frame(describer.stack(places))
         return describer, frame and dataclasses.replace(frame, callee=None)
 
-    def _record_recompile(
-        self, recompile: Recompile, above: Sequence[Place], compiled: FrameCompiled, history: _History
-    ) -> None:
+    def _limit_reached(
+        self, hit: Recompile, limit: int, above: Sequence[Place], compiled: FrameCompiled, history: _History
+    ) -> LimitReached:
         describer, frame = self._function(compiled, above)
-        failed, code = recompile.guard, own_code(recompile.code)
-        origin = recompiles.origin_of(failed, history.traced, describer) if failed else None
-        guard = Guard(failed.subject, failed.text, failed.about_kind, origin) if failed else None
-        if recompile.limit is not None:
-            is_shared = len(history.closures | {compiled.closure}) > recompile.limit // 2
-            sharers = recompiles.functions_with(code) if is_shared else ()
-            if sharers and describer.owner(code.co_filename).can_be_blamed:
-                frame = recompiles.call_of_wrapped(code, describer)
-            wrapper = describer.start_of(code).function if sharers else None
-            silent = not compiled.raises
-            self._emit(LimitReached(None, frame, recompile.limit, guard, sharers, wrapper, silent))
-        elif guard and failed and not failed.about_backend:
-            # torch compiles all its own modules and functions through one wrapper, which holds each as `fn`.
-            is_another = compiled.closure not in history.closures or guard.subject == "fn"
-            if not (is_another and describer.owner(code.co_filename) is Owner.TORCH):
-                self._emit(Recompiled(None, guard, frame, recompile.code.co_name))
+        code, guard = own_code(compiled.code), _guard(hit.guard, history, describer) if hit.guard else None
+        is_shared = len(history.closures | {compiled.closure}) > limit // 2
+        sharers = recompiles.functions_with(code) if is_shared else ()
+        if sharers and describer.owner(code.co_filename).can_be_blamed:
+            frame = recompiles.call_of_wrapped(code, describer)
+        wrapper = describer.start_of(code).function if sharers else None
+        return LimitReached(None, frame, limit, guard, sharers, wrapper, silent=not compiled.raises)
+
+    def _recompiled(
+        self, failed: FailedGuard | None, above: Sequence[Place], compiled: FrameCompiled, history: _History
+    ) -> Recompiled | None:
+        if failed is None or failed.about_backend:
+            return None
+        describer, frame = self._function(compiled, above)
+        # torch compiles all its own modules and functions through one wrapper, which holds each as `fn`.
+        is_another = compiled.closure not in history.closures or failed.subject == "fn"
+        if is_another and describer.owner(own_code(compiled.code).co_filename) is Owner.TORCH:
+            return None
+        return Recompiled(None, _guard(failed, history, describer), frame, compiled.code.co_name)
 
 
-def _has_returned(frame: FrameType) -> bool:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+def _guard(failed: FailedGuard, history: _History, describer: Describer) -> Guard:
+    return Guard(
+        failed.subject, failed.text, failed.about_kind, recompiles.origin_of(failed, history.traced, describer)
+    )
 
 
 def _places(frames: Sequence[FrameType], compiling: CodeType) -> list[Place]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -10,8 +11,10 @@ import pytest
 if TYPE_CHECKING:
     from ..api import CheckReport
     from .checker import Checker
+    from .watcher import Watcher
 
 _CHECKER = "compilecheck-checker"
+_WATCHER: pytest.StashKey[Watcher] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -22,6 +25,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--compilecheck-output", metavar="FILE", help="Also write the closing report to this file.")
     add("--compilecheck-format", metavar="FORMAT", default="text", help="text, json, markdown, sarif or html.")
     parser.addini("compilecheck", "Check every test, as --compilecheck does.", type="bool", default=False)
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py may compile while it is imported, which is before `pytest_configure`."""
+    with contextlib.suppress(ValueError, TypeError):  # `pytest_configure` reports a wrong value
+        if early_config.known_args_namespace.compilecheck or early_config.getini("compilecheck"):
+            _watcher(early_config)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -51,7 +61,8 @@ class _Sleeper:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # The controller of pytest-xdist collects nothing, and learns of a marker only here.
-        if hasattr(report, "compilecheck") and not self._config.pluginmanager.has_plugin(_CHECKER):
+        is_ours = hasattr(report, "compilecheck") or hasattr(report, "compilecheck_asides")
+        if is_ours and not self._config.pluginmanager.has_plugin(_CHECKER):
             _checker(self._config).summary.pytest_runtest_logreport(report)
 
 
@@ -61,12 +72,21 @@ def assert_compiles(request: pytest.FixtureRequest) -> Callable[..., CheckReport
     return _checker(request.config).assertion_for(request.node)
 
 
+def _watcher(config: pytest.Config) -> Watcher:
+    if _WATCHER not in config.stash:
+        from .watcher import Watcher
+
+        config.stash[_WATCHER] = watcher = Watcher(config.invocation_params.dir)
+        config.add_cleanup(watcher.close)
+    return config.stash[_WATCHER]
+
+
 def _checker(config: pytest.Config) -> Checker:
     checker: Checker | None = config.pluginmanager.get_plugin(_CHECKER)
     if checker is None:
         from .checker import Checker
 
-        checker = Checker(config)
+        checker = Checker(config, _watcher(config))
         config.pluginmanager.register(checker, _CHECKER)
         config.pluginmanager.register(checker.summary)
     return checker

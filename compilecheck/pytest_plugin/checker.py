@@ -3,21 +3,21 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..engine.ignores import without_ignored
 from ..engine.policy import Policy
-from ..engine.watched import findings_in, own_failure
 from ..model.codec import encode
 from ..model.errors import UsageError
 from ..model.events import Compiled, Event, Started, last
-from ..model.report import Outcome, Report, Result, Severity
+from ..model.periods import Purpose
+from ..model.report import Outcome, Report, Result
 from ..render import text
 from ..render.literal import literal
+from .judging import Aside, asides, asides_of, judged
 from .settings import Settings, Wishes
 from .summary import Summary, Verdict
 from .watcher import Observed, Watcher
@@ -33,43 +33,69 @@ class _Test:
     observed: Observed | None = None
     asserted: list[Report] = field(default_factory=list)
     """From the calls of `assert_compiles`, less those whose failure the test expected."""
-    last_assertion: tuple[AssertionError, Report] | None = None
+    has_asserted: bool = False
     result: Result | None = None
-    our_failure: BaseException | None = None
+    is_tearing_down: bool = False
 
 
 _TEST = pytest.StashKey[_Test]()
+_REPORT = "compilecheck_report"
+"""The error from `assert_compiles` carries its report, since keeping the error would keep the test's tensors."""
+_OURS = "compilecheck_failed_it"
 _EMPTY_RECORD = re.compile(r"^\S*DEBUG\S* +\S*torch\.__trace:\S+ *(?:\n|\Z)", re.MULTILINE)
 
 
 class Checker:
-    def __init__(self, config: pytest.Config) -> None:
-        self._settings = Settings.of(config)
+    def __init__(self, config: pytest.Config, watcher: Watcher) -> None:
+        self._settings, self._watcher = Settings.of(config), watcher
         self._verbose = config.option.verbose > 1
         self.summary = Summary(config, self._settings)
-        self._watcher = Watcher(self._settings.start)
-        config.add_cleanup(self._watcher.close)
+        self._asides: list[Aside] = []
+        self._test: _Test | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collectstart(self) -> None:
+        """The controller of pytest-xdist never gets here, and its children are the workers, which watch themselves."""
+        if self._settings.checks_all:
+            self._watcher.look_out_for_children()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        item.stash[_TEST] = test = _Test(self._name(item), Wishes(False, False, self._settings.policy, None))
+        test = _Test(self._name(item), Wishes(False, False, self._settings.policy, None))
+        item.stash[_TEST] = self._test = test
         complaint = None
         try:
             test.wishes = Wishes.of(item, self._settings)
         except UsageError as error:
             complaint = f"@pytest.mark.compilecheck: {literal(str(error))}"
-        if test.wishes.is_watched:
-            test.observed = self._watcher.begin()
+        is_watched = test.wishes.is_watched
+        counts = is_watched and test.wishes.max_recompiles is not None
+        observed = Observed(Purpose.COUNTING if counts else Purpose.TESTING, is_checked=is_watched)
+        self._leave_the_time_between_tests(observed)
+        if is_watched:
+            test.observed = observed
+            self._watcher.look_out_for_children()
         yield  # first, since other plugins tear down what they expect to have set up
         if complaint:
             pytest.fail(complaint, pytrace=False)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
         if fixturedef.scope == "function":
             return (yield)
-        with self._watcher.paused():  # what it runs would count against whichever test came first
+        # What it runs would count against whichever test came first.
+        is_checked = self._settings.checks_all or self._watcher.current.is_checked
+        interrupted = self._watcher.switch_to(Observed(Purpose.WARMING, is_checked=is_checked))
+        try:
             return (yield)
+        finally:
+            observed = self._watcher.switch_to(interrupted)
+            if is_checked:
+                policy = self._test.wishes.policy if self._test else self._settings.policy
+                where = _fixture_name(fixturedef, request)
+                self._asides += asides_of(where, observed, policy, self._settings.start, request.node.path)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
@@ -77,54 +103,103 @@ class Checker:
         try:
             yield
         finally:
-            self._watcher.end()
+            self._begin_teardown(test)
             if test:
                 test.result = self._judged(test, test.observed.unexpected(item.path) if test.observed else [])
-        if test and test.result and (new := self._new(test.result, test.wishes.policy)).outcome is not Outcome.PASS:
-            test.our_failure = pytest.fail.Exception(self._text(new), pytrace=False)
-            raise test.our_failure
+        # An `xfail` would take our failure for the test's own, so there pytest has to decide first.
+        if test and (test.wishes.is_marked or not item.get_closest_marker("xfail")):
+            self._fail_on_findings(test)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
-        self._watcher.end()  # if the set-up failed or skipped
-        if _TEST in item.stash:
-            del item.stash[_TEST]  # its errors hold tensors
-        return (yield)
+        test, start = item.stash.get(_TEST, None), self._settings.start
+        self._begin_teardown(test)  # if the set-up failed or skipped
+        try:
+            return (yield)
+        finally:
+            observed = self._watcher.switch_to(Observed(Purpose.WARMING, is_checked=False))
+            if test and test.observed:
+                policy = test.wishes.policy
+                if test.result is None:
+                    self._asides += asides_of(f"the set-up of {test.name}", test.observed, policy, start, item.path)
+                else:
+                    self._asides += asides(f"a fork in {test.name}", test.observed.in_forks, policy, start)
+                self._asides += asides_of(f"the teardown of {test.name}", observed, policy, start, item.path)
+            if test:
+                del item.stash[_TEST]
+            self._test = None
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield  # only now does `call` hold the outcome of a unittest case
         test = item.stash.get(_TEST, None)
-        if call.when != "call" or test is None or test.result is None:
-            return report
+        # These are plain data, which pytest-xdist carries along.
+        if call.when == "teardown" and self._asides:
+            vars(report)["compilecheck_asides"], self._asides = encode(tuple(self._asides)), []
+        if (
+            call.when == "call"
+            and test
+            and test.result
+            and (verdict := self._verdict(test, test.result, item, call, report))
+        ):
+            report.sections = _without_trace_records(report.sections)
+            vars(report)["compilecheck"] = encode(verdict)
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        self._leave_the_time_between_tests(Observed(Purpose.WARMING, is_checked=False))
+        self.summary.add_asides(self._asides)
+
+    def _leave_the_time_between_tests(self, following: Observed) -> None:
+        observed = self._watcher.switch_to(following)
+        if self._settings.checks_all:
+            where = "an import or a hook, outside any test"
+            self._asides += asides_of(where, observed, self._settings.policy, self._settings.start, None)
+
+    def _begin_teardown(self, test: _Test | None) -> None:
+        if test and not test.is_tearing_down:
+            test.is_tearing_down = True
+            self._watcher.switch_to(Observed(Purpose.TESTING, is_checked=test.observed is not None))
+
+    def _fail_on_findings(self, test: _Test) -> None:
+        if test.result:
+            new = self._new(test.result, test.wishes.policy)
+            if test.wishes.policy.outcome(new.findings) is Outcome.FINDINGS:
+                raise _carrying(pytest.fail.Exception(self._text(new), pytrace=False), _OURS, True)
+
+    def _verdict(
+        self, test: _Test, result: Result, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport
+    ) -> Verdict | None:
+        """This also adds the findings to pytest's report, where the test's own outcome has kept them out."""
         error = call.excinfo and call.excinfo.value
-        result, ran_through = test.result, error is None or error is test.our_failure
-        if error is not None and error is test.our_failure and not test.wishes.is_marked and _must_fail(item):
-            report.outcome = "failed"  # as it would have without us, for passing
-            vars(report).pop("wasxfail", None)
-        events = test.observed.events if test.observed else []
-        if not ran_through and report.failed:
-            result = self._judged(test, events)
+        is_ours, events = hasattr(error, _OURS), test.observed.events if test.observed else []
+        if error is None and report.passed and not hasattr(report, "wasxfail"):  # its `xfail` did not apply
+            failing = pytest.CallInfo.from_call(lambda: self._fail_on_findings(test), "call")
+            if is_ours := failing.excinfo is not None:
+                report.outcome, report.longrepr = "failed", pytest.TestReport.from_item_and_call(item, failing).longrepr
+        elif report.failed and not is_ours:
+            result = result if error is None else self._judged(test, events)
             if (new := self._new(result, test.wishes.policy)).findings:
                 report.sections.append(("compilecheck", self._text(new)))
-        if test.last_assertion and test.last_assertion[0] is error:
-            test.asserted.append(test.last_assertion[1])
-        if test.observed or test.asserted:
-            report.sections = _without_trace_records(report.sections)
-            started = last(events, Started)
-            verdict = Verdict(
-                test.name,
-                (*result.findings, *(one for asserted in test.asserted for one in asserted.results[0].findings)),
-                test.asserted[0].environment if test.asserted else started.environment if started else {},
-                result.problem,
-                ran_through=ran_through,
-                compiled=bool(last(events, Compiled) or test.asserted or test.last_assertion or result.findings),
-                is_marked=test.wishes.is_marked,
-            )
-            vars(report)["compilecheck"] = encode(verdict)  # plain data, which pytest-xdist carries along
-        return report
+        if (failed_assertion := getattr(error, _REPORT, None)) is not None:
+            test.asserted.append(failed_assertion)
+        if not (test.observed or test.asserted):
+            return None
+        started = last(events, Started)
+        return Verdict(
+            test.name,
+            (*result.findings, *(finding for asserted in test.asserted for finding in asserted.results[0].findings)),
+            result.not_checked,
+            test.asserted[0].environment if test.asserted else started.environment if started else {},
+            result.problem,
+            ran_through=error is None or is_ours,
+            failed_for_findings=report.failed and (is_ours or failed_assertion is not None),
+            compiled=bool(last(events, Compiled) or test.has_asserted or result.findings),
+            is_marked=test.wishes.is_marked,
+        )
 
     def assertion_for(self, item: pytest.Item) -> Callable[..., "CheckReport"]:
         from ..api import check_from
@@ -137,11 +212,11 @@ class Checker:
             __tracebackhide__ = True
             report, policy = check_from(str(self._settings.start), test.wishes.policy, *args, **options)
             new = dataclasses.replace(report, results=(self._new(report.result, policy),))
+            test.has_asserted = True
             if new.passed:
                 test.asserted.append(report)
                 return new
-            test.last_assertion = (AssertionError(new.to_text(verbose=self._verbose).rstrip()), report)
-            raise test.last_assertion[0]
+            raise _carrying(AssertionError(new.to_text(verbose=self._verbose).rstrip()), _REPORT, report)
 
         return assert_compiles
 
@@ -149,14 +224,8 @@ class Checker:
         _, separator, inner = item.nodeid.partition("::")
         return os.path.relpath(item.path, self._settings.start) + separator + inner
 
-    def _judged(self, test: _Test, events: Sequence[Event]) -> Result:
-        policy, problem = test.wishes.policy, own_failure(events)
-        findings = findings_in(events, test.wishes.max_recompiles)
-        kept = policy.kept(finding for finding in findings if finding.severity is not Severity.NOTE)
-        result = Result(
-            test.name, Outcome.INTERNAL_ERROR if problem else policy.outcome(kept), {}, kept, problem=problem
-        )
-        return without_ignored(result, policy, str(self._settings.start))
+    def _judged(self, test: _Test, events: list[Event]) -> Result:
+        return judged(test.name, events, test.wishes.policy, self._settings.start, test.wishes.max_recompiles)
 
     def _new(self, result: Result, policy: Policy) -> Result:
         baseline = self._settings.baseline
@@ -166,9 +235,16 @@ class Checker:
         return text.render_findings(result, verbose=self._verbose)
 
 
-def _must_fail(item: pytest.Item) -> bool:
-    marker = item.get_closest_marker("xfail")
-    return bool(marker and marker.kwargs.get("strict", item.config.getini("xfail_strict")))
+def _carrying(error: BaseException, name: str, value: object) -> BaseException:
+    setattr(error, name, value)
+    return error
+
+
+def _fixture_name(fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest) -> str:
+    """pytest runs `setUpClass`, `setup_module` and their like as fixtures, under names that it makes up."""
+    if fixturedef.argname.startswith(("_unittest_", "_xunit_")):
+        return f"the set-up of {request.node.nodeid}"
+    return f"the {fixturedef.scope} fixture `{fixturedef.argname}`"
 
 
 def _without_trace_records(sections: list[tuple[str, str]]) -> list[tuple[str, str]]:

@@ -1,18 +1,28 @@
 """The closing report: each cause once, with the tests that it affects."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import pytest
 
-from ..engine.watched import merged
+from ..engine.watched import cause_of, merged
 from ..model.codec import decode
 from ..model.errors import UsageError
+from ..model.phrases import counted
 from ..model.report import Finding, NotChecked, Outcome, Problem, Report, Result, Severity
 from ..render import formats, text
 from ..render.literal import literal
+from .judging import Aside
 from .settings import Settings
+
+_ENDINGS: dict[int, str] = {
+    pytest.ExitCode.INTERRUPTED: "was interrupted",
+    pytest.ExitCode.INTERNAL_ERROR: "had an internal error",
+    pytest.ExitCode.USAGE_ERROR: "was given a wrong argument",
+    pytest.ExitCode.NO_TESTS_COLLECTED: "collected no test",
+}
 
 
 @dataclass(frozen=True)
@@ -20,9 +30,11 @@ class Verdict:
     test: str
     findings: tuple[Finding, ...]
     """Those that the baseline knows included."""
+    gaps: tuple[NotChecked, ...]
     environment: dict[str, str]
     problem: Problem | None
     ran_through: bool
+    failed_for_findings: bool
     compiled: bool
     is_marked: bool
 
@@ -31,32 +43,64 @@ class Summary:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self._config, self._settings = config, settings
         self._verdicts: dict[str, Verdict] = {}
+        self._asides: list[Aside] = []
+        self._failures_for_findings = 0
         self._closing_words = ""
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if fields := getattr(report, "compilecheck", None):
             verdict = decode(Verdict, fields)
             self._verdicts[verdict.test] = verdict
+            self._failures_for_findings += verdict.failed_for_findings and report.failed
+        self.add_asides(decode(Aside, fields) for fields in getattr(report, "compilecheck_asides", ()))
 
+    def add_asides(self, asides: Iterable[Aside]) -> None:
+        self._asides += asides
+
+    @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(self._config, "workerinput") or self._config.option.collectonly:
             return
-        settings, report, trouble = self._settings, self._report(), ""
+        settings, report, troubles = self._settings, self._report(), []
+        failure = self._failure_of(session)
+        if report.results[0].problem and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.INTERNAL_ERROR
         try:
             if settings.baseline:
-                # A test that compiled nothing, as when Dynamo is turned off, disproves nothing.
-                tests = [one.test for one in self._verdicts.values() if one.ran_through and one.compiled]
-                report = settings.baseline.settled(report, settings.policy, tests)
+                report = settings.baseline.settled(report, settings.policy, self._fully_watched_tests())
+        except UsageError as error:
+            troubles.append(str(error))
+            failure = Problem(str(error))
+        try:
             if settings.output:
-                settings.output.write_text(formats.render(report, settings.format, settings.start), encoding="utf-8")
-        except (UsageError, OSError) as error:
-            trouble, session.exitstatus = f"error: {literal(str(error))}\n", pytest.ExitCode.USAGE_ERROR
-        self._closing_words = text.render_overview(report, verbose=self._config.option.verbose > 0) + trouble
+                stored = report.failed_with(failure) if failure else report
+                settings.output.write_text(formats.render(stored, settings.format, settings.start), encoding="utf-8")
+        except OSError as error:
+            troubles.append(str(error))
+        self._closing_words = text.render_overview(report, verbose=self._config.option.verbose > 0)
+        for trouble in troubles:
+            self._closing_words += f"error: {literal(trouble)}\n"
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if self._closing_words:
             terminalreporter.section("compilecheck")
             terminalreporter.write(self._closing_words)
+
+    def _failure_of(self, session: pytest.Session) -> Problem | None:
+        """Return what went wrong in the session, other than our findings."""
+        status, others = session.exitstatus, session.testsfailed - self._failures_for_findings
+        if others > 0:
+            return Problem(f"pytest counted {counted(others, 'failure')} that no finding caused")
+        if status == pytest.ExitCode.OK or (status == pytest.ExitCode.TESTS_FAILED and self._failures_for_findings):
+            return None
+        return Problem(f"pytest {_ENDINGS.get(status, f'exited with status {int(status)}')}")
+
+    def _fully_watched_tests(self) -> Iterator[str]:
+        """Any other test disproves nothing in the baseline."""
+        for verdict in self._verdicts.values():
+            if verdict.ran_through and verdict.compiled and not (verdict.gaps or verdict.problem):
+                yield verdict.test
 
     def _report(self) -> Report:
         verdicts = [self._verdicts[test] for test in sorted(self._verdicts)]
@@ -67,16 +111,40 @@ class Summary:
             if finding.severity is not Severity.NOTE
         )
         findings.sort(key=lambda finding: -len(finding.tests))
-        problem = next((verdict.problem for verdict in verdicts if verdict.problem), None)
+        problems = [*(verdict.problem for verdict in verdicts), *(aside.problem for aside in self._asides)]
+        problem = next(filter(None, problems), None)
         outcome = Outcome.TARGET_ERROR if problem else self._settings.policy.outcome(findings)
-        facts = {"tests": f"{len(verdicts)} checked, of which {sum(one.compiled for one in verdicts)} compiled"}
-        gaps = tuple(_not_checked(verdicts))
+        compiled = sum(verdict.compiled for verdict in verdicts)
+        facts = {"tests": f"{len(verdicts)} checked, of which {compiled} compiled"}
+        gaps = (*_idle(verdicts), *self._not_checked(verdicts, findings))
         result = Result("pytest", outcome, {}, tuple(findings), gaps, problem=problem, facts=facts)
-        return Report("pytest", next((one.environment for one in verdicts if one.environment), {}), (result,))
+        environment = next((verdict.environment for verdict in verdicts if verdict.environment), {})
+        return Report("pytest", environment, (result,))
+
+    def _not_checked(self, verdicts: list[Verdict], findings: list[Finding]) -> Iterator[NotChecked]:
+        """Yield each gap once, with the first place where it occurred."""
+        places: dict[NotChecked, set[str]] = defaultdict(set)
+        for verdict in verdicts:
+            for gap in verdict.gaps:
+                places[gap].add(verdict.test)
+        reported, baseline = set(map(cause_of, findings)), self._settings.baseline
+        for aside in self._asides:
+            unreported = (finding for finding in aside.findings if cause_of(finding) not in reported)
+            new = (finding for finding in unreported if not (baseline and baseline.knows(finding)))
+            for gap in (*aside.gaps, *map(_against_no_test, new)):
+                places[gap].add(aside.where)
+        for gap, names in places.items():
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            yield NotChecked(f"{gap.what}, in {min(names)}{more}", gap.reason)
 
 
-def _not_checked(verdicts: list[Verdict]) -> Iterator[NotChecked]:
-    idle = [one.test for one in verdicts if one.is_marked and one.ran_through and not one.compiled]
+def _against_no_test(finding: Finding) -> NotChecked:
+    place = f" at {finding.location.file}:{finding.location.line}" if finding.location else ""
+    return NotChecked(f"{finding.rule}{place}", f"{finding.message}, which counts against no test")
+
+
+def _idle(verdicts: list[Verdict]) -> Iterator[NotChecked]:
+    idle = [verdict.test for verdict in verdicts if verdict.is_marked and verdict.ran_through and not verdict.compiled]
     for test in idle:
         yield NotChecked(test, "it is marked, but compiled nothing")
     if not idle and not any(verdict.compiled for verdict in verdicts):

@@ -1,27 +1,36 @@
-"""Recording the compiles of one test at a time."""
+"""Recording the compiles of a session, each under the test, fixture or import that it belongs to."""
 
-import contextlib
-from collections.abc import Iterator
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._torch.arrival import when_dynamo_loads
-from ..model.events import BreakSeen, CheckerFailed, Compiled, Event, LimitReached, Started, Surveyed
+from ..model.events import BreakSeen, CheckerFailed, Compiled, Event, LimitReached, Started, Unwatched
+from ..model.periods import Purpose
+from ..runner.lookout import Lookout
 
 if TYPE_CHECKING:
-    from ..probes.recording import Recorder, Recording
+    from ..probes.catching import Raised
+    from ..probes.periods import Period, Periods
+    from ..probes.recording import Recording
 
 
 class Observed:
-    def __init__(self) -> None:
+    """This is what happened in one test, or in one stretch between tests."""
+
+    def __init__(self, purpose: Purpose, *, is_checked: bool) -> None:
+        self.purpose, self.is_checked = purpose, is_checked
         self.events: list[Event] = []
-        self._errors: dict[int, Exception] = {}
+        self.in_forks: list[Event] = []
+        self.pid = os.getpid()
+        self.period: Period | None = None
+        self._errors: dict[int, Raised] = {}
         """Those that went to the caller, by the position of their compile's first event."""
 
-    def on_raise(self, error: Exception) -> None:
-        self._errors[len(self.events) - 1] = error
+    def on_raise(self, raised: "Raised") -> None:
+        self._errors[len(self.events) - 1] = raised
 
-    def unexpected(self, test_file: Path) -> list[Event]:
+    def unexpected(self, test_file: Path | None) -> list[Event]:
         """Without the compiles whose error the test itself caught, as with `pytest.raises`."""
         kept, is_expected = [], False
         for at, event in enumerate(self.events):
@@ -37,78 +46,80 @@ class Watcher:
 
     def __init__(self, start: Path) -> None:
         self._start = start
-        self._observed: Observed | None = None
+        self.current = Observed(Purpose.WARMING, is_checked=False)
         self._recording: Recording | None = None
-        self._recorder: Recorder | None = None
+        self._periods: Periods | None = None
+        self._lookout: Lookout | None = None
+        self._has_tried_lookout = False
         self._failure: CheckerFailed | None = None
         self._stop_waiting = when_dynamo_loads(self._attach)
 
-    def begin(self) -> Observed:
-        self._observed = Observed()
-        self._listen()
-        return self._observed
-
-    def end(self) -> None:
-        if self._observed and self._failure:
-            self._observed.events.append(self._failure)
-        self._stop_listening()
-        self._observed = None
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """What is compiled meanwhile is forgotten. If nothing is, the test's own graphs stay."""
-        observed = self._observed
-        if observed is None:
-            yield
-            return
-        self._stop_listening()
-        self._observed = aside = Observed()
-        self._listen(forget=False)
+    def switch_to(self, observed: Observed) -> Observed:
+        """Return what was being observed until now."""
+        ending, self.current = self.current, observed
         try:
-            yield
-        finally:
-            self._stop_listening()
-            self._observed = observed
-            self._listen(forget=any(not isinstance(event, Started | Surveyed) for event in aside.events))
+            if self._recording and self._periods:
+                self._recording.onlooker.stop_counting_calls()
+                self._periods.switch_to(self._period(observed, self._recording))
+            for event in self._lookout.news() if self._lookout else ():
+                (ending.events if isinstance(event, Unwatched) else ending.in_forks).append(event)
+        except Exception as error:  # it must not become the test's
+            self._failure = CheckerFailed.while_loading(error)
+        if self._failure:
+            ending.events.append(self._failure)
+        return ending
+
+    def look_out_for_children(self) -> None:
+        if not self._has_tried_lookout:
+            self._has_tried_lookout = True
+            try:
+                self._lookout = Lookout(self._start)
+            except Exception as error:
+                self._failure = CheckerFailed.while_loading(error)
 
     def close(self) -> None:
         self._stop_waiting()
         if self._recording:
-            self._recording.close()
+            self._recording.onlooker.remove()
+        if self._lookout:
+            self._lookout.close()
 
     def _attach(self) -> None:
         try:
+            from ..probes.periods import Periods
             from ..probes.recording import Recording
 
-            self._recording = Recording(str(self._start))
+            self._recording = recording = Recording(str(self._start))
+            self._periods = recording.onlooker.listener = periods = Periods(self._period(self.current, recording))
+            recording.onlooker.follow(periods.on_called, periods.on_reset)
         except Exception as error:  # it must not become that of the test's import
             self._failure = CheckerFailed.while_loading(error)
-        self._listen(forget=False)
 
-    def _listen(self, *, forget: bool = True) -> None:
-        if self._recording and self._observed:
-            from ..probes.interpreter import environment
+    def _period(self, observed: Observed, recording: "Recording") -> "Period":
+        from ..probes.interpreter import environment
+        from ..probes.periods import Period
+        from ..probes.recording import Recorder
 
-            if forget:  # or a function would show its breaks only to the first test that calls it
-                self._recording.forget_compiles()
-            self._observed.events.append(Started(environment()))
-            self._recorder = self._recording.begin(self._observed.events.append, self._observed.on_raise)
+        def emit(event: Event) -> None:
+            if os.getpid() == observed.pid:
+                observed.events.append(event)
+            elif self._lookout:
+                self._lookout.folder.emit(event)
 
-    def _stop_listening(self) -> None:
-        if self._recording and self._recorder:
-            self._recorder.flush()
-            self._recording.end()
-            self._recorder = None
+        if observed.period is None:
+            observed.events.append(Started(environment()))
+            recorder = Recorder(recording, emit, observed.on_raise)
+            observed.period = Period(recorder, emit, observed.purpose, observed.is_checked)
+        return observed.period
 
 
 def _was_raised(event: Event) -> bool:
     return (isinstance(event, BreakSeen) and event.raised) or (isinstance(event, LimitReached) and not event.silent)
 
 
-def _was_expected(error: Exception, test_file: Path) -> bool:
-    """A traceback starts at the frame that caught it. Code that falls back to running uncompiled has still broken."""
-    if error.__traceback__ is None:  # `assertRaises` clears it
+def _was_expected(raised: "Raised", test_file: Path | None) -> bool:
+    """Code that catches the error to fall back to running uncompiled has still broken."""
+    catcher = raised.catcher()
+    if catcher is None:
         return True
-    frame = error.__traceback__.tb_frame
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return Path(frame.f_code.co_filename) == test_file or package in ("_pytest", "unittest")
+    return Path(catcher.file) == test_file or catcher.module.partition(".")[0] in ("_pytest", "unittest")

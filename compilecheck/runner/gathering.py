@@ -11,6 +11,7 @@ from pathlib import Path
 from ..model.errors import UsageError
 from ..model.events import Event, from_lines, to_line
 from ..model.files import write_atomically
+from ..model.watch_folder import WATCH_VARIABLE, WatchFolder
 
 _ENDING = "ending"
 _ARRIVAL_SECONDS = 10
@@ -29,7 +30,12 @@ class Launch:
     def current(cls) -> "Launch | None":
         values = [os.environ.get(name, "") for name in ("RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE")]
         is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and all(value.isdecimal() for value in values)
-        return cls(*map(int, values)) if is_torchrun else None
+        if not is_torchrun:
+            return None
+        launch = cls(*map(int, values))
+        # A `run` that a rank's own program starts inherits torchrun's variables, but is not one of the ranks.
+        is_nested = WATCH_VARIABLE in os.environ and (_meeting_place() / str(launch.rank)).exists()
+        return None if is_nested else launch
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ class Ran:
     rank: int | None
     processes: list[list[Event]]
     ending: list[Event]
+    """These were seen from outside the program."""
+    lost_events: bool
 
     @property
     def events(self) -> list[Event]:
@@ -49,13 +57,16 @@ class Gathering:
     def __init__(self, launch: Launch | None) -> None:
         self._launch = launch
         self._shared = _shared_folder() if launch else Path(tempfile.mkdtemp(prefix="compilecheck-"))
-        self.folder = self._shared / str(launch.rank if launch else 0)
-        self.folder.mkdir(exist_ok=True)
+        self._folder = self._shared / str(launch.rank if launch else 0)
+        self._folder.mkdir(exist_ok=True)
+        self.own_folder = self._folder if launch else self._shared
+        """No other rank needs this."""
+        self.watch_folder = WatchFolder(str(self._folder))
 
     def leave(self, ending: Sequence[Event]) -> list[Ran] | None:
         """What all have left, for the one that is last. No rank waits for another's program, which may wait for it."""
         self._await_arrivals()
-        write_atomically(self.folder / _ENDING, b"".join(map(to_line, ending)))
+        write_atomically(self._folder / _ENDING, b"".join(map(to_line, ending)))
         taken = self._shared.with_name(f"{self._shared.name}-{os.getpid()}")
         try:
             if not all((folder / _ENDING).exists() for folder in self._shared.iterdir()):
@@ -76,19 +87,23 @@ class Gathering:
 
     def _read(self, folder: Path) -> Ran:
         processes = [_events(file) for file in sorted(folder.glob("*.jsonl"))]
-        return Ran(int(folder.name) if self._launch else None, processes, _events(folder / _ENDING))
+        rank = int(folder.name) if self._launch else None
+        return Ran(rank, processes, _events(folder / _ENDING), lost_events=not WatchFolder(str(folder)).start())
 
 
 def _events(file: Path) -> list[Event]:
     return list(from_lines(file.read_bytes().splitlines()))
 
 
-def _shared_folder() -> Path:
+def _meeting_place() -> Path:
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # <logs>/<run>/attempt_<n>/<local rank>/error.json
-        folder = Path(error_file).absolute().parent.parent / "compilecheck"
-    else:
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-        folder = Path(tempfile.gettempdir(), f"compilecheck-torchrun-{os.getppid()}-{attempt}")
+        return Path(error_file).absolute().parent.parent / "compilecheck"
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    return Path(tempfile.gettempdir(), f"compilecheck-torchrun-{os.getppid()}-{attempt}")
+
+
+def _shared_folder() -> Path:
+    folder = _meeting_place()
     folder.mkdir(mode=0o700, exist_ok=True)
     if hasattr(os, "geteuid") and folder.lstat().st_uid != os.geteuid():
         raise UsageError(f"`{folder}`, where the ranks would meet, belongs to another user.")

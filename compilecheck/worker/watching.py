@@ -1,25 +1,23 @@
 """What `compilecheck run` adds to each of the program's processes."""
 
 import atexit
-import contextlib
 import os
 import sys
 from collections.abc import Callable
 
 from .._torch.arrival import when_dynamo_loads
-from ..model.events import CheckerFailed, Compiled, Event, Spawned, Started, to_line
-from ..model.mailbox import START_VARIABLE, WATCH_VARIABLE
+from ..model.events import CheckerFailed, Compiled, Event, Started
+from ..model.watch_folder import WatchFolder
 
 
-def start() -> None:
-    if folder := os.environ.get(WATCH_VARIABLE):
-        watcher = _Watcher(folder, os.environ[START_VARIABLE])
-        watcher.emit(Spawned(os.getpid()))
-        when_dynamo_loads(watcher.attach)
+def start(path: str) -> None:
+    folder = WatchFolder(path)
+    when_dynamo_loads(_Watcher(folder, folder.start()).attach)
+    folder.mark_this_process()
 
 
 class _Watcher:
-    def __init__(self, folder: str, start: str) -> None:
+    def __init__(self, folder: WatchFolder, start: str) -> None:
         self._folder, self._start = folder, start
         self._introduced: int | None = None
         self._flush: Callable[[], None] = lambda: None
@@ -33,9 +31,7 @@ class _Watcher:
             self.emit(Started(environment(), rank()))
             if multiprocessing := sys.modules.get("multiprocessing.util"):  # its forked children skip `atexit`
                 multiprocessing.Finalize(None, self._flush, exitpriority=0)
-        path = os.path.join(self._folder, f"{os.getpid()}.jsonl")
-        with contextlib.suppress(FileNotFoundError), open(path, "ab") as file:  # a daemon may outlive the report
-            file.write(to_line(event))
+        self._folder.emit(event)
 
     def attach(self) -> None:
         try:

@@ -223,3 +223,101 @@ def test_a_forked_child_is_counted_exactly_and_an_optimizer_is_explained(write):
     assert run("run", *JSON, "forks.py").returncode == 1
     assert causes()[0] == ("data-dependent", 7)
     assert "on purpose" in result()["findings"][1]["notes"][-1]
+
+
+def test_children_that_were_not_watched_are_named_and_keep_their_entries_in_the_baseline(write):
+    write("kernels.py", KERNELS)
+    for name in ("own_path", "isolated", "replaced"):
+        write(f"{name}.py", "import torch._dynamo")
+    write(
+        "parent.py",
+        """
+        import os, subprocess, sys, torch, kernels
+        if "SPAWN" not in os.environ:
+            sys.exit(kernels.rare(torch.ones(3)) is None)
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(3))
+        list(torch.utils.data.DataLoader([1, 2], num_workers=1))
+        subprocess.run([sys.executable, "own_path.py", "--token=secret"], env={**os.environ, "PYTHONPATH": "src"})
+        subprocess.run(f"'{sys.executable}' -I isolated.py; true", shell=True)
+        os.execve(sys.executable, [sys.executable, "replaced.py"], {})
+        """,
+    )
+    options = ("--baseline", "known.json", "--update-baseline", *JSON, "parent.py")
+    run("run", *options)
+    assert run("run", *options, env={**os.environ, "SPAWN": "1"}).returncode == 0
+    commands = [gap["reason"].split("`")[1].partition(" ")[2] for gap in result()["not_checked"]]
+    assert commands == ["own_path.py", "-I isolated.py", "replaced.py"]
+    with open("known.json") as file:
+        assert len(json.load(file)["entries"]) == 1
+
+
+def test_torchs_own_helpers_are_not_listed_and_no_tensor_is_kept(write):
+    write(
+        "helpers.py",
+        """
+        import gc, operator, weakref, torch
+        from torch._inductor import cpu_vec_isa
+        from torch._inductor.compile_worker.subproc_pool import SubprocPool
+
+        def picky(x):
+            if len(x) > 1:
+                raise ValueError
+
+        def step():
+            batch = torch.ones(2)
+            try:
+                torch.compile(lambda x: picky(x + 1), backend="eager")(batch)
+            except ValueError:
+                pass
+            return weakref.ref(batch)
+
+        batch = step()
+        gc.collect()
+        pool = SubprocPool(1)
+        print(batch() is None, pool.submit(operator.add, 1, 2).result())
+        pool.shutdown()
+        cpu_vec_isa.pick_vec_isa()
+        """,
+    )
+    done = run("run", *JSON, "helpers.py")
+    assert (done.returncode, done.stdout, result()["not_checked"]) == (0, "True 3\n", [])
+
+
+@pytest.mark.parametrize(
+    ("switch", "line", "status"),
+    [
+        ("TORCHDYNAMO_DISABLE=1", "", 2),
+        ("TORCH_COMPILE_DISABLE=1", "", 2),
+        ("config.disable", "torch._dynamo.config.disable = True", 2),
+        ("force_eager", "torch.compiler.set_stance('force_eager')", 2),
+        ("force_eager", "fn(torch.ones(3)); torch.compiler.set_stance('force_eager')", 0),
+    ],
+)
+def test_a_switch_that_turns_dynamo_off_is_named(write, switch, line, status):
+    write("off.py", f"import torch\nfn = torch.compile(lambda x: x + 1, backend='eager')\n{line}\nfn(torch.ones(3))")
+    variables = {} if line else dict([switch.split("=")])
+    assert run("run", *JSON, "off.py", env={**os.environ, **variables}).returncode == status
+    assert [switch in gap["reason"] for gap in result()["not_checked"]] == [True]
+
+
+def test_events_that_cannot_be_written_fail_the_run_and_not_the_program(write):
+    write("kernels.py", KERNELS)
+    write(
+        "full.py",
+        """
+        import resource, torch, kernels
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        kernels.rare(torch.ones(3))
+        """,
+    )
+    done = run("run", *JSON, "full.py")
+    assert (done.returncode, done.stdout, result()["outcome"]) == (2, "rare\n", "internal-error")
+
+
+def test_a_nested_run_gives_its_own_report_and_the_outer_one_says_so(write):
+    write("kernels.py", KERNELS)
+    write("train.py", TRAINING)
+    write("outer.py", "import subprocess, sys; subprocess.run([sys.executable, '-m', 'compilecheck', *sys.argv[1:]])")
+    done = run("run", "outer.py", "run", *JSON, "train.py")
+    assert causes() == [("data-dependent", 5), ("side-effect", 1)]
+    assert "train.py` loaded torch" in " ".join(done.stderr.split())

@@ -55,9 +55,13 @@ def raises_only_traced(x):
 
 def with_fallback(x):
     try:
-        return torch.compile(noisy, backend="eager", fullgraph=True)(x)
+        return torch.compile(refused, backend="eager", fullgraph=True)(x)
     except Exception:
         return noisy(x)
+
+def refused(x):
+    print("noise")
+    return x + 1
 
 def compiled(fn, **options):
     return torch.compile(fn, backend="eager", **options)

@@ -30,6 +30,7 @@ def test_warm_unused(warm): pass
 def test_function_fixture(result): pass
 def test_trailing(): compiled(trailing)(X.clone())
 def test_skipped_frame(): list(compiled(generator)(X))
+def test_skipped_frame_again(): list(compiled(generator)(X))
 def test_comment(): compiled(excused)(X)
 def test_fallback(): with_fallback(X)
 
@@ -47,6 +48,16 @@ def test_limit():
     for count in range(12):
         limited(X, "z" * count)
 
+def test_limit_again():
+    for count in range(12):
+        limited(X, "z" * count)
+
+@pytest.mark.compilecheck(max_recompiles=0)
+@pytest.mark.parametrize("turn", "ab")
+def test_sizes(turn):
+    for size in (4, 5):
+        compiled(clean)(torch.ones(size))
+
 def test_own_failure():
     shared(X)
     assert 1 == 2
@@ -57,7 +68,7 @@ def test_skips_itself():
 
 def test_expected_error():
     with pytest.raises(torch._dynamo.exc.Unsupported):
-        compiled(noisy, fullgraph=True)(X)
+        compiled(refused, fullgraph=True)(X)
 
 def test_real_exception():
     with pytest.raises(ValueError):
@@ -65,8 +76,14 @@ def test_real_exception():
 
 def test_traced_exception(): compiled(raises_only_traced)(X)
 
-@pytest.mark.xfail(strict=True)
+@pytest.mark.xfail
 def test_xpass(): compiled(trailing)(X.clone())
+
+@pytest.mark.xfail(strict=False)
+def test_lenient_xpass(): compiled(trailing)(X.clone())
+
+@pytest.mark.xfail(False, reason="only elsewhere")
+def test_xfail_does_not_apply(): compiled(trailing)(X.clone())
 
 @pytest.mark.xfail(strict=True)
 def test_xfail(): assert compiled(trailing)(X.clone())
@@ -96,7 +113,7 @@ class Case(unittest.TestCase):
         self.assertEqual(1, 2)
     def test_case_expected_error(self):
         with self.assertRaises(torch._dynamo.exc.Unsupported):
-            compiled(noisy, fullgraph=True)(X)
+            compiled(refused, fullgraph=True)(X)
 """
 SHUFFLE = """
 import random
@@ -104,15 +121,20 @@ import random
 def pytest_collection_modifyitems(items):
     random.Random(7).shuffle(items)
 """
-NOISY = ("shared_1", "shared_2", "function_fixture", "fallback", "thread", "case_break")
+NOISY = ("shared_1", "shared_2", "function_fixture", "thread", "case_break")
 CAUSES = {
     **{f"test_{name}": "side-effect" for name in NOISY},
+    "test_fallback": "side-effect",
     "test_warm_1": "data-dependent",
     "test_warm_2": "data-dependent",
     "test_trailing": "other-break",
+    "test_xfail_does_not_apply": "other-break",
+    "test_skipped_frame_again": "other-break",
+    "test_limit_again": "recompile",
+    "test_sizes[a]": "recompile",
+    "test_sizes[b]": "recompile",
     "test_skipped_frame": "other-break",
     "test_traced_exception": "other-break",
-    "test_xpass": "other-break",
     "test_late_fixture[a]": "recompile",
     "test_late_fixture[b]": "recompile",
     "test_limit": "recompile",
@@ -123,13 +145,14 @@ CAUSES = {
 def test_the_verdicts_do_not_depend_on_the_order(pytester, suite, order):
     if order == "shuffled":
         pytester.makeconftest(SHUFFLE)
-    run = suite(SUITE, "--compilecheck", *(["-n", "2"] if order == "xdist" else []))
+    run = suite(SUITE, "--compilecheck", "-o", "xfail_strict=true", *(["-n", "2"] if order == "xdist" else []))
     assert {test: message.split("\n")[0] for test, message in run.failures.items()} == {
         **{test: f"Failed: compilecheck: {rule}" for test, rule in CAUSES.items()},
         "test_own_failure": "assert 1 == 2",
+        "test_xpass": "[XPASS(strict)] ",
         "test_case_own_failure": "AssertionError: 1 != 2",
     }
-    assert run.summary.count("error[side-effect]") == 1
+    assert run.summary.count("error[side-effect]") == 2
     assert "torch.__trace" not in run.text
     most_widespread = run.report["results"][0]["findings"][0]
     assert most_widespread["location"]["file"] == "kernels.py"

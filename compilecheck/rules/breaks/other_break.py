@@ -45,7 +45,6 @@ KIND = BreakKind(RULE, deed=_deed, remedy=_remedy, matches=lambda site: True, ca
 
 
 _SKIPS = {
-    Skip.DISABLED: ("Dynamo is turned off", "Run without TORCH_COMPILE_DISABLE=1 and `torch._dynamo.config.disable`."),
     Skip.DISPATCH_MODE: ("a TorchDispatchMode is active", "Call the compiled function outside the mode."),
     Skip.GENERATOR: ("it is a generator", "Compile the functions that it calls, or one that consumes it."),
     Skip.ERROR: (

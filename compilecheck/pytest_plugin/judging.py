@@ -1,0 +1,55 @@
+"""From what was observed to a test's result, and to remarks on what counts against no test."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..engine.ignores import without_ignored
+from ..engine.policy import Policy
+from ..engine.watched import findings_in, gaps_in, own_failure
+from ..model.events import CheckerFailed, Event, Unchecked, each
+from ..model.report import Finding, NotChecked, Outcome, Problem, Result, Severity
+from .watcher import Observed
+
+_ADVICE_ON_CHILDREN = "`compilecheck run -m pytest` watches child processes"
+
+
+@dataclass(frozen=True)
+class Aside:
+    """This is what happened in an import, a shared fixture, a teardown or a fork, for which no test fails."""
+
+    where: str
+    findings: tuple[Finding, ...]
+    gaps: tuple[NotChecked, ...]
+    problem: Problem | None
+
+
+def judged(
+    name: str, events: Sequence[Event], policy: Policy, start: Path, most_recompiles: int | None = None
+) -> Result:
+    """An error of ours becomes the result's problem, so that it is no test's failure."""
+    try:
+        findings = findings_in(events, most_recompiles)
+        kept = policy.kept(finding for finding in findings if finding.severity is not Severity.NOTE)
+        unchecked = (NotChecked(event.what, event.reason) for event in each(events, Unchecked))
+        gaps = (*gaps_in(events, _ADVICE_ON_CHILDREN), *unchecked)
+        result = without_ignored(Result(name, policy.outcome(kept), {}, kept, gaps), policy, str(start))
+    except Exception as error:
+        result, events = Result(name, Outcome.INTERNAL_ERROR), [CheckerFailed.while_loading(error)]
+    if problem := own_failure(events):
+        return dataclasses.replace(result, outcome=Outcome.INTERNAL_ERROR, problem=problem)
+    return result
+
+
+def asides(where: str, events: Sequence[Event], policy: Policy, start: Path) -> Iterator[Aside]:
+    """Yield one if there is anything to tell."""
+    result = judged(where, events, policy, start)
+    failing = tuple(finding for finding in result.findings if finding.severity.reaches(policy.fail_on))
+    if failing or result.not_checked or result.problem:
+        yield Aside(where, failing, result.not_checked, result.problem)
+
+
+def asides_of(where: str, observed: Observed, policy: Policy, start: Path, test_file: Path | None) -> Iterator[Aside]:
+    yield from asides(where, observed.unexpected(test_file), policy, start)
+    yield from asides(f"a fork in {where}", observed.in_forks, policy, start)
