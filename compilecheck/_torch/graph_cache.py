@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._dynamo import convert_frame, eval_frame, pgo, trace_rules
 
-from .wrapping.traced_values import add_guard
+from .wrapping.guards import add_guard
 
 LastGuard = Callable[..., bool]
 """It is given the frame's variables, or nothing. The graph runs only if it returns true."""

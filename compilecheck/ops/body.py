@@ -21,7 +21,7 @@ class Body:
     def __init__(self, plan: Plan, builds: Builds) -> None:
         self._plan = plan
         self._names: dict[str, Any] = {
-            "__builds": builds, "__ready": builds.ready, "__launch": plan.launch, "__values": constants.VALUES,
+            "__builds": builds, "__ready": builds.ready, "__launch": plan.launch, "__records": constants.RECORDS,
             "__tensors": tensors, "__made_current": streams.made_current, "__streams": streams,
             "__dropped": functools.partial(_check_dropped, plan.op),
         }  # fmt: skip
@@ -30,7 +30,7 @@ class Body:
         return self._define("launch", [*self._preparation(), *self._launch()])
 
     def preparer(self) -> Callable[..., Any]:
-        return self._define("warm_up", list(self._preparation()))
+        return self._define("warm_up", [*self._preparation(), *self._constant_checks()])
 
     def _define(self, name: str, lines: list[str]) -> Callable[..., Any]:
         signature = self._plan.signature
@@ -54,24 +54,55 @@ class Body:
         self._names[name] = value
         return name
 
-    def _preparation(self) -> Iterator[str]:
+    def _arguments(self) -> Iterator[str]:
         plan = self._plan
         for parameter in plan.arguments:
             name = parameter.name
             if parameter.role is Role.CONSTANT:
-                yield f"__token_{name}, {name} = {name}, __values[{name}]"
+                yield f"__record_{name} = __records[{name}]"
+                yield f"{name} = __record_{name}.value()"
             elif name in plan.layouts:
                 yield f"__given_{name}, {name} = {name}, {self._in_layout(parameter)}"
-        for name, (allocate, names) in plan.outputs.items():
+        yield from self._overlap_check()
+
+    def _outputs(self) -> Iterator[str]:
+        for name, (allocate, names) in self._plan.outputs.items():
             yield f"{name} = {self._share(allocate)}({', '.join(names)})"
+
+    def _preparation(self) -> Iterator[str]:
+        plan = self._plan
+        yield from self._arguments()
+        yield from self._outputs()
         yield f"__device = {self._device()}"
         yield f"__key = (__device, {', '.join(self._key())})"
         yield "__kernel, __stream, __current = __ready.get(__key) or __builds.prepare("
         given = ", ".join(f"{name!r}: {self._for_builder(name)}" for name in plan.for_builder)
         # Defaults rather than a closure, which would slow down every use of these variables.
         held = ", ".join(f"{name}={name}" for name in ["__device", *self._variables()])
-        yield f"    __key, __device, lambda {held}: {{{given}}}"
+        records = "".join(f"__record_{found.name}, " for found in plan.constants if found.name in plan.for_builder)
+        yield f"    __key, __device, lambda {held}: {{{given}}}, ({records})"
         yield ")"
+
+    def _overlap_check(self) -> Iterator[str]:
+        plan = self._plan
+        names = [parameter.name for parameter in plan.arguments if parameter.holds_tensors]
+        if plan.mutated and plan.layouts:
+            pairs = (f"{name!r}: ({'__given_' * (name in plan.layouts)}{name}, {name})" for name in names)
+            yield f"if {' or '.join(f'{name} is not __given_{name}' for name in plan.layouts)}:"
+            yield f"    __tensors.require_apart({plan.op!r}, {plan.mutated!r}, {{{', '.join(pairs)}}})"
+
+    def _constant_checks(self) -> Iterator[str]:
+        for name in (parameter.name for parameter in self._plan.constants):
+            yield f"if __record_{name}.content: __record_{name}.require_unchanged({name}, {self._subject(name)})"
+
+    def _write_backs(self) -> Iterator[str]:
+        yield from self._constant_checks()
+        for name in self._plan.mutated:
+            if name in self._plan.layouts:
+                yield f"if {name} is not __given_{name}: __tensors.copy_back(__given_{name}, {name})"
+
+    def _subject(self, name: str) -> str:
+        return repr(constants.subject_of(self._plan.op, name))
 
     def _variables(self) -> list[str]:
         return [parameter.name for parameter in self._plan.parameters if parameter.role is not Role.STREAM]
@@ -98,15 +129,16 @@ class Body:
 
     def _key(self) -> Iterator[str]:
         plan = self._plan
-        traits = ["{0}.dtype", *([SPECIALIZATIONS[plan.specialize]] if plan.specialize else [])]
         for parameter in plan.parameters:
-            name = parameter.name
+            name, traits = parameter.name, ["{0}.dtype"]
+            if plan.specialize or name in plan.inspected:
+                traits.append(SPECIALIZATIONS[plan.specialize] if plan.specialize else "__tensors.layout_of({0})")
             if parameter.role in (Role.TENSOR, Role.OUTPUT):
                 yield from (trait.format(name) for trait in traits)
             elif parameter.role is Role.TENSORS:
                 yield f"__tensors.each(lambda t: ({', '.join(traits).format('t')}), {name})"
             elif name in plan.for_builder and parameter.role is Role.CONSTANT:
-                yield f"__token_{name}"
+                yield f"__record_{name}.key_for({name}, {self._share(plan.for_builder[name])}, {self._subject(name)})"
             elif name in plan.for_builder and parameter.role is Role.SCALAR:
                 is_exact = parameter.declared.annotation in (int, bool, str, torch.dtype)
                 yield name if is_exact else f"{self._share(repr)}({name})"  # also for NaN, -0.0 and lists
@@ -117,7 +149,8 @@ class Body:
         role = next((parameter.role for parameter in plan.parameters if parameter.name == name), None)
         if role is Role.STREAM:
             return "__streams.stream_reader(__device)()"
-        if name in plan.mutated:  # some compilers, FlyDSL's for one, launch the kernel once as they build it
+        # Some compilers, FlyDSL's for one, launch the kernel once as they build it.
+        if name in plan.mutated or name in plan.outputs:
             return f"__tensors.scratch({name})"
         if role:
             return name
@@ -139,9 +172,7 @@ class Body:
         yield "else:"
         yield "    with __made_current(__device):"
         yield f"        {call}"
-        for name in plan.mutated:
-            if name in plan.layouts:
-                yield f"if {name} is not __given_{name}: __tensors.copy_back(__given_{name}, {name})"
+        yield from self._write_backs()
         if plan.returned:
             yield f"if __result is not None: __dropped(__result, {', '.join(plan.returned)})"
         yield f"return {', '.join(plan.outputs) or 'None'}" if plan.returned else "return __result"

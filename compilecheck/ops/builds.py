@@ -3,17 +3,25 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 from .._torch.wrapping import streams
 from . import hooks
+from .constants import Record
+from .keeping import keep
+
+Ready = tuple[Any, Callable[[], int], Callable[[], int] | None]
+"""A kernel, a function that gives the current stream, and one that gives the current device if there are several."""
 
 
-class Ready(NamedTuple):
-    kernel: Any
-    stream: Callable[[], int]
-    current_device: Callable[[], int] | None
+class _Variant:
+    """The kernel for one key. It has a lock of its own, so that other variants need not wait for its build."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.kernel: Any = None
+        self.hooks_run = 0
 
 
 class Builds:
@@ -22,10 +30,10 @@ class Builds:
     ) -> None:
         self._op, self._build, self._does_build, self._modules = op, build, does_build, modules
         self.hooks: list[hooks.Hook] = []
-        self.ready: dict[Hashable, tuple[Any, ...]] = {}
-        """Read at each launch, without the lock. The values are `Ready`s, as plain tuples, which unpack faster."""
-        self._built: dict[Hashable, Any] = {}
-        self._building = threading.RLock()
+        self.ready: dict[Hashable, Ready] = {}
+        """Each launch reads it, without a lock. It has no kernels that were built for an object."""
+        self._variants: dict[Hashable, Callable[[], _Variant | None]] = {}
+        self._adding = threading.RLock()
         _all.add(self)
 
     def add_hook(self, hook: hooks.Hook) -> None:
@@ -35,37 +43,60 @@ class Builds:
             self.hooks.append(hook)
             self.ready.clear()
 
-    def prepare(self, key: Hashable, device: Any, arguments: Callable[[], dict[str, Any]]) -> tuple[Any, ...]:
+    def prepare(
+        self, key: Hashable, device: Any, arguments: Callable[[], dict[str, Any]], constants: Sequence[Record]
+    ) -> Ready:
+        """`constants` are those that the builder takes."""
+        objects = [found for record in constants for found in record.snapshot.objects]
+        variant = self._variant(key, [found.get() for found in objects])
+        if variant.kernel is None or variant.hooks_run < len(self.hooks):
+            self._load(variant, device, arguments)
+        ready = variant.kernel, streams.stream_reader(device), streams.current_device_reader(device)
+        if not objects:
+            self.ready[key] = ready
+        return ready
+
+    def _variant(self, key: Hashable, objects: Sequence[object]) -> _Variant:
+        with self._adding:
+            variant = self._variants[key]() if key in self._variants else None
+            if variant is None:
+                variant = _Variant()
+                self._variants[key] = keep(variant, objects, self, key)
+                for value in objects:
+                    if type(value).__weakrefoffset__:
+                        weakref.finalize(value, _forget, weakref.ref(self), key).atexit = False
+            return variant
+
+    def _load(self, variant: _Variant, device: Any, arguments: Callable[[], dict[str, Any]]) -> None:
         with streams.made_current(device):
             if (self._does_build or self.hooks) and streams.is_capturing(device):
                 raise RuntimeError(
                     f"{self._op} has no kernel ready for these arguments, and cannot build or load one while a CUDA "
                     "graph is being captured. Call the op, or its `warm_up`, with such arguments before the capture."
                 )
-            with self._building:
-                if key not in self._built:
-                    self._built[key] = self._build(**arguments())
-                kernel = self._built[key]
-            try:
-                self._run_hooks(kernel, device)
-            except BaseException:
-                self._built.pop(key, None)
-                raise
-        ready = self.ready[key] = tuple(
-            Ready(kernel, streams.stream_reader(device), streams.current_device_reader(device))
-        )
-        return ready
-
-    def _run_hooks(self, kernel: Any, device: Any) -> None:
-        if self.hooks:
-            modules = self._modules(kernel) if self._modules and kernel is not None else [kernel]
-            hooks.run_once(self.hooks, modules or (), device, self._op)
-        if kernel is None:
-            raise RuntimeError(f"{self._op}: the builder returned None instead of a kernel")
+            with variant.lock:
+                kernel, variant.kernel = variant.kernel, None  # a kernel whose hook fails is built again
+                if kernel is None:
+                    kernel = self._build(**arguments())
+                current = list(self.hooks)
+                if current:
+                    modules = self._modules(kernel) if self._modules and kernel is not None else [kernel]
+                    hooks.run_once(current, modules or (), device, self._op)
+                if kernel is None:
+                    raise RuntimeError(f"{self._op}: the builder returned None instead of a kernel")
+                variant.kernel, variant.hooks_run = kernel, len(current)
 
     def _after_fork(self) -> None:
-        self._building = threading.RLock()  # a thread that no longer exists may have held it
+        """A thread that no longer exists may have held a lock, and each process runs the hooks itself."""
+        self._adding = threading.RLock()
         self.ready.clear()
+        for variant in filter(None, (reference() for reference in list(self._variants.values()))):
+            variant.lock, variant.hooks_run = threading.RLock(), 0
+
+
+def _forget(builds: "weakref.ref[Builds]", key: Hashable) -> None:
+    if alive := builds():
+        alive._variants.pop(key, None)
 
 
 _all: weakref.WeakSet[Builds] = weakref.WeakSet()

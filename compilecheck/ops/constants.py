@@ -1,191 +1,205 @@
-"""Arguments that no schema has a type for. A graph carries a token for each: a string that stands for the value."""
+"""Keeps the values of constants. A graph carries a token for each: a string that stands for the value."""
 
-import dataclasses
+import contextlib
 import enum
-import functools
+import hashlib
+import os
 import re
 import threading
+import weakref
+from collections import OrderedDict
 from collections.abc import Hashable
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
 
-from .._torch.wrapping.traced_values import attributes_of, constant_when_traced, evaluated_once
-from .fingerprint import fingerprint
+from .._torch.wrapping import graph_caches
+from .._torch.wrapping.trace import is_being_traced
+from .keys.code_state import CodeState, digest, text_of
+from .keys.kinds import LITERALS
+from .keys.snapshots import Snapshot
+from .keys.state import MOST_PARTS, State
+from .keys.trees import holds_a_tensor
+from .keys.uses import Uses
 
-Tree = tuple[Any, Any]
-"""A container's class and the trees of its parts, or `None` and a value that is not taken apart."""
-
-_LITERALS = (type(None), bool, int, float, str, bytes)
-_MOST_REMEMBERED = 1024
+_BY_CONTENT, _LOCAL, _EXPORTED = "#", "#local-", "#object-"
+_DIGITS = 24
 _LONGEST_LABEL = 60
+_MOST_IMMUTABLE = 1024
+# Records that no graph needs are dropped, oldest first, to keep their sizes below `MOST_PARTS`.
+_LEAST_SIZE = 100
+_SIZE_OF_A_KEPT_OBJECT = MOST_PARTS // 3
 
 
-class _Values(dict[str, object]):
-    def __missing__(self, token: str) -> object:
+class Record:
+    """The value that a token stands for."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        snapshot.detach()
+        self.snapshot, value = snapshot, snapshot.value()
+        self.label = _label(value)
+        token = f"{self.label}{_BY_CONTENT}{_hash(snapshot.key)}" if snapshot.is_portable else None
+        self.is_local = token is None or token in RECORDS  # as when a notebook defines a class again
+        """Its token means nothing to another process, so no graph that holds it may be cached."""
+        self.token = token if token and not self.is_local else f"{self.label}{_LOCAL}{os.urandom(_DIGITS // 2).hex()}"
+        self.content = None if snapshot.is_immutable else self._content_of(value)
+        """What a copy holds, if a launch could change that."""
+        self._value = [] if snapshot.objects else [value]
+        self._watchers = [weakref.ref(found.get(), self._drop) for found in snapshot.objects if found.is_weak]
+
+    def value(self) -> Any:
+        return self._value[0] if self._value else self.snapshot.value()
+
+    def is_current(self) -> bool:
+        """Return whether the token still stands for the value that it was made for."""
+        return RECORDS.get(self.token) is self and (
+            self.content is None or self._content_of(self.value()) == self.content
+        )
+
+    def require_unchanged(self, value: object, subject: str) -> None:
+        if self._content_of(value) != self.content:
+            self._drop()
+            raise RuntimeError(
+                f"{subject} was changed by the op, which gets a copy of it. Keep what the op writes in a tensor "
+                "argument, or in an instance of a class that has no `==`."
+            )
+
+    def key_for(self, value: object, uses: Uses, subject: str) -> Hashable:
+        """Return a key for all that a function with these uses can see of the constant."""
+        if not self.snapshot.has_references:
+            return self.snapshot
+        state = State().add(value, uses)
+        if state.tensors:
+            raise holds_a_tensor(subject)
+        if not state.is_complete:
+            raise TypeError(f"{subject} has over {MOST_PARTS:,} parts to compare. Pass only what is needed of it.")
+        return self.snapshot, state.key
+
+    def exported_token(self) -> str:
+        """Return a token by which another process can find an equal value, if its whole content can be seen."""
+        found = digest(CodeState().add(self.value())) if self.is_local else None
+        return f"{self.label}{_EXPORTED}{found[:_DIGITS]}" if found else self.token
+
+    def _content_of(self, value: object) -> Hashable:
+        return State.of_copy(value, [found.get() for found in self.snapshot.objects])
+
+    def _drop(self, _: object = None) -> None:
+        # It takes no lock, since the garbage collector may call it at any point.
+        if RECORDS.get(self.token) is self:
+            RECORDS.pop(self.token, None)
+            _by_snapshot.pop(self.snapshot, None)
+            _unneeded.pop(self.token, None)
+
+
+class _Records(dict[str, Record]):
+    def __missing__(self, token: str) -> Record:
+        if _EXPORTED in token:  # an object's content may change, so it is compared at each call
+            label = token.partition(_EXPORTED)[0]
+            for record in reversed(list(self.values())):
+                with contextlib.suppress(ReferenceError):
+                    if record.label == label and record.exported_token() == token:
+                        return record
+        if _LOCAL in token:
+            raise LookupError(
+                f"the constant {token} stands for an object that has been freed, or for one in another process. Keep "
+                "the object until the backward has run. A constant of a saved program cannot hold a tensor or a native "
+                "object."
+            )
         raise LookupError(
-            f"the constant {token} is not known in this process. A program that was exported elsewhere needs each of "
-            "its constants to be passed to the op once first; `warm_up` will do."
+            f"the constant {token} is not known in this process. Pass each constant of an exported program to the op's "
+            "`warm_up` first, and keep those that are objects."
         )
 
 
-VALUES = _Values()
-_tokens: dict[Hashable, str] = {}
-_unchanging: dict[int, tuple[str, object]] = {}
+RECORDS = _Records()
+_by_snapshot: dict[Snapshot, Record] = {}
+_unneeded: OrderedDict[str, int] = OrderedDict()
+"""The sizes of the records that no graph is known to hold, by token."""
+_immutable: dict[int, tuple[Record, object]] = {}
 """By the value's `id`, which is why the value is kept too."""
-_adding = threading.Lock()
+_adding = threading.RLock()
 
 
-def token_for(value: object) -> str:
-    if torch.compiler.is_dynamo_compiling():
-        return _traced_token(_as_tree(value))
-    if known := _unchanging.get(id(value)):
+def subject_of(op: str, parameter: str) -> str:
+    """Return the words by which an error names a constant."""
+    return f"the constant `{parameter}` of {op}"
+
+
+def value_of(token: str) -> Any:
+    return RECORDS[token].value()
+
+
+def token_for(value: object, subject: str) -> str:
+    """Return the token for a call that Dynamo does not trace. `subject` names the argument in an error."""
+    record = record_for(value, subject)
+    return token_in_graph(record, by_dynamo=False) if is_being_traced() else record.token
+
+
+def token_in_graph(record: Record, *, by_dynamo: bool) -> str:
+    keep(record)
+    graph_caches.note_token(record.token, by_dynamo=by_dynamo)
+    return record.exported_token() if torch.compiler.is_exporting() else record.token
+
+
+def keep(record: Record) -> Record:
+    """Keep a record for as long as its objects live."""
+    _unneeded.pop(record.token, None)
+    return record
+
+
+def record_for(value: object, subject: str) -> Record:
+    if (known := _immutable.get(id(value))) and known[0].token in RECORDS:
         return known[0]
-    tree = _as_tree(value)
-    token = _token(tree)
-    if _cannot_change(tree):
-        if len(_unchanging) >= _MOST_REMEMBERED:
-            _unchanging.clear()
-        _unchanging[id(value)] = token, value
-    return token
+    snapshot = Snapshot(value, subject)
+    record = _by_snapshot.get(snapshot)
+    if record is None or not record.is_current():
+        record = _add(snapshot)
+    if record.content is None and not record.snapshot.objects:
+        if len(_immutable) >= _MOST_IMMUTABLE:
+            _immutable.clear()
+        _immutable[id(value)] = record, value
+    return record
 
 
-def _as_tree(value: Any) -> Tree:
-    """Dynamo traces this, and so guards each part."""
-    if isinstance(value, _LITERALS):
-        return None, value
-    if isinstance(value, torch.Size):
-        return torch.Size, _as_trees(value)
-    if isinstance(value, (tuple, list)):
-        return type(value), _as_trees(value)
-    if isinstance(value, dict):
-        return dict, _as_trees(value.items())
-    if isinstance(value, functools.partial):
-        return functools.partial, _as_trees((value.func, value.args, value.keywords))
-    if not isinstance(value, (type, FunctionType)) and _is_dataclass(type(value)):
-        names = _state_of(type(value), " ".join(attributes_of(value))).split()
-        return type(value), _as_trees([(name, getattr(value, name)) for name in names])
-    return None, value
+def _add(snapshot: Snapshot) -> Record:
+    with _adding:
+        is_needed = False
+        if earlier := _by_snapshot.get(snapshot):
+            if earlier.is_current():
+                return earlier
+            is_needed = earlier.token not in _unneeded
+            earlier._drop()
+        room = MOST_PARTS - sum(list(_unneeded.values()))
+        while room < 0 and _unneeded:
+            token, size = _unneeded.popitem(last=False)
+            if oldest := RECORDS.get(token):
+                oldest._drop()
+            room += size
+        record = Record(snapshot)
+        RECORDS[record.token] = _by_snapshot[snapshot] = record
+        if not is_needed:
+            keeps_objects = not all(found.is_weak for found in snapshot.objects)
+            _unneeded[record.token] = _SIZE_OF_A_KEPT_OBJECT if keeps_objects else max(snapshot.size, _LEAST_SIZE)
+        return record
 
 
-def _as_trees(values: Any) -> tuple[Tree, ...]:
-    return tuple([_as_tree(value) for value in values])
-
-
-@constant_when_traced
-def _is_dataclass(kind: type) -> bool:
-    return dataclasses.is_dataclass(kind)
-
-
-@constant_when_traced
-def _state_of(kind: Any, attributes: str) -> str:
-    """The fields, and whatever `__post_init__` has added."""
-    fields = [field.name for field in dataclasses.fields(kind)]
-    added = (name for name in attributes.split() if name not in fields)
-    is_kept = (name for name in added if not isinstance(getattr(kind, name, None), functools.cached_property))
-    return " ".join([*fields, *sorted(is_kept)])
-
-
-def _with_closures(tree: Tree) -> Tree:
-    """A `lambda` in a function is a new object at each call, and what it closes over may be assigned again."""
-    kind, content = tree
-    if kind is not None:
-        return kind, tuple(map(_with_closures, content))
-    if not isinstance(content, FunctionType) or "<locals>" not in content.__qualname__:
-        return tree
-    try:
-        held = [cell.cell_contents for cell in content.__closure__ or ()], content.__defaults__, content.__kwdefaults__
-        opened = FunctionType, ((None, _Template(content)), *map(_with_closures, _as_trees(held)))
-        _key(opened)
-    except (TypeError, ValueError, RecursionError):  # it holds a tensor, say, or itself
-        return tree
-    return opened
-
-
-class _Template:
-    """A function, apart from what it closes over."""
-
-    def __init__(self, function: FunctionType) -> None:
-        self._function, self._identity = function, (function.__code__, id(function.__globals__))
-
-    def __hash__(self) -> int:
-        return hash(self._identity)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Template) and self._identity == other._identity
-
-    def filled(self, held: list[object], defaults: Any, keyword_defaults: Any) -> FunctionType:
-        model = self._function
-        copy = FunctionType(model.__code__, model.__globals__, None, defaults, tuple(map(CellType, held)))
-        copy.__kwdefaults__ = keyword_defaults
-        return functools.update_wrapper(copy, model)  # type: ignore[return-value]
-
-
-def _from_tree(tree: Tree) -> object:
-    """A copy, so that what the kernel was built for stays as it was."""
-    kind, content = tree
-    if kind is None:
-        return frozenset(content) if isinstance(content, set) else content
-    parts: list[Any] = [_from_tree(part) for part in content]
-    if kind is FunctionType:
-        return parts[0].filled(*parts[1:])
-    if kind is functools.partial:
-        return functools.partial(parts[0], *parts[1], **parts[2])
-    if not _is_dataclass(kind):
-        return kind._make(parts) if hasattr(kind, "_make") else kind(parts)
-    value = object.__new__(kind)
-    for name, part in parts:
-        object.__setattr__(value, name, part)
-    return value
-
-
-def _cannot_change(tree: Tree) -> bool:
-    kind, content = tree
-    if kind is None:
-        return not isinstance(content, set) and getattr(content, "__closure__", None) is None
-    is_frozen = issubclass(kind, tuple) or getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
-    return is_frozen and all(map(_cannot_change, content))
-
-
-def _key(tree: Tree) -> Hashable:
-    """1, 1.0 and True are equal, as are 0.0 and -0.0, but each may build another kernel."""
-    kind, content = tree
-    if kind is not None:
-        return kind, tuple(map(_key, content))
-    if isinstance(content, set | frozenset):
-        return frozenset(_key(_as_tree(item)) for item in content)
-    if isinstance(content, torch.Tensor) or content is torch.Tensor:
-        raise TypeError("a constant cannot hold a tensor; make the tensor an argument of its own")
-    try:
-        hash(content)
-    except TypeError:
-        raise TypeError(
-            f"a {type(content).__name__} cannot be a constant: it must be hashable, or a dataclass, list, set or dict"
-        ) from None
-    return (float, repr(content)) if type(content) is float else (content.__class__, content)
-
-
-def _token(tree: Tree) -> str:
-    tree = _with_closures(tree)
-    key = _key(tree)
-    if key not in _tokens:
-        value = _from_tree(tree)
-        # The same in every process, so that torch's caches find the graph, and changed whenever a fake could differ.
-        token = f"{_label(value)}#{fingerprint(value)[:12]}"
-        with _adding:
-            if key not in _tokens:
-                while token in VALUES:
-                    token += "+"
-                VALUES[token] = value
-                _tokens[key] = token
-    return _tokens[key]
+def _hash(key: object) -> str:
+    return hashlib.sha256(text_of(key).encode(errors="backslashreplace")).hexdigest()[:_DIGITS]
 
 
 def _label(value: object) -> str:
-    """For people who read a graph. It ends up inside a schema and in generated code, so it has no quotes."""
-    text = value if isinstance(value, (*_LITERALS, enum.Enum)) else getattr(value, "__name__", type(value).__name__)
-    return re.sub(r"[^\w.-]", "", str(text)[:_LONGEST_LABEL], flags=re.ASCII)
+    """Return a name for people who read a graph. It ends up in a schema and in generated code, so it has no quotes."""
+    if isinstance(value, enum.Enum) or (type(value) in LITERALS and not (type(value) is int and abs(value) > 2**64)):
+        text = str(value)
+    else:
+        text = value.__name__ if isinstance(value, type | type(_label)) else type(value).__name__
+    return re.sub(r"[^\w.-]", "", text[:_LONGEST_LABEL], flags=re.ASCII)
 
 
-_traced_token = evaluated_once(_token, token_for)
+def _after_fork() -> None:
+    global _adding
+    _adding = threading.RLock()  # a thread that no longer exists may have held it
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

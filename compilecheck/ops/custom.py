@@ -1,17 +1,19 @@
 """`custom_op`."""
 
+import logging
 import sys
-from collections.abc import Callable, Iterable
-from types import FunctionType
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
-from .._torch.wrapping import inductor
-from .._torch.wrapping.definition import Definition, DeviceTypes, all_defined, defined
+from .._torch.wrapping.definition import Definition, DeviceTypes, overloads_of
+from .._torch.wrapping.op_names import name_of_op
 from .._torch.wrapping.schemas import REQUIRED
 from . import like, pickling
-from .fingerprint import fingerprint, function_parts, names_in
+from .keys.code_state import CodeState, digest
 
 Function = Callable[..., Any]
+
+_log = logging.getLogger(__name__)
 
 
 class Op(Definition):
@@ -37,8 +39,17 @@ class Op(Definition):
         defaults = {one.name: one.default for one in self._arguments.arguments if one.default is not REQUIRED}
         return lambda args, kwargs: {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
 
-    def _digest(self) -> str:
-        return fingerprint(self, _with_ops)
+    def _digest(self, strings: Sequence[str]) -> str | None:
+        try:
+            state = self._state_of_call(CodeState(_parts_of_op).add(self), strings)
+            return digest(state) if state else None
+        except Exception:  # reading the program's objects may raise anything, and must not fail its compile
+            _log.debug("The graph that calls %s is not cached.", self._qualname, exc_info=True)
+            return None
+
+    def _state_of_call(self, state: CodeState, strings: Sequence[str]) -> CodeState | None:
+        """Add what a graph takes from a call's arguments. `None` means that it must not be cached."""
+        return state
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.find_op, (self._qualname, self._homes)
@@ -50,16 +61,11 @@ class Op(Definition):
         return self
 
 
-def _with_ops(value: object) -> Iterable[object] | None:
+def _parts_of_op(value: object) -> Iterable[object] | None:
     """A backward may call other ops, whose fakes then shape the graph too."""
-    if name := inductor.name_of(value):
-        return name, defined(name)
     if isinstance(value, Op):
         return value._recipe()
-    if isinstance(value, FunctionType) and "ops" in (names := set(names_in(value.__code__))):
-        called = [op for name, op in sorted(all_defined().items()) if names.issuperset(name.split("::"))]
-        return *function_parts(value), called
-    return None
+    return (name, *overloads_of(name)) if (name := name_of_op(value)) else None
 
 
 def homes_of(function: Function, caller: str | None) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import functools
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -12,13 +12,17 @@ import torch
 from .._torch.wrapping.definition import DeviceTypes
 from .._torch.wrapping.frames import never_a_frame
 from .._torch.wrapping.schemas import as_dispatched
-from . import constants, like, pickling, tensors
+from . import builder_tensors, constants, device_kernels, like, pickling, tensors
 from .body import Body
 from .builds import Builds
+from .constant_parameters import ConstantParameter
 from .custom import Function, Op, homes_of
 from .hooks import Hook
+from .keys.code_state import CodeState
+from .keys.kinds import MISSING
+from .keys.uses import WHOLE, Uses, uses_of_parameter
 from .links import Link
-from .parameters import Role
+from .parameters import Parameter
 from .plan import Layouts, Names, Plan, make_plan
 
 Path = str | os.PathLike[str]
@@ -29,9 +33,13 @@ class JitOp(Op):
     """An op from `jit_op`. Functions that are registered on it get each constant's value, never its token."""
 
     def _adopt(self, plan: Plan, builds: Builds, prepare: Function) -> None:
-        self._builds, self._prepare, self._layouts = builds, prepare, plan.layouts
+        self._plan, self._builds, self._prepare = plan, builds, prepare
         places = {parameter.name: at for at, parameter in enumerate(plan.arguments)}
-        self._constants = tuple((places[one.name], one.name) for one in plan.arguments if one.role is Role.CONSTANT)
+        self._constants = tuple((places[parameter.name], parameter.name) for parameter in plan.constants)
+        self._constant_parameters = tuple(
+            (places[parameter.name], self._constant_parameter(parameter)) for parameter in plan.constants
+        )
+        self._fake_uses: dict[str, Uses] = {}
         outputs = list(plan.outputs)
         self._output_count = len(outputs)
         # For each returned value, its place among the outputs and no name, or its place and name as an argument.
@@ -40,6 +48,26 @@ class JitOp(Op):
         )
         if outputs:
             self.register_fake(tuple(_by_name(*allocator) for allocator in plan.outputs.values()))
+            self._fake_uses = {name: WHOLE for _, names in plan.outputs.values() for name in names}
+
+    def _constant_parameter(self, parameter: Parameter) -> ConstantParameter:
+        plan, name = self._plan, parameter.name
+        default = MISSING if parameter.declared.default is parameter.declared.empty else parameter.declared.default
+        at_run_time = (*uses_of_parameter(plan.launch, name), *plan.for_builder.get(name, ()))
+        return ConstantParameter(plan.op, name, default, at_run_time, functools.partial(self._uses_while_tracing, name))
+
+    def _uses_while_tracing(self, name: str) -> Uses:
+        return WHOLE if self._sees_every_argument() else self._fake_uses.get(name, ())
+
+    def _state_of_call(self, state: CodeState, strings: Sequence[str]) -> CodeState | None:
+        defaults = (self._arguments.arguments[at].default for at, _ in self._constants)
+        uses = tuple(use for _, name in self._constants for use in self._uses_while_tracing(name))
+        for token in (*strings, *defaults):
+            if record := constants.RECORDS.get(str(token)):
+                if record.is_local:
+                    return None
+                state.add(record.value(), uses)
+        return state
 
     @never_a_frame
     def warm_up(self, /, *args: Any, **kwargs: Any) -> None:
@@ -48,11 +76,14 @@ class JitOp(Op):
         for value in tensors.leaves((made_here, *args, *kwargs.values())):
             if isinstance(value, torch.Tensor) and value.untyped_storage().device.type == "meta":
                 raise TypeError(f"{self._qualname}: warm_up needs real tensors, and got a meta or fake one")
-        args = _converted(self._constants, constants.token_for, args, kwargs)
+        given = args, dict(kwargs)  # a token does not keep an object alive
+        args = _with_tokens(self._constant_parameters, args, kwargs)
+        _converted(self._constants, lambda token: constants.keep(constants.RECORDS[token]), args, dict(kwargs))
         for at, argument in enumerate(self._arguments.arguments):
             args = _converted([(at, argument.name)], functools.partial(as_dispatched, argument.type), args, kwargs)
         with torch.no_grad():
             self._prepare(*args, **kwargs)
+        del given
 
     def register_post_load(self, hook: Hook, /) -> Hook:
         """Add a hook, as `post_load` does. Kernels that are already loaded get it before their next launch."""
@@ -61,18 +92,22 @@ class JitOp(Op):
 
     def register_fake(self, fn: Any, /) -> Any:
         """As `custom_op`'s. It sees its arguments in the layouts that the kernel does."""
-        is_shorthand, named, layouts = like.is_shorthand(fn), self._namer(), self._layouts
+        is_shorthand, named, layouts = like.is_shorthand(fn), self._namer(), self._plan.layouts
         fake = like.expand(fn, self._qualname, self._names()) if is_shorthand else fn
         places, count = self._constants, sum(not argument.keyword_only for argument in self._arguments.arguments)
         names = self._names()
 
         def on_values(*args: Any, **kwargs: Any) -> Any:
             given = named(args, kwargs)
-            given.update((name, constants.VALUES[given[name]]) for _, name in places)
+            given.update((name, constants.value_of(given[name])) for _, name in places)
             given.update((name, tensors.in_layout(given[name], layout)) for name, layout in layouts.items())
             return fake(**given) if is_shorthand else fake(*[given.pop(name) for name in names[:count]], **given)
 
         super().register_fake(on_values)
+        if is_shorthand:
+            self._fake_uses = dict.fromkeys(like.names_in(fn, self._qualname, names), WHOLE)
+        else:
+            self._fake_uses = {name: uses_of_parameter(fn, at if at < count else name) for at, name in places}
         return fn
 
     def register_autograd(self, backward: Function, /, *, setup_context: Function | None = None) -> None:
@@ -80,7 +115,7 @@ class JitOp(Op):
 
         def on_values(ctx: Any, inputs: tuple[Any, ...], **others: Any) -> None:
             assert setup_context
-            inputs = _converted(places, constants.VALUES.__getitem__, inputs, others.get("keyword_only_inputs", {}))
+            inputs = _converted(places, constants.value_of, inputs, others.get("keyword_only_inputs", {}))
             setup_context(ctx=ctx, inputs=inputs, **others)
 
         super().register_autograd(backward, setup_context=setup_context and on_values)
@@ -92,10 +127,14 @@ class JitOp(Op):
         return func
 
     def register_kernel(self, device_types: DeviceTypes, fn: Function | None = None, /) -> Any:
-        """A plain function of the op's arguments, in place of the launch on these devices."""
+        """Use a plain function of the op's arguments, in the launch's layouts, in its place on these devices."""
         if fn is None:
             return functools.partial(self.register_kernel, device_types)
-        super().register_kernel(device_types, _on_values(self._constants, fn) if self._constants else fn)
+        super().register_kernel(device_types, device_kernels.adapted(fn, self._plan))
+        for at, parameter in self._constant_parameters:
+            parameter.at_run_time += uses_of_parameter(
+                fn, parameter.name if self._plan.arguments[at].is_keyword_only else at
+            )
         return fn
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -109,9 +148,11 @@ class _TranslatingOp(JitOp):
 
     @never_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # `args` and `kwargs` stay as they are, since a token does not keep an object alive.
+        positional, keywords = args, dict(kwargs)
         if self._constants and len(args) <= len(self._arguments.arguments):  # or torch will show what it takes
-            args = _converted(self._constants, constants.token_for, args, kwargs)
-        result = (self._traced if torch.compiler.is_dynamo_compiling() else self._call)(*args, **kwargs)
+            positional = _with_tokens(self._constant_parameters, args, keywords)
+        result = (self._traced if torch.compiler.is_dynamo_compiling() else self._call)(*positional, **keywords)
         if len(self._returned) == self._output_count:
             return result
         outputs: Any = (result,) if self._output_count == 1 else result
@@ -122,13 +163,28 @@ class _TranslatingOp(JitOp):
         return values[0] if len(values) == 1 else tuple(values)
 
 
+def _with_tokens(
+    parameters: Iterable[tuple[int, ConstantParameter]], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, ...]:
+    """Return the positional arguments with a token for each constant. The keywords are changed in place."""
+    values = list(args)
+    for place, parameter in parameters:
+        at = operator.index(place)  # under `dynamic=True`, Dynamo takes it for a symbol until it is told otherwise
+        if at < len(values):
+            values[at] = parameter.token_for(values[at])
+        elif parameter.name in kwargs:
+            kwargs[parameter.name] = parameter.token_for(kwargs[parameter.name])
+        elif parameter.has_default:  # it may have been edited since the schema was made
+            kwargs[parameter.name] = parameter.token_for(parameter.default)
+    return tuple(values)
+
+
 def _converted(
     places: Iterable[tuple[int, str]], convert: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, ...]:
     """The positional arguments with the constants converted. The keywords are converted in place."""
     values = list(args)
-    for place, name in places:
-        at = operator.index(place)  # under `dynamic=True`, Dynamo takes it for a symbol until it is told otherwise
+    for at, name in places:
         if at < len(values):
             values[at] = convert(values[at])
         elif name in kwargs:
@@ -138,7 +194,7 @@ def _converted(
 
 def _on_values(places: Iterable[tuple[int, str]], function: Function, before: int = 0) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
-        values = _converted(places, constants.VALUES.__getitem__, args[before:], kwargs)
+        values = _converted(places, constants.value_of, args[before:], kwargs)
         return function(*args[:before], *values, **kwargs)
 
     return call
@@ -160,7 +216,7 @@ def jit_op(
     mutates_args: Names = (),
     fake: Any = None,
     contiguous: Layouts = False,
-    specialize: Literal["rank", "shape", "layout"] | None = None,
+    specialize: Literal["dtype", "rank", "shape", "layout"] | None = None,
     links: Path | Iterable[Path] = (),
     post_load: Hook | Iterable[Hook] = (),
     modules: Callable[[Any], Iterable[object]] | None = None,
@@ -183,7 +239,8 @@ def jit_op(
         fake: If `fn` allocates its own results: what `register_fake` takes.
         contiguous: The tensors that the kernel needs contiguous: `True` for all, their names, or a memory format for
             each name. Others are copied, and copied back if they are written.
-        specialize: Build again for each rank, each shape, or each shape and strides of the tensors.
+        specialize: Build again for each dtype, rank, shape, or shape and strides of the tensors. By default that is
+            the dtype, and also the shape, strides and alignment of the tensors that `build` takes.
         links: Files that the kernel is linked against. It is built again when their content changes.
         post_load: Hooks that get each loaded module, and `device` if they take it, before its first launch.
         modules: From a kernel to its loaded modules. By default the hooks get the kernel itself.
@@ -213,12 +270,12 @@ def jit_op(
             specialize=specialize,
             links=tuple(Link(path, name) for path in paths),
         )
-        builds = Builds(name, build or (lambda: kernel if plan.takes_kernel else launch), build is not None, modules)
+        checked = builder_tensors.checked(build, name, plan.inspected) if build and plan.inspected else build
+        builds = Builds(name, checked or (lambda: kernel if plan.takes_kernel else launch), build is not None, modules)
         for hook in [post_load] if callable(post_load) else post_load:
             builds.add_hook(hook)
         body = Body(plan, builds)
-        has_constants = any(parameter.role is Role.CONSTANT for parameter in plan.parameters)
-        kind = _TranslatingOp if has_constants or len(plan.returned) > len(plan.outputs) else JitOp
+        kind = _TranslatingOp if plan.constants or len(plan.returned) > len(plan.outputs) else JitOp
         op = kind.create(name, body.launcher(), device_types, mutates_args=plan.mutated, **options)
         op._homes, op.__doc__ = homes_of(launch, caller), launch.__doc__
         op._set_source(sys._getframe(1 if fn is None else 2))

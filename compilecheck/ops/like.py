@@ -77,6 +77,12 @@ def expand(shorthand: Like | Sequence[Like | Allocator], op: str, available: Col
     return outputs
 
 
+def names_in(shorthand: Like | Sequence[Like | Allocator], op: str, available: Collection[str]) -> set[str]:
+    """Return the arguments that the outputs are made from."""
+    outputs = [shorthand] if isinstance(shorthand, Like) else shorthand
+    return {name for output in outputs for name in allocator(output, op, available)[1]}
+
+
 def wanted_by(function: Callable[..., Any], op: str, available: Collection[str]) -> tuple[str, ...]:
     """Which of the available names a function takes. One with `**kwargs` takes them all."""
     label = f"`{getattr(function, '__name__', function)}`"
@@ -84,6 +90,8 @@ def wanted_by(function: Callable[..., Any], op: str, available: Collection[str])
         parameters = inspect.signature(function).parameters.values()
     except ValueError:
         raise TypeError(f"{op}: {label} has no signature; call it from a `def` or `lambda`") from None
+    bound = function.keywords if isinstance(function, functools.partial) else {}
+    available = [name for name in available if name not in bound]
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return tuple(available)
     for parameter in parameters:

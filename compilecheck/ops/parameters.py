@@ -123,7 +123,7 @@ def _fits_a_schema(annotation: Any) -> bool:
     return True
 
 
-def signature_of_op(parameters: Sequence[Parameter], returns: Any) -> inspect.Signature:
+def signature_of_op(op: str, parameters: Sequence[Parameter], returns: Any) -> inspect.Signature:
     """Without the streams and outputs, and with a token in the place of each constant."""
     kept = []
     for parameter in filter(lambda one: one.is_argument, parameters):
@@ -131,7 +131,9 @@ def signature_of_op(parameters: Sequence[Parameter], returns: Any) -> inspect.Si
         if declared.kind is declared.POSITIONAL_ONLY:
             declared = declared.replace(kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
         if parameter.role is Role.CONSTANT:
-            default = declared.empty if declared.default is declared.empty else constants.token_for(declared.default)
-            declared = declared.replace(annotation=str, default=default)
+            declared = declared.replace(annotation=str)
+            if declared.default is not declared.empty:
+                record = constants.record_for(declared.default, constants.subject_of(op, parameter.name))
+                declared = declared.replace(default=constants.keep(record).token)
         kept.append(declared)
     return inspect.Signature(kept, return_annotation=returns)

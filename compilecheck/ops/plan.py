@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from . import like, parameters
+from .keys.uses import Uses, uses_of_parameter
 from .links import Link
-from .parameters import Parameter
+from .parameters import Parameter, Role
 
 Names = str | Iterable[str]
 Layouts = bool | Names | Mapping[str, Any]
 
-SPECIALIZATIONS = {"rank": "{0}.dim()", "shape": "{0}.shape", "layout": "({0}.shape, {0}.stride())"}
+SPECIALIZATIONS = {"dtype": "None", "rank": "{0}.dim()", "shape": "{0}.shape", "layout": "({0}.shape, {0}.stride())"}
+_SAME_FOR_A_DTYPE = frozenset({"device", "dtype", "element_size", "is_cpu", "is_cuda", "is_floating_point"})
 _FOR_BUILDERS = ("device", "dtype", "links")
 
 
@@ -30,7 +32,8 @@ class Plan:
     returned: tuple[str, ...]
     """The outputs and mutated inputs that a call returns. If there are none, it returns what the launch does."""
     layouts: Mapping[str, Any]
-    for_builder: tuple[str, ...]
+    for_builder: Mapping[str, Uses]
+    """What the builder takes, and how it uses each."""
     specialize: str | None
     links: tuple[Link, ...]
     signature: inspect.Signature
@@ -38,6 +41,20 @@ class Plan:
     @property
     def arguments(self) -> list[Parameter]:
         return [parameter for parameter in self.parameters if parameter.is_argument]
+
+    @property
+    def constants(self) -> list[Parameter]:
+        return [parameter for parameter in self.parameters if parameter.role is Role.CONSTANT]
+
+    @property
+    def inspected(self) -> list[str]:
+        """The tensors of which the builder may read more than the dtype and device, if `specialize` does not say."""
+        tensors = (found.name for found in self.parameters if found.holds_tensors or found.role is Role.OUTPUT)
+        return [
+            name
+            for name in (() if self.specialize else tensors)
+            if any(not use.path or use.path[0] not in _SAME_FOR_A_DTYPE for use in self.for_builder.get(name, ()))
+        ]
 
 
 def make_plan(
@@ -84,6 +101,7 @@ def make_plan(
             f"{op} returns nothing and writes nothing, so a compiler would drop the call. Name the tensors that the "
             "kernel writes in `outputs`, `returns` or `mutates_args`."
         )
+    wanted = like.wanted_by(build, op, list(dict.fromkeys([*names, *_FOR_BUILDERS]))) if build else ()
     return Plan(
         op,
         launch,
@@ -93,10 +111,10 @@ def make_plan(
         allocators,
         returned,
         layouts,
-        like.wanted_by(build, op, list(dict.fromkeys([*names, *_FOR_BUILDERS]))) if build else (),
+        {name: uses_of_parameter(build, name) for name in wanted},
         specialize,
         links,
-        parameters.signature_of_op(found, annotation),
+        parameters.signature_of_op(op, found, annotation),
     )
 
 

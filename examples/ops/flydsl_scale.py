@@ -34,7 +34,7 @@ def build(x, out, factor, stream):
     return flyc.compile(launch, *arguments(x, out, factor, stream))
 
 
-@jit_op("examples::fly_scale", build=build, outputs={"out": like("x")}, contiguous=True)
+@jit_op("examples::fly_scale", build=build, specialize="dtype", outputs={"out": like("x")}, contiguous=True)
 def scale(kernel, x: torch.Tensor, out: torch.Tensor, factor: int, stream: Stream):
     kernel(*arguments(x, out, factor, stream))
 

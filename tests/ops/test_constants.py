@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._dynamo.testing import CompileCounter
 
 from compilecheck import Constant, jit_op, like
-from compilecheck.ops.constants import VALUES, token_for
+from compilecheck.ops.constants import record_for
 
 from .support import compiled, fresh_name, python
 
@@ -65,7 +65,7 @@ def recording():
 
     @jit_op(fresh_name(), build=lambda value: [value], outputs={"out": like("x")})
     def record(kernel, x: Tensor, out, value: Constant[object] = Frozen((1, 2))):
-        assert kernel[0] is value
+        assert kernel[0] == value
         seen.append(value)
         out.copy_(value(x) if callable(value) and not isinstance(value, type) else x)
 
@@ -113,7 +113,7 @@ def test_the_kernel_gets_each_value(name, backend):
             if callable(value) and not isinstance(value, type):
                 assert torch.equal(result, value(X))
             else:
-                assert (seen[-1], type(seen[-1])) == (value, frozenset if name == "sets" else type(value))
+                assert (seen[-1], type(seen[-1])) == (value, type(value))
     assert counter.frame_count <= 3
 
 
@@ -205,9 +205,10 @@ def test_a_modules_own_method():
     assert torch.equal(torch.compile(Model(), backend="aot_eager", fullgraph=True)(X), X * 2)
 
 
-@pytest.mark.parametrize("kind", [fractions.Fraction, np.float32, decimal.Decimal, pathlib.Path, Plain])
-def test_a_token_does_not_depend_on_what_came_before(kind):
-    assert not any(token_for(kind(text)).endswith("+") for text in ("351", "352"))
+@pytest.mark.parametrize("kind", [fractions.Fraction, np.float32, decimal.Decimal, pathlib.Path, str.encode])
+def test_values_with_an_equality_get_tokens_by_content(kind):
+    first, other, again = (record_for(kind(text), "it") for text in ("351", "352", "351"))
+    assert (first is again, first.token == other.token, first.is_local) == (True, False, False)
 
 
 def test_registered_functions_get_values():
@@ -242,10 +243,14 @@ def test_values_that_are_refused():
         record(X, Config(X))
     with pytest.raises(Exception, match="cannot hold a tensor"):
         compiled(lambda x: record(x, Config(x)), "eager")(X)
-    with pytest.raises(Exception, match="made inside compiled code cannot be a constant"):
+    with pytest.raises(
+        Exception, match=r"the constant `value` of .* holds a `Plain` that is made inside compiled code"
+    ):
         compiled(lambda x: record(x, Plain(2)), "eager")(X)
-    with pytest.raises(TypeError, match="a bytearray cannot be a constant"):
-        record(X, bytearray(2))
+    circular = []
+    circular.append(circular)
+    with pytest.raises(TypeError, match=r"the constant `value` of .* holds itself"):
+        record(X, circular)
     with pytest.raises(RuntimeError, match="expected at most 2 argument"):
         record(X, X, 1)
     with pytest.raises(LookupError, match="Config#0 is not known in this process"):
@@ -254,14 +259,18 @@ def test_values_that_are_refused():
 
 def test_tokens_are_the_same_in_every_process():
     program = """
-import dataclasses, torch
-from compilecheck.ops.constants import token_for
+import dataclasses, numpy, pathlib, re, torch
+from compilecheck.ops.constants import record_for
 @dataclasses.dataclass
 class Config:
     parts: object
-print(token_for(Config([frozenset("abc"), torch.relu, lambda x: x in {"p", "q"}, object, torch.nn.ReLU()])))
+parts = [frozenset("abc"), torch.relu, lambda x: x in {"p", "q"}, object, numpy.eye(2), pathlib.Path("a"), numpy.add]
+record = record_for(Config([*parts, torch.ops.aten.relu, re.compile("a"), numpy.dtype("f4")]), "it")
+print(record.token, record.is_local)
 """
-    assert len({python("-c", program, PYTHONHASHSEED=seed).stdout for seed in "12"}) == 1
+    first, second = (python("-c", program, PYTHONHASHSEED=seed).stdout for seed in "12")
+    assert first == second
+    assert first.endswith(" False\n")
 
 
 LEAVES = st.none() | st.booleans() | st.integers(-2, 2) | st.sampled_from([0.0, -0.0, 1.0, float("nan"), "1", "", b""])
@@ -276,5 +285,5 @@ TREES = st.recursive(
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
 @given(TREES, TREES)
 def test_a_token_stands_for_exactly_one_value(one, other):
-    assert repr(VALUES[token_for(one)]) == repr(one)
-    assert (token_for(one) == token_for(other)) == (repr(one) == repr(other))
+    assert repr(record_for(one, "it").value()) == repr(one)
+    assert (record_for(one, "it").token == record_for(other, "it").token) == (repr(one) == repr(other))

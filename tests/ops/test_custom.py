@@ -60,6 +60,25 @@ def test_generated_code_for_other_ops_is_left_alone():
     assert f"= torch.ops.{ours._namespace}.op.default(" not in code
 
 
+def test_each_overload_runs_its_own_kernel():
+    name = fresh_name()
+    plain, large = adding(2, name), adding(100, f"{name}.large")
+    assert [y[0, 0].item() for y in compiled(lambda x: (plain(x), large(x)))(X)] == [2, 100]
+
+
+def test_it_can_take_the_place_of_torchs(monkeypatch):
+    monkeypatch.setattr(torch.library, "custom_op", custom_op)
+    assert torch.equal(adding(1, custom_op=torch.library.custom_op)(X), X + 1)
+
+
+def test_an_op_that_torch_defines_again_leaves_the_fast_path():
+    ours = adding(1)
+    ours(X)
+    theirs = adding(2, ours._qualname, custom_op=torch.library.custom_op)
+    assert torch.equal(theirs(X), X + 2)
+    assert torch.equal(getattr(torch.ops, ours._namespace).op.default(X), X + 2)
+
+
 def test_inside_a_branch_of_the_graph():
     add = adding(1)
     branching = compiled(lambda x: torch.cond(x.sum() > 0, lambda x: add(x), lambda x: add(add(x)), (x,)))
@@ -148,7 +167,7 @@ def test_a_new_backward_or_fake_recompiles(by_name):
 PROGRAM = """
 import sys, torch, compilecheck
 from torch._dynamo.utils import counters
-import helpers
+import helpers, late
 
 @compilecheck.custom_op("cached::inner", mutates_args=())
 def inner(x: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,9 @@
 """Building, and the ways a kernel's arguments differ from a schema's."""
 
+import concurrent.futures
+import functools
 import os
+import random
 import threading
 import time
 from typing import Optional
@@ -95,6 +98,96 @@ def test_warming_up_converts_arguments_as_a_call_does():
     step.warm_up(X, 2, tile=(8, 8))
     step(X.clone(), 2, tile=(8, 8))
     assert repr(builds) == "[(2.0, [8, 8])]"
+
+
+def test_a_builder_that_launches_writes_to_none_of_the_callers_tensors():
+    def build(x, out):
+        out.add_(x)
+        return torch.Tensor.add_
+
+    @jit_op(fresh_name(), build=build, outputs={"out": lambda x: torch.zeros_like(x)})
+    def accumulate(kernel, x: Tensor, out):
+        kernel(out, x)
+
+    assert torch.equal(accumulate(X), X)
+
+
+@pytest.mark.parametrize(
+    ("build", "specialize", "count"),
+    [(lambda x: [x.dtype], None, 1), (lambda x: [x.shape], None, 5), (lambda x: [len(x)], "dtype", 1)],
+)
+def test_a_builder_that_takes_a_tensor_runs_for_each_layout(build, specialize, count):
+    kernels = []
+
+    @jit_op(fresh_name(), build=build, specialize=specialize, outputs={"out": like("x")})
+    def note(kernel, x: Tensor, out):
+        kernels.append(kernel)
+
+    for x in (X, X[0], X[1], X.t(), X.t().contiguous()) * 2:  # the second row is aligned otherwise than the first
+        note(x)
+    assert len(set(map(id, kernels))) == count
+
+
+@pytest.mark.parametrize(
+    ("build", "fault"),
+    [(lambda x: [int(x.max() + 1)], "reads the values of"), (lambda x: lambda *_: x * 2, "keeps")],
+)
+def test_a_builder_that_depends_on_a_tensors_values_is_refused(build, fault):
+    with pytest.raises(RuntimeError, match=f"the builder {fault} `x`"):
+        scaling([], build=build)(X, 2)
+
+
+def test_a_builder_keeps_the_keywords_of_its_partial():
+    def build(dtype, gain):
+        return lambda x, out, shift: out.fill_(dtype.itemsize * gain)
+
+    assert scaling([], build=functools.partial(build, dtype=torch.int8))(X, 3)[0, 0] == 3
+
+
+def test_variants_are_built_and_hooked_side_by_side():
+    both = threading.Barrier(2, timeout=60)
+
+    def build(gain):
+        both.wait()
+        return lambda x, out, shift: torch.mul(x, gain, out=out)
+
+    scale = scaling([], build=build, post_load=lambda kernel: both.wait())
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert [y[0, 1].item() for y in pool.map(scale, [X, X], [2, 3])] == [2, 3]
+
+
+def test_only_tensors_that_share_an_element_are_refused_when_one_is_copied():
+    @jit_op(fresh_name(), mutates_args="total", contiguous=True)
+    def add(total: Tensor, part: Tensor) -> None:
+        flat(total).add_(flat(part))
+
+    rng = random.Random(0)
+    for _ in range(300):
+        memory, places = torch.arange(40.0), torch.arange(40)
+        views = [((2, 2), (rng.randint(4, 9), rng.randint(1, 3)), rng.randint(0, 12)) for _ in range(2)]
+        total, part = (memory.as_strided(*view) for view in views)
+        if torch.isin(*(places.as_strided(*view).flatten() for view in views)).any():
+            with pytest.raises(RuntimeError, match="`total` and `part` overlap"):
+                add(total, part)
+        else:
+            expected = total + part
+            add(total, part)
+            assert torch.equal(total, expected)
+
+
+@pytest.mark.parametrize("backend", ["uncompiled", "inductor"])
+def test_a_registered_kernel_has_the_layouts_of_the_launch(backend):
+    @jit_op(fresh_name(), outputs={"out": like("x")}, mutates_args="total", contiguous=True)
+    def step(x: Tensor, total: Tensor, out, gain: float = 2.0): ...
+
+    @step.register_kernel("cpu")
+    def _(x, total):
+        flat(total).add_(flat(x))
+        return x.t().contiguous().t()
+
+    total = torch.zeros(2, 3)
+    assert torch.equal(under(backend, lambda x, total: step(x.t(), total.t()) + 1)(X, total), X.t() + 1)
+    assert torch.equal(total, X)
 
 
 def test_outputs_have_the_layout_too():
@@ -290,7 +383,7 @@ def no_kernel(x: Tensor) -> Tensor: ...
         (launch, {"returns": "gain"}, "`returns` names `gain`"),
         (launch, {"mutates_args": ["y"]}, "`mutates_args` names `y`"),
         (launch, {"returns": "x", "contiguous": "gain"}, "`contiguous` names `gain`"),
-        (launch, {"returns": "x", "specialize": "size"}, "one of rank, shape, layout"),
+        (launch, {"returns": "x", "specialize": "size"}, "one of dtype, rank, shape, layout"),
         (launch, {"returns": "x", "build": lambda arch: print}, "names `arch`, which is none of: x, out, gain, device"),
         (launch, {"returns": "x", "build": lambda *args: print}, "gets its arguments by name"),
         (launch, {"returns": "x", "kernel": print}, "either `build` or `kernel`"),

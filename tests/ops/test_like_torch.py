@@ -417,6 +417,47 @@ def test_ways_of_passing_arguments():
     agree()
 
 
+def test_a_kernel_gets_its_own_defaults():
+    def kernel(*args, **kwargs):
+        seen.append((described(args[1:]), described(list(kwargs.items()))))
+        return args[0] + 1
+
+    schema = "(Tensor x, float a=1, Scalar b=2, ScalarType c=float16, int[] d=[1], *, str e='e', int f=3) -> Tensor"
+    ops, seen = make_both(kernel, mutates_args=(), schema=schema), []
+    choices = {"a": [1, 2.0], "b": [2, 2.0], "c": [torch.half, torch.int8], "d": [(1,), [2]], "e": "ef", "f": [3, 4]}
+
+    @settings(max_examples=200, derandomize=True, deadline=None, database=None)
+    @given(st.fixed_dictionaries({}, optional={name: st.sampled_from(values) for name, values in choices.items()}))
+    def agree(keywords):
+        for op in ops.values():
+            op(X, **keywords)
+        assert seen[-1] == seen[-2]
+
+    agree()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("device_types", [None, "cpu"])
+@pytest.mark.parametrize("key", ["CPU", "CompositeExplicitAutograd", "AutogradCPU", "Autograd", "BackendSelect"])
+def test_a_kernel_that_is_registered_later_as_from_cpp(key, device_types):
+    def scenario(op):
+        results = [op(X)]
+        library = torch._C._dispatch_library("IMPL", op._namespace, key, "kernels.cpp", 1)
+        library.impl("op", key, lambda x: x.detach() + 100, False)
+        results.append(op(X))
+        library.reset()
+        return *results, op(X)
+
+    ops = make_both(lambda x: x + 1, mutates_args=(), schema="(Tensor x) -> Tensor", device_types=device_types)
+    assert described(scenario(ops["ours"])) == described(scenario(ops["torch"]))
+
+
+def test_the_line_that_defined_an_op_is_kept_for_its_fake():
+    ops = make_both(lambda x: x + 1, mutates_args=(), schema="(Tensor x) -> Tensor")
+    source = torch._library.simple_registry.singleton.find(ops["ours"]._qualname).fake_impl.kernel.source
+    assert source.startswith(f"{__file__}:")
+
+
 ALIASES = {
     "itself": lambda x, others: x,
     "view": lambda x, others: x[1:],

@@ -66,7 +66,7 @@ def ops_timed(names: Iterable[str]) -> Iterator[dict[str, OpTimes]]:
 
 
 def _wrapper(definition: Any) -> Wrapper:
-    if not suits_fast_path(schema_of(definition._opoverload, definition._init_fn)):
+    if not suits_fast_path(schema_of(definition._opoverload)):
         return Wrapper.TORCH_WITH_RARE_TYPES
     return Wrapper.OURS_ON_THE_SLOW_PATH if hasattr(definition, "_fast") else Wrapper.TORCH
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from torch._library.custom_ops import OPDEFS, CustomOpDef, custom_op  # a progra
 from torch._library.simple_registry import singleton
 
 from ..own_code import with_own_code
-from . import fast_path, inductor
+from . import fast_path, graph_caches, inductor
 from .fast_path import FastPath, Kernel
 from .frames import never_a_frame
 from .schemas import Schema, schema_of
@@ -101,7 +101,8 @@ class Definition(CustomOpDef):  # type: ignore[misc]
     def _abstract_fn(self) -> Kernel | None:
         """torch reads this whenever it traces the op, and so always before it looks for a graph in its caches."""
         if "torch._dynamo" in sys.modules:  # otherwise nothing is being compiled
-            inductor.extend(_digest)
+            graph_caches.extend_keys(_digest)
+            inductor.shorten_calls()
             if translator := getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None):
                 self._traced_in[id(translator.f_code)] = translator.f_code
         fake: Kernel | None = vars(self)["_abstract_fn"]
@@ -116,8 +117,13 @@ class Definition(CustomOpDef):  # type: ignore[misc]
         registered = (vars(self)[name] for name in _CHANGE_THE_GRAPH)
         return str(self._opoverload._schema), str(self._opoverload.tags), *registered, self._torch_dispatch_fns
 
-    def _digest(self) -> str:
+    def _digest(self, strings: Sequence[str]) -> str | None:
+        """Hash what a graph takes from a call with these strings among its arguments. `None` means no safe key."""
         raise NotImplementedError
+
+    def _sees_every_argument(self) -> bool:
+        """Return whether a function other than the fake gets the op's arguments while a graph is traced."""
+        return bool(self._setup_context_fn or self._vmap_fn or self._torch_dispatch_fns)
 
     def register_kernel(self, device_types: DeviceTypes, fn: Kernel | None = None, /) -> Any:
         if fn is None:
@@ -154,10 +160,12 @@ def defined(name: str) -> Definition | None:
     return op if isinstance(op, Definition) else None
 
 
-def all_defined() -> dict[str, Definition]:
-    return {name: op for name, op in list(OPDEFS.items()) if isinstance(op, Definition)}
+def overloads_of(name: str) -> list[Definition]:
+    """Return our op of this name and, for a name without an overload, all its overloads."""
+    names = sorted(known for known in list(OPDEFS) if name in (known, known.partition(".")[0]))
+    return list(filter(None, map(defined, names)))
 
 
-def _digest(name: str) -> str | None:
-    op = defined(name)
-    return op and op._digest()
+def _digest(name: str, strings: Sequence[str]) -> str | None:
+    digests = [op._digest(strings) for op in overloads_of(name)]
+    return None if None in digests else "".join(filter(None, digests))

@@ -30,7 +30,12 @@ _NEEDED = (
     "Tensor._cdata",
 )
 _BACKENDS = {"cpu": "CPU", "cuda": "CUDA", "xpu": "XPU", "mps": "MPS"}
-_ALIAS_KEYS = ("Autograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CompositeImplicitAutograd")
+_ALIAS_KEYS = (
+    "Autograd",
+    "CompositeExplicitAutograd",
+    "CompositeExplicitAutogradNonFunctional",
+    "CompositeImplicitAutograd",
+)
 # Before, the in-place operations within a mutating op's body left version counters alone.
 _BODY_COUNTS_VERSIONS = release(torch.__version__) >= (2, 13)
 _finished = threading.local()

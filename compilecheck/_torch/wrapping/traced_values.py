@@ -1,4 +1,4 @@
-"""Reading Python values while Dynamo traces, with guards on all that was read.
+"""Hands Python values from code that Dynamo traces to code that really runs while it compiles.
 
 `assume_constant_result` alone would not do: it guards a function by its code only, specialises no symbolic number,
 and in torch 2.7 refuses an object. So `comptime` reads the value, and a constant function hands the answer back.
@@ -6,15 +6,39 @@ and in torch 2.7 refuses an object. So `comptime` reads the value, and a constan
 
 import threading
 from collections.abc import Callable
-from types import MethodType
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
+from . import guards
+from .guards import Locals
+from .trace import Trace
 
 F = TypeVar("F", bound=Callable[..., Any])
-Identify = Callable[[object], str]
 
 _tracing = threading.local()
+
+
+@dataclass(frozen=True)
+class Outside:
+    """An object that was there before the compiled call began. Nothing guards it yet."""
+
+    value: Any
+    source: str
+    read: Callable[[Locals], Any]
+    """Finds the object that is in its place for a later call."""
+
+
+@dataclass(frozen=True)
+class BoundMethod:
+    function: Callable[..., Any]
+    receiver: Any
+
+
+@dataclass(frozen=True)
+class Unreal:
+    """A value that exists only once the graph runs."""
+
+    kind: type
 
 
 def constant_when_traced(function: F) -> F:
@@ -23,23 +47,13 @@ def constant_when_traced(function: F) -> F:
     return function
 
 
-def evaluated_once(function: Callable[[Any], str], identify: Identify) -> Callable[[Any], str]:
-    """A traceable form of `function`, whose argument is nested tuples. It runs for real, once for each compile.
+def run_while_tracing(function: Callable[..., str]) -> Callable[[tuple[Any, ...]], str]:
+    """Return a traceable function of a tuple. `function` really runs, on the `Trace` and that tuple's items.
 
-    The graph is valid while `identify` gives the same for each object in those tuples.
+    Within nested tuples, it gets numbers and the like as they are, with Dynamo's guards on them. Any other value is an
+    `Outside`, a `BoundMethod` or an `Unreal`.
     """
-
-    return _reading(lambda variable, translator: function(_real(variable, translator, identify)))
-
-
-def guarded_by(holds: Callable[[Any], bool], words: str) -> Callable[[Any], str]:
-    """A traceable function of an object from outside the trace. The graph is valid while `holds` of that object."""
-
-    def install(variable: Any, translator: Any) -> str:
-        _install_guard(variable.source, holds, words)
-        return words
-
-    return _reading(install)
+    return _reading(lambda variable, translator: function(Trace(translator), *_real(variable, translator)))
 
 
 def _reading(read: Callable[[Any, Any], str]) -> Callable[[Any], str]:
@@ -56,86 +70,58 @@ def _reading(read: Callable[[Any, Any], str]) -> Callable[[Any], str]:
     return traced
 
 
-def attributes_of(value: object) -> list[str]:
-    """The names in an object's `__dict__`, which Dynamo cannot list in every release."""
-    if not torch.compiler.is_dynamo_compiling():
-        return list(getattr(value, "__dict__", ()))
-    from torch._dynamo.comptime import comptime
-
-    comptime(_capture)
-    return _captured_attributes().split()
-
-
-@constant_when_traced
-def _captured_attributes() -> str:
-    variable, translator = vars(_tracing).pop("value")
-    assigned = translator.output.side_effects.store_attr_mutations.get(variable, {})
-    return " ".join({**getattr(variable.value, "__dict__", {}), **assigned})
-
-
 def _capture(context: Any) -> None:
     variable = context.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker()
     _tracing.value = variable.realize(), context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
 
 
-def _real(variable: Any, translator: Any, identify: Identify) -> object:
-    from torch._dynamo import variables
+def _attribute_names(variable: Any, translator: Any) -> str:
+    assigned = translator.output.side_effects.store_attr_mutations.get(variable, {})
+    return " ".join({**getattr(variable.value, "__dict__", {}), **assigned})
 
-    variable = variable.realize()
-    if isinstance(variable, variables.TupleVariable):
-        return tuple(_real(item, translator, identify) for item in variable.items)
+
+def _is_unchanged(variable: Any, translator: Any) -> str:
+    is_unchanged = variable.source is not None and not translator.output.side_effects.is_modified(variable)
+    return "yes" * is_unchanged
+
+
+attribute_names = _reading(_attribute_names)
+"""Traceable. It returns the names in an object's `__dict__` with spaces between, as not every Dynamo can list them."""
+is_from_outside = _reading(_is_unchanged)
+"""Traceable. It returns a true value for an object that the traced code has neither made nor changed."""
+
+
+def _real(variable: Any, translator: Any) -> Any:
+    from torch._dynamo import variables
+    from torch._dynamo.source import ConstantSource, NumpyTensorSource
+
+    variable, output = variable.realize(), translator.output
+    source = None if isinstance(variable.source, ConstantSource) else variable.source
+    if isinstance(variable, variables.TupleVariable) and source is None:
+        return tuple(_real(item, translator) for item in variable.items)
     if isinstance(variable, variables.SymNodeVariable):
         return variable.evaluate_expr()
     if isinstance(variable, variables.ConstantVariable):
         return variable.as_python_constant()
+    if isinstance(variable, variables.NumpyNdarrayVariable):  # Dynamo takes it for a tensor that an array became
+        argument = variable.as_proxy().node.meta.get("grapharg")
+        source = argument.source.base if argument and isinstance(argument.source, NumpyTensorSource) else None
+        if source is None:
+            return Unreal(variable.python_type())
+    elif isinstance(variable, variables.TensorVariable):
+        return Unreal(variable.python_type())
     if isinstance(variable, variables.UserMethodVariable):
-        if "im_self" in vars(variable):  # torch 2.16
-            return MethodType(variable.im_func.get_function(), _real(variable.im_self, translator, identify))
-        return MethodType(variable.fn, _real(variable.obj, translator, identify))
-    if isinstance(variable, variables.NumpyNdarrayVariable):
-        raise TypeError(
-            "Dynamo takes a NumPy number for a tensor, so it cannot be a constant: convert it with `.item()`"
+        is_new = "im_self" in vars(variable)  # torch 2.16
+        function, receiver = (
+            (variable.im_func.get_function(), variable.im_self) if is_new else (variable.fn, variable.obj)
         )
-    if isinstance(variable, variables.TensorVariable):
-        return torch.Tensor  # stands for the tensor, which the caller refuses
-    if variable.source and isinstance(variable, variables.UserDefinedObjectVariable):
-        return _guarded(variable.value, variable.source, identify)
-    if variable.source and isinstance(variable, variables.UserFunctionVariable):
-        return _guarded(variable.fn, variable.source, identify)
+        return BoundMethod(function, _real(receiver, translator))
+    if source is not None:
+        read = guards.reader(output, source)
+        return Outside(read(output.local_scope), guards.name_of(source), read)
     try:
         is_lambda = isinstance(variable, variables.NestedUserFunctionVariable)
-        return variable.get_function() if is_lambda else variable.as_python_constant()
+        value = variable.get_function() if is_lambda else variable.as_python_constant()
     except NotImplementedError:
-        raise TypeError(
-            "an object or closure that is made inside compiled code cannot be a constant: "
-            "make it beforehand, or use a dataclass or `functools.partial`"
-        ) from None
-
-
-def _guarded(value: object, source: Any, identify: Identify) -> object:
-    expected = identify(value)
-
-    def holds(live: object) -> bool:
-        try:
-            return identify(live) == expected
-        except TypeError:
-            return False
-
-    _install_guard(source, holds, f"is the constant {expected}")
-    return value
-
-
-def _install_guard(source: Any, holds: Callable[[Any], bool], words: str) -> None:
-    from torch._dynamo.guards import install_guard
-
-    def SAME_CONSTANT(builder: Any, guard: Any) -> None:  # Dynamo's logs name a guard after this function
-        add_guard(builder.get_guard_manager(guard).add_lambda_guard, holds, f"{guard.name} {words}")
-
-    install_guard(source.make_guard(SAME_CONSTANT))
-
-
-def add_guard(add: Callable[..., None], holds: Callable[..., bool], text: str) -> None:
-    try:
-        add(holds, [text], None)
-    except TypeError:  # before guards had a user stack
-        add(holds, [text])
+        return Unreal(variable.python_type())
+    return value if is_lambda or type(value) is variable.python_type() else Unreal(variable.python_type())

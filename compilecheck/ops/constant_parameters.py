@@ -1,0 +1,112 @@
+"""Turns the argument for a `Constant` parameter into a token, and guards it when Dynamo traces the call."""
+
+from collections.abc import Callable
+
+import torch
+
+from .._torch.wrapping.guards import Locals
+from .._torch.wrapping.trace import Trace
+from .._torch.wrapping.traced_values import Outside, run_while_tracing
+from . import constants
+from .keys.kinds import MISSING
+from .keys.snapshots import Snapshot
+from .keys.state import State
+from .keys.trees import Tree, as_tree, from_trace, from_tree, leaves_of
+from .keys.uses import Uses
+
+
+class ConstantParameter:
+    def __init__(
+        self, op: str, name: str, default: object, at_run_time: Uses, while_tracing: Callable[[], Uses]
+    ) -> None:
+        self.name, self.default, self.subject = name, default, constants.subject_of(op, name)
+        self.has_default = default is not MISSING
+        self.at_run_time = at_run_time
+        """How the builder and the launch use it."""
+        self.while_tracing = while_tracing
+        """Returns how the fake and the backward use it. A graph holds what they made of it."""
+
+    def token_for(self, value: object) -> str:
+        if torch.compiler.is_dynamo_compiling():
+            return _traced_token((self, as_tree(value)))
+        return constants.token_for(value, self.subject)
+
+
+def _token_while_tracing(trace: Trace, wrapped: Outside, traced: Tree) -> str:
+    parameter: ConstantParameter = wrapped.value
+    subject, uses = parameter.subject, parameter.while_tracing()
+    tree = from_trace(traced, subject)
+    outside = [leaf for leaf in leaves_of(tree) if isinstance(leaf, Outside)]
+    value = from_tree(tree, lambda leaf: leaf.value if isinstance(leaf, Outside) else leaf)
+    record = constants.record_for(value, subject)
+    if outside:
+        _refuse_unseen_effects(trace, value, (*parameter.at_run_time, *uses), subject)
+    for leaf in outside:
+        _guard_snapshot(trace, leaf, subject)
+    if outside or record.content is not None:
+        _guard_record(trace, record, uses, subject)
+    if any(found.get() is leaf for found in record.snapshot.objects for leaf in leaves_of(tree)):
+        trace.guard(_keeping(value), f"{subject} is kept")
+    return constants.token_in_graph(record, by_dynamo=True)
+
+
+def _guard_snapshot(trace: Trace, leaf: Outside, subject: str) -> None:
+    expected, read = Snapshot(leaf.value, subject).key, leaf.read
+
+    def holds(variables: Locals) -> bool:
+        try:
+            return Snapshot(read(variables), subject).key == expected
+        except Exception:  # the frame's variables may be anything, since Dynamo's own guards come later
+            return False
+
+    trace.guard(holds, f"{leaf.source} is the same value for {subject}")
+
+
+def _guard_record(trace: Trace, record: constants.Record, uses: Uses, subject: str) -> None:
+    seen = trace.for_this_attempt("constants")
+    if (record.token, uses) in seen:
+        return
+    seen[record.token, uses] = None
+    expected = record.key_for(record.value(), uses, subject) if uses else None
+
+    def holds(variables: Locals) -> bool:
+        try:
+            return record.is_current() and (not uses or record.key_for(record.value(), uses, subject) == expected)
+        except (TypeError, ReferenceError):
+            return False
+
+    trace.guard(holds, f"{subject} holds what it held when the graph was traced")
+
+
+def _keeping(value: object) -> Callable[[Locals], bool]:
+    """Return a guard that always holds, and keeps an object alive that only the trace had."""
+    return lambda variables: value is not MISSING
+
+
+def _refuse_unseen_effects(trace: Trace, value: object, uses: Uses, subject: str) -> None:
+    """The op gets the real objects, while Dynamo works on models of them and applies its changes after the graph."""
+    state = State().add(value, tuple(dict.fromkeys(uses)))
+    writes = trace.pending_writes()
+    if changed := state.touches(writes):
+        raise RuntimeError(
+            f"{subject} holds `{writes[changed[0]]}`, which the compiled code changes before the op runs. The op would "
+            "see the earlier value, so pass that value as an argument of its own."
+        )
+
+    def check_the_whole_graph() -> None:
+        if tensor := trace.written_tensor(state.tensors):
+            raise RuntimeError(
+                f"{subject} cannot hold a tensor that the compiled code writes, as it does `{tensor}`. Make the tensor "
+                "an argument of its own."
+            )
+        reads = trace.reads() if state.written else {}
+        if changed := [place for place in reads if place in state.written]:
+            raise RuntimeError(
+                f"{subject} holds `{reads[changed[0]]}`, which the op changes and the compiled code reads. Keep that "
+                "value in a tensor, and list the tensor in `mutates_args`."
+            )
+
+    trace.when_graph_ends(check_the_whole_graph)
+
+
+_traced_token = run_while_tracing(_token_while_tracing)

@@ -1,0 +1,1 @@
+"""Decides when two Python values are equal for a builder, a hoisted function or a graph cache."""
