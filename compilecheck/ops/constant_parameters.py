@@ -47,7 +47,7 @@ def _token_while_tracing(trace: Trace, wrapped: Outside, traced: Tree) -> str:
         _guard_record(trace, record, uses, subject)
     if any(found.get() is leaf for found in record.snapshot.objects for leaf in leaves_of(tree)):
         trace.guard(_keeping(value), f"{subject} is kept")
-    return constants.token_in_graph(record, by_dynamo=True)
+    return constants.token_in_graph(record, trace)
 
 
 def _guard_snapshot(trace: Trace, leaf: Outside, subject: str) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .._torch.wrapping import graph_caches
-from .._torch.wrapping.trace import is_being_traced
+from .._torch.wrapping.trace import Trace, is_being_traced
 from .keys.code_state import CodeState, digest, text_of
 from .keys.kinds import LITERALS
 from .keys.snapshots import Snapshot
@@ -132,13 +132,15 @@ def value_of(token: str) -> Any:
 def token_for(value: object, subject: str) -> str:
     """Return the token for a call that Dynamo does not trace. `subject` names the argument in an error."""
     record = record_for(value, subject)
-    return token_in_graph(record, by_dynamo=False) if is_being_traced() else record.token
+    return token_in_graph(record) if is_being_traced() else record.token
 
 
-def token_in_graph(record: Record, *, by_dynamo: bool) -> str:
+def token_in_graph(record: Record, trace: Trace | None = None) -> str:
+    """`trace` is Dynamo's, if that makes the graph."""
     keep(record)
-    graph_caches.note_token(record.token, by_dynamo=by_dynamo)
-    return record.exported_token() if torch.compiler.is_exporting() else record.token
+    graph_caches.note_token(record.token, by_dynamo=trace is not None)
+    is_export = torch.compiler.is_exporting() or (trace is not None and trace.is_export)
+    return record.exported_token() if is_export else record.token
 
 
 def keep(record: Record) -> Record:

@@ -1,6 +1,8 @@
 """The tensors that outlive a call: parameters, buffers, attributes, closures and globals."""
 
+import contextlib
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -25,6 +27,9 @@ def reachable(root: object, label: str, is_ours: Callable[[types.FunctionType], 
         seen.add(id(value))
         if isinstance(value, torch.Tensor):
             found.setdefault(name, value)
+        elif (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray) and value.flags.writeable:
+            with contextlib.suppress(TypeError, ValueError):  # torch lacks its dtype, or negative strides
+                found.setdefault(name, torch.from_numpy(value))
         elif isinstance(value, torch.nn.Module):
             pending += [(item, part, depth) for part, item in _module_parts(value, name)]
         elif depth < _DEEPEST_OBJECT:

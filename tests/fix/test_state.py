@@ -1,5 +1,6 @@
 """What an op reads or writes besides its tensors, and only sometimes."""
 
+import pytest
 import torch
 
 
@@ -87,6 +88,36 @@ def test_a_stored_address_and_a_handler_are_named(fix):
     )
     assert "not proved: code that changes `TABLE`" in fixed.report
     assert "no longer reaches the `except` in `fn`" in fixed.report
+
+
+@pytest.mark.parametrize(
+    ("table", "address", "write"),
+    [
+        ("torch.ones(32)", "data_ptr()", "TABLE.add_(1)"),
+        ("numpy.ones(32, 'float32')", "ctypes.data", "TABLE[:] += 1"),
+    ],
+)
+def test_a_kernel_that_reads_a_stored_address_is_left_if_some_branch_writes_there(fix, table, address, write):
+    fixed = fix(
+        f"""
+        import numpy
+
+        TABLE = {table}
+        ADDRESS = TABLE.{address}
+
+        def add(x):
+            y = x.flatten()[:32].sin()
+            lib.add(ADDRESS, y.data_ptr(), y.numel())
+            return y
+
+        def fn(x, bump=False):
+            before = add(x)
+            if bump:
+                {write}
+            return before + add(x)
+        """
+    )
+    fixed.is_declined("it reads `TABLE` without being given it, and `fn` may write that")
 
 
 def test_an_autotuner_keeps_its_timings(fix):

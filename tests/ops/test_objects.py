@@ -216,7 +216,11 @@ def tiles(fallback):
         (annotated, lambda function: function.warps),
         (tiles, lambda value: value["any"]),
         (lambda gain: torch.compiler.disable(lambda: gain), lambda function: function()),
-        (lambda gain: functools.cache(lambda: gain), lambda function: function()),
+        pytest.param(
+            lambda gain: functools.cache(lambda: gain),
+            lambda function: function(),
+            marks=pytest.mark.skipif(torch.__version__ < "2.8", reason="Dynamo cannot pass on a cached function"),
+        ),
         (lambda gain: np.float32(0.0 if gain == 2 else -0.0), lambda zero: 2.5 - math.copysign(0.5, zero)),
         (lambda gain: eval("lambda: GAIN", {"GAIN": gain}), lambda function: function()),
     ],

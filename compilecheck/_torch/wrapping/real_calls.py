@@ -64,7 +64,7 @@ def before_the_first_run(trace: Trace, actions: list[Action]) -> None:
     """Have the frame's new code run these actions, once, before it calls the graph."""
     from torch._dynamo.codegen import PyCodegen
 
-    if not actions or trace.output.export:
+    if not actions or trace.is_export:
         return
     pending = list(actions)
 

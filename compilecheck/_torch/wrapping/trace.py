@@ -23,6 +23,11 @@ class Trace:
         variables: guards.Locals = self.output.local_scope
         return variables
 
+    @property
+    def is_export(self) -> bool:
+        """`torch.compiler.is_exporting` is false during a strict export in torch 2.7."""
+        return bool(self.output.export)
+
     def for_this_attempt(self, name: str) -> dict[Any, Any]:
         """Return a dict that lasts until Dynamo finishes or restarts its analysis of the frame."""
         return vars(self.output).setdefault(f"compilecheck_{name}", {})  # type: ignore[no-any-return]
@@ -84,7 +89,7 @@ class Trace:
         for identity, variable in self.output.side_effects.id_to_variable.items():
             if variable.source and not isinstance(variable, variables.UserDefinedObjectVariable):
                 reads[identity, None] = label_of(variable.source)
-        for source in {guard.originating_source for guard in self.output.guards}:
+        for source in {part for guard in self.output.guards for part in _with_bases(guard.originating_source)}:
             if isinstance(name := getattr(source, "member", None) or getattr(source, "index", None), str):
                 with contextlib.suppress(Exception):  # not every source is an expression
                     reads[id(self.evaluate(source.base)), name] = label_of(source)
@@ -107,6 +112,12 @@ def label_of(source: Any) -> str:
     """Return a source as the program would write it."""
     name = getattr(source, "local_name", None)
     return name or re.sub(r"\b[LG]\['(?:__import_)?(\w+)'\]", r"\1", guards.name_of(source)).replace("_dot_", ".")
+
+
+def _with_bases(source: Any) -> Iterator[Any]:
+    while source is not None:
+        yield source
+        source = getattr(source, "base", None)
 
 
 def is_being_traced() -> bool:

@@ -1,6 +1,7 @@
 """A launch becomes a custom op."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 
 import libcst as cst
@@ -16,7 +17,7 @@ from ..syntax.spelling import listed
 from . import regions
 from .launches import Launch, launches_at
 from .op_code import OpWriter
-from .writers import changeable_state
+from .writers import changeable_state, writer_of
 
 
 def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
@@ -60,6 +61,13 @@ def _contract_of(launch: Launch, scene: Scene) -> Contract:
         raise Declined("gradients flow through it, and an op would need a backward written by hand")
     if entangled.writes:
         raise Declined(f"it writes to `{entangled.writes[0]}`, which is not one of its arguments")
+    for hidden in entangled.reads:
+        name = re.findall(r"\w+", hidden.partition("[")[0])[-1]
+        if writer := writer_of(name, scene.sources_mentioning(name)):
+            raise Declined(
+                f"it reads `{hidden}` without being given it, and `{writer}` may write that. Compiled code would not "
+                "keep the two in order, so pass it to the kernel as a tensor"
+            )
     parameters = parameters_of(launch.function)
     contract = infer_contract(
         studied.samples,

@@ -1,11 +1,12 @@
 """Whether some code reads state that other code in its file changes."""
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import libcst as cst
 
 from ..scene import Place
+from ..syntax.region import METADATA
 from ..syntax.source import Source, each_in, last_name, walk
 
 MUTATORS = ("append", "extend", "insert", "update", "pop", "clear", "add", "remove", "setdefault")
@@ -16,6 +17,25 @@ def changeable_state(places: Sequence[Place]) -> str | None:
     read = {name for place in places for name in _read(place.source, place.function or place.statement)}
     own = {place.function for place in places}
     return min(read & {name for place in places for name in settings_in(place.source, own)}, default=None)
+
+
+def writer_of(memory: str, sources: Iterable[Source]) -> str | None:
+    """Return the name of a function that may write the tensor or array with this variable or attribute name."""
+    for source in sources:
+        for node in walk(source.module):
+            is_mention = isinstance(node, cst.Name | cst.Attribute) and last_name(node) == memory
+            function = source.function_of(node) if is_mention and source.is_read(node) else None
+            if function and not _only_sets_up(source, function) and not _is_only_read(source, node):
+                return function.name.value
+    return None
+
+
+def _is_only_read(source: Source, node: cst.CSTNode) -> bool:
+    """Any other use, such as a slice or an argument, could lead to a write."""
+    parent = source.parent(node)
+    if isinstance(parent, cst.Attribute):
+        return parent.attr.value in (*METADATA, "data_ptr", "ctypes", "nbytes")
+    return isinstance(parent, cst.BinaryOperation | cst.UnaryOperation | cst.Comparison | cst.ComparisonTarget)
 
 
 def settings_in(source: Source, but_for: Collection[object] = ()) -> set[str]:

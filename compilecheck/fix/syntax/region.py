@@ -16,7 +16,7 @@ _COMPUTES_NOTHING = re.compile(
     r"(new_)?empty(_like|_strided)?$|(contiguous|view|view_as|reshape|flatten|detach|from_numpy|from_dlpack|"
     r"as_tensor|frombuffer)$"
 )
-_METADATA = (
+METADATA = (
     "shape", "size", "dim", "ndim", "numel", "nelement", "dtype", "device", "element_size", "is_cuda", "stride",
     "is_contiguous", "get_device",
 )  # fmt: skip
@@ -229,7 +229,7 @@ class Region:
             parent = self.source.parent(node)
             if isinstance(parent, cst.Attribute) and parent.value is node:
                 fits = self.source.is_read(parent) and (
-                    node is not name or not is_tensor or parent.attr.value in _METADATA
+                    node is not name or not is_tensor or parent.attr.value in METADATA
                 )
             elif isinstance(parent, cst.Subscript | cst.Call) and node is not name and is_tensor:
                 fits = node in (getattr(parent, "value", None), getattr(parent, "func", None))
