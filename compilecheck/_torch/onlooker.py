@@ -26,6 +26,7 @@ from .recompiles import FailedGuard, OwnGraphs, Recompile, RecompileLog
 from .watch import TracedBreak
 from .wrapping.frames import never_a_frame
 
+_UNCOMPILED_STANCES = ("force_eager", "eager_on_recompile")
 _PROBING = "compilecheck_is_probing"
 """An attribute of the thread, since under `run` the program's compilecheck is another copy than the watching one."""
 
@@ -104,7 +105,7 @@ class Onlooker:
         self._patch(trace_rules, "check", self._on_check)
         self._patch(eval_frame, "_optimize", self._on_optimize)
         self._patch(decorators, "DynamoStance", self._on_stance)
-        if _is_forced_eager():
+        if eval_frame._stance.stance in _UNCOMPILED_STANCES:
             self._see_calls()
 
     def follow(self, on_called: Callable[[CompiledCall], None], on_reset: Callable[[CodeType], None]) -> None:
@@ -204,8 +205,10 @@ class Onlooker:
         chosen = choose(callback)
         if isinstance(callback, convert_frame.CatchErrorsWrapper):  # `torch.compiler.disable` has none
             if chosen is None:
-                listener.on_switched_off(Switch.STANCE)
+                listener.on_switched_off(Switch.FORCE_EAGER)
                 return chosen
+            if chosen is False:  # only the graphs that exist are used
+                listener.on_switched_off(Switch.EAGER_ON_RECOMPILE)
             for tick in self._ticks.get(callback, ()):
                 tick()
             if self._on_called:
@@ -215,7 +218,7 @@ class Onlooker:
 
     def _on_stance(self, make_stance: Any, _: Listener, *args: Any, **kwargs: Any) -> Any:
         stance = make_stance(*args, **kwargs)
-        if stance.stance == "force_eager":
+        if stance.stance in _UNCOMPILED_STANCES:
             self._see_calls()
         return stance
 
@@ -270,10 +273,6 @@ def guarded(listener: Listener) -> Iterator[None]:
 def _in_own_code(found: TracedBreak) -> TracedBreak:
     frames = tuple(dataclasses.replace(frame, code=own_code(frame.code)) for frame in found.frames)
     return dataclasses.replace(found, frames=frames)
-
-
-def _is_forced_eager() -> bool:
-    return bool(eval_frame._stance.stance == "force_eager")
 
 
 def _reaches_the_caller(error: Exception, options: dict[str, Any]) -> bool:

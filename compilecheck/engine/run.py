@@ -103,7 +103,7 @@ def _failure(runs: Sequence[Ran]) -> tuple[Outcome, Problem] | None:
 def _switch_that_fails(events: Sequence[Event]) -> Switch | None:
     """A program may use `force_eager` for a while, to have something to compare its compiled results with."""
     switches = (event.switch for event in each(events, SwitchedOff))
-    return next((switch for switch in switches if switch is not Switch.STANCE or not last(events, Compiled)), None)
+    return next((switch for switch in switches if not switch.is_stance or not last(events, Compiled)), None)
 
 
 def _failure_of_program(rank: int | None, ending: Sequence[Event]) -> tuple[Outcome, Problem] | None:

@@ -188,7 +188,12 @@ class Switch(enum.Enum):
     DYNAMO_VARIABLE = "TORCHDYNAMO_DISABLE=1"
     COMPILE_VARIABLE = "TORCH_COMPILE_DISABLE=1"
     CONFIG = "torch._dynamo.config.disable"
-    STANCE = 'torch.compiler.set_stance("force_eager")'
+    FORCE_EAGER = 'torch.compiler.set_stance("force_eager")'
+    EAGER_ON_RECOMPILE = 'torch.compiler.set_stance("eager_on_recompile")'
+
+    @property
+    def is_stance(self) -> bool:
+        return self in (Switch.FORCE_EAGER, Switch.EAGER_ON_RECOMPILE)
 
 
 @dataclass(frozen=True)

@@ -167,11 +167,17 @@ class Body:
             for one in plan.parameters
         ]
         call = f"__result = __launch({', '.join(passed)})"
+        names = [parameter.name for parameter in plan.constants]
+        for name in names:
+            yield f"__shared_{name} = __record_{name}.shared and __record_{name}.shared()"
+            yield f"if __shared_{name}: __before_{name} = __shared_{name}.values()"
         yield "if __current is None or __current() == __device.index:"
         yield f"    {call}"
         yield "else:"
         yield "    with __made_current(__device):"
         yield f"        {call}"
+        for name in names:
+            yield f"if __shared_{name}: __shared_{name}.require_unchanged(__before_{name}, {self._subject(name)})"
         yield from self._write_backs()
         if plan.returned:
             yield f"if __result is not None: __dropped(__result, {', '.join(plan.returned)})"

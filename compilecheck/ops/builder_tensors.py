@@ -1,8 +1,9 @@
 """Refuses a builder that depends on the values of a tensor, since its kernel is used for other values too."""
 
+import functools
 import weakref
 from collections.abc import Callable, Collection
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -10,7 +11,12 @@ import torch
 from . import tensors
 from .keys.state import State
 
-_GIVE_A_NUMBER = frozenset({"__bool__", "__complex__", "__float__", "__index__", "__int__", "item", "tolist"})
+_REVEAL_VALUES = frozenset({
+    "__array__", "__bool__", "__complex__", "__contains__", "__float__", "__index__", "__int__", "allclose", "argwhere",
+    "bincount", "equal", "is_nonzero", "item", "masked_select", "nonzero", "numpy", "tolist", "unique",
+    "unique_consecutive",
+})  # fmt: skip
+"""Each gives a Python value, or a tensor whose size depends on the values."""
 
 
 def checked(build: Callable[..., Any], op: str, names: Collection[str]) -> Callable[..., Any]:
@@ -20,7 +26,7 @@ def checked(build: Callable[..., Any], op: str, names: Collection[str]) -> Calla
         given = {id(tensor): name for name in names for tensor in tensors.leaves(arguments[name])}
         with _Derived(given) as derived:
             kernel = build(**arguments)
-        held = State().add(kernel).tensors if isinstance(kernel, FunctionType) else []
+        held = State().add(kernel).tensors if _is_made_by(build, kernel) else []
         if name := derived.read or next(filter(None, map(derived.origin, held)), None):
             raise RuntimeError(
                 f"{op}: the builder {'reads the values of' if derived.read else 'keeps'} `{name}`, and its kernel "
@@ -30,6 +36,12 @@ def checked(build: Callable[..., Any], op: str, names: Collection[str]) -> Calla
         return kernel
 
     return call
+
+
+def _is_made_by(build: Callable[..., Any], kernel: object) -> bool:
+    """A compiler's own kernel object may hold its sample arguments, and never launches on them."""
+    packages = {str(getattr(found, "__module__", None)).partition(".")[0] for found in (build, type(kernel))}
+    return isinstance(kernel, FunctionType | MethodType | functools.partial) or len(packages) == 1
 
 
 class _Derived(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -49,7 +61,7 @@ class _Derived(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         result = function(*args, **kwargs or {})
         name = getattr(function, "__name__", "")
         origin = next(filter(None, map(self.origin, tensors.leaves((args, *(kwargs or {}).values())))), None)
-        if origin and name in _GIVE_A_NUMBER:
+        if origin and name in _REVEAL_VALUES:
             self.read = origin
         elif origin and not (name.endswith("_like") or name.startswith("new_")):  # these take only the metadata
             for tensor in tensors.leaves(result):

@@ -8,7 +8,7 @@ import re
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -21,8 +21,11 @@ from .keys.snapshots import Snapshot
 from .keys.state import MOST_PARTS, State
 from .keys.trees import holds_a_tensor
 from .keys.uses import Uses
+from .shared_values import SharedValues
 
 _BY_CONTENT, _LOCAL, _EXPORTED = "#", "#local-", "#object-"
+CALL_NUMBER = "@"
+"""Follows the token in a graph's later calls with one object. The compiler would merge calls that look the same."""
 _DIGITS = 24
 _LONGEST_LABEL = 60
 _MOST_IMMUTABLE = 1024
@@ -44,6 +47,8 @@ class Record:
         self.token = token if token and not self.is_local else f"{self.label}{_LOCAL}{os.urandom(_DIGITS // 2).hex()}"
         self.content = None if snapshot.is_immutable else self._content_of(value)
         """What a copy holds, if a launch could change that."""
+        self.shared: Callable[[], SharedValues | None] | None = None
+        """What both a launch and some graph can reach in its objects."""
         self._value = [] if snapshot.objects else [value]
         self._watchers = [weakref.ref(found.get(), self._drop) for found in snapshot.objects if found.is_weak]
 
@@ -64,11 +69,11 @@ class Record:
                 "argument, or in an instance of a class that has no `==`."
             )
 
-    def key_for(self, value: object, uses: Uses, subject: str) -> Hashable:
+    def key_for(self, value: object, uses: Uses, subject: str, *, opens_tensors: bool = True) -> Hashable:
         """Return a key for all that a function with these uses can see of the constant."""
         if not self.snapshot.has_references:
             return self.snapshot
-        state = State().add(value, uses)
+        state = State(opens_tensors=opens_tensors).add(value, uses)
         if state.tensors:
             raise holds_a_tensor(subject)
         if not state.is_complete:
@@ -93,6 +98,8 @@ class Record:
 
 class _Records(dict[str, Record]):
     def __missing__(self, token: str) -> Record:
+        if CALL_NUMBER in token:
+            return self[token.partition(CALL_NUMBER)[0]]
         if _EXPORTED in token:  # an object's content may change, so it is compared at each call
             label = token.partition(_EXPORTED)[0]
             for record in reversed(list(self.values())):

@@ -1,13 +1,16 @@
 """Runs a hoisted function while its caller is compiled, and guards the graph that uses its result."""
 
+import contextlib
 import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
+
+import torch
 
 from .._torch.wrapping import guards, real_calls
 from .._torch.wrapping.stale_reads import ReadValues
@@ -27,6 +30,7 @@ RESULTS = SimpleNamespace()
 """Holds a weak reference to each `Result`. Dynamo guards what it reads here, which it would not do for a constant."""
 
 _numbers = itertools.count()
+_PLAIN_NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class Result:
@@ -34,9 +38,24 @@ class Result:
 
     def __init__(self, value: Any, error: Exception | None = None) -> None:
         self.value = value
-        self.error_class: Any = None if error is None else type(error)
-        self.error_args: Any = () if error is None else error.__reduce__()[1]
+        call: tuple[Any, Any] = (None, ()) if error is None else _constructor_call(error)
+        self.error_class, self.error_args = call
         self.error_attributes = () if error is None else tuple(vars(error).items())
+
+
+def _constructor_call(error: Exception) -> tuple[Any, Any]:
+    """Return a class and arguments that make the error again. Its own `__init__` may take other ones."""
+    kind: Any = type(error)
+    args = error.__reduce__()[1]
+    with contextlib.suppress(Exception):
+        if str(kind(*args)) == str(error):
+            return kind, args
+    return _taking_any_arguments(kind), error.args
+
+
+@functools.cache
+def _taking_any_arguments(kind: type) -> type:
+    return type(kind.__name__, (kind,), {"__init__": Exception.__init__, "__module__": kind.__module__})
 
 
 class Hoisted:
@@ -45,11 +64,12 @@ class Hoisted:
     def __init__(self, function: Callable[..., Any], wrapper: CodeType, *, recheck: bool) -> None:
         self.function, self.wrapper = function, wrapper
         self.subject = f"the hoisted function `{getattr(function, '__qualname__', type(function).__name__)}`"
-        self.runs_each_time = recheck or hasattr(function, "cache_clear")
+        self.is_cached = hasattr(function, "cache_clear")
+        self.runs_each_time = recheck or self.is_cached
         """A function with a cache is cheap to ask, and only it knows whether its cache was cleared."""
         self.never_settles = False
         """Two runs in a row have changed what it reads from its arguments."""
-        self._body = function.__wrapped__ if hasattr(function, "cache_clear") else function  # type: ignore[attr-defined]
+        self._body = function.__wrapped__ if self.is_cached else function  # type: ignore[attr-defined]
 
     def run(self, arguments: Arguments) -> Result:
         args = [value for key, value in arguments.items() if isinstance(key, int)]
@@ -68,6 +88,10 @@ class Hoisted:
             return state.add((body.__defaults__, body.__kwdefaults__))
         return state.add((body.args, body.keywords) if isinstance(body, functools.partial) else body)
 
+    def cache_size(self) -> object:
+        info = getattr(self.function, "cache_info", None)
+        return info and info().currsize
+
     def name_of(self, key: int | str) -> str:
         names = (
             self._body.__code__.co_varnames[: self._body.__code__.co_argcount] if inspect.isfunction(self._body) else ()
@@ -82,6 +106,20 @@ class _Run:
     changed_arguments: bool
     advances: list[real_calls.Action]
     """What sets the random number generators to where the run left them."""
+
+
+def run_for_export(hoisted: Hoisted, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A non-strict export runs the program on fake tensors and symbolic sizes, which must not end up in a cache."""
+    args, kwargs = _with_plain_numbers(args), {name: _with_plain_numbers(value) for name, value in kwargs.items()}
+    reads_tensors = hoisted.state_of({**dict(enumerate(args)), **kwargs}).tensors  # type: ignore[dict-item]
+    with contextlib.nullcontext() if reads_tensors else real_calls.outside_of_export():
+        return hoisted.function(*args, **kwargs)
+
+
+def _with_plain_numbers(value: Any) -> Any:
+    if type(value) in (tuple, torch.Size):
+        return type(value)(map(_with_plain_numbers, value))
+    return _PLAIN_NUMBERS[type(value)](value) if type(value) in _PLAIN_NUMBERS else value
 
 
 def name_of_result(trace: Trace, wrapped: Outside, positional: Sequence[Any], keywords: Sequence[Any]) -> str:
@@ -193,7 +231,13 @@ class _Guard:
         # A tensor can change without a trace, and a function that keeps its result in an argument is cheap to ask.
         cannot_compare = bool(state.tensors) or not state.is_complete
         has_own_cache = run.changed_arguments or _is_held(run.result.value, state)
-        self._runs_each_time = hoisted.runs_each_time or cannot_compare or has_own_cache
+        is_used_up = any(isinstance(part, Iterator) for part in State().add(run.result.value).objects)
+        self._runs_each_time = hoisted.runs_each_time or cannot_compare or has_own_cache or is_used_up
+        # A run that stores something must not happen for a call that takes another graph.
+        may_store = has_own_cache or bool(state.written) or (hoisted.is_cached and bool(state.read))
+        self._is_reached = trace.reaches_this_point() if may_store else None
+        self._after_last_run = state.key, hoisted.cache_size()
+        self._modes = real_calls.Modes.now()
         self._expected = None if self._runs_each_time else state.key
         self._unsettled = state.atoms if run.changed_arguments and not hoisted.runs_each_time else None
         self._content: Hashable = None
@@ -210,7 +254,12 @@ class _Guard:
         if guards.is_only_checking() or not (self._runs_each_time or self._is_spent()):
             return True
         is_second_run = self._unsettled is not None and self._hoisted.state_of(arguments).atoms == self._unsettled
-        earlier, result = self._result(), self._hoisted.run(arguments)
+        is_new = self._is_reached and self._storage(arguments) != self._after_last_run
+        if self._is_reached and is_new and not self._is_reached(variables):
+            return False
+        earlier, result = self._result(), self._modes.call(functools.partial(self._hoisted.run, arguments))
+        if is_new:
+            self._after_last_run = self._storage(arguments)
         if is_second_run:
             self._hoisted.never_settles = self._hoisted.state_of(arguments).atoms != self._unsettled
             if self._hoisted.never_settles:
@@ -223,6 +272,9 @@ class _Guard:
             self._content = None
         return True
 
+    def _storage(self, arguments: Arguments) -> tuple[Hashable, object]:
+        return self._hoisted.state_of(arguments).key, self._hoisted.cache_size()
+
     def _is_spent(self) -> bool:
         """Return whether the result is gone, or has been changed by the compiled code or by its caller."""
         result = self._result()
@@ -232,9 +284,13 @@ class _Guard:
 
     def _publish(self, result: Result, arguments: Arguments) -> None:
         is_literal = type(result.value) in kinds.LITERALS
-        self._result = keep(result, () if is_literal else arguments.values(), self)
+        self._result = keep(result, () if is_literal else _objects_among(arguments), self)
         self._content = None if is_literal or self._runs_each_time else State().add(result.value).key
         setattr(RESULTS, self.name, weakref.ref(result))
+
+
+def _objects_among(arguments: Arguments) -> list[object]:
+    return [*arguments.values(), *State(opens_objects=False).add(list(arguments.values())).objects]
 
 
 def _with_places(tree: Tree) -> Tree:

@@ -8,7 +8,7 @@ import torch
 
 from .._torch.own_code import with_own_code
 from .._torch.wrapping.traced_values import run_while_tracing
-from .hoisted_calls import RESULTS, Hoisted, Result, name_of_result
+from .hoisted_calls import RESULTS, Hoisted, Result, name_of_result, run_for_export
 from .keys.trees import as_tree
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -42,7 +42,7 @@ def hoist(function: Callable[..., Any] | None = None, /, *, recheck: bool = Fals
     @with_own_code
     def call(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            return function(*args, **kwargs)
+            return run_for_export(hoisted, args, kwargs) if torch.compiler.is_exporting() else function(*args, **kwargs)
         positional = tuple([as_tree(value, True) for value in args])
         keywords = tuple([(name, as_tree(value, True)) for name, value in kwargs.items()])
         result = getattr(RESULTS, _name_of_result((hoisted, positional, keywords)))()

@@ -5,6 +5,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FunctionType
 from typing import Any, Literal
 
 import torch
@@ -15,12 +16,12 @@ from .._torch.wrapping.schemas import as_dispatched
 from . import builder_tensors, constants, device_kernels, like, pickling, tensors
 from .body import Body
 from .builds import Builds
-from .constant_parameters import ConstantParameter
+from .constant_parameters import ConstantParameter, TracedUses
 from .custom import Function, Op, homes_of
 from .hooks import Hook
 from .keys.code_state import CodeState
 from .keys.kinds import MISSING
-from .keys.uses import WHOLE, Uses, uses_of_parameter
+from .keys.uses import WHOLE, Uses, uses_in, uses_of_parameter
 from .links import Link
 from .parameters import Parameter
 from .plan import Layouts, Names, Plan, make_plan
@@ -40,6 +41,7 @@ class JitOp(Op):
             (places[parameter.name], self._constant_parameter(parameter)) for parameter in plan.constants
         )
         self._fake_uses: dict[str, Uses] = {}
+        self._autograd: tuple[Function, ...] = ()
         outputs = list(plan.outputs)
         self._output_count = len(outputs)
         # For each returned value, its place among the outputs and no name, or its place and name as an argument.
@@ -56,14 +58,18 @@ class JitOp(Op):
         at_run_time = (*uses_of_parameter(plan.launch, name), *plan.for_builder.get(name, ()))
         return ConstantParameter(plan.op, name, default, at_run_time, functools.partial(self._uses_while_tracing, name))
 
-    def _uses_while_tracing(self, name: str) -> Uses:
-        return WHOLE if self._sees_every_argument() else self._fake_uses.get(name, ())
+    def _uses_while_tracing(self, name: str) -> TracedUses:
+        # `tolist` and `numpy` read a real tensor even while a graph is traced.
+        codes = (function.__code__ for function in self._autograd if isinstance(function, FunctionType))
+        if self._has_dispatch_rules() or any(uses_in(code).names & {"tolist", "numpy"} for code in codes):
+            return TracedUses(WHOLE, as_a_whole=False)
+        return TracedUses(self._fake_uses.get(name, ()), as_a_whole=bool(self._autograd))
 
     def _state_of_call(self, state: CodeState, strings: Sequence[str]) -> CodeState | None:
         defaults = (self._arguments.arguments[at].default for at, _ in self._constants)
-        uses = tuple(use for _, name in self._constants for use in self._uses_while_tracing(name))
+        uses = tuple(use for _, name in self._constants for use in self._uses_while_tracing(name).all)
         for token in (*strings, *defaults):
-            if record := constants.RECORDS.get(str(token)):
+            if record := constants.RECORDS.get(str(token).partition(constants.CALL_NUMBER)[0]):
                 if record.is_local:
                     return None
                 state.add(record.value(), uses)
@@ -119,6 +125,7 @@ class JitOp(Op):
             setup_context(ctx=ctx, inputs=inputs, **others)
 
         super().register_autograd(backward, setup_context=setup_context and on_values)
+        self._autograd = (setup_context, backward) if setup_context else ()
 
     def register_vmap(self, func: Function | None = None) -> Any:
         if func is None:

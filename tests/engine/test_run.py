@@ -290,6 +290,7 @@ def test_torchs_own_helpers_are_not_listed_and_no_tensor_is_kept(write):
         ("TORCH_COMPILE_DISABLE=1", "", 2),
         ("config.disable", "torch._dynamo.config.disable = True", 2),
         ("force_eager", "torch.compiler.set_stance('force_eager')", 2),
+        ("eager_on_recompile", "fn(torch.ones(3)); torch.compiler.set_stance('eager_on_recompile')", 0),
         ("force_eager", "fn(torch.ones(3)); torch.compiler.set_stance('force_eager')", 0),
     ],
 )

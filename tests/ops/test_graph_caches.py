@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import logging
 import os
+import pathlib
 
 import numpy as np
 import pydantic
@@ -73,9 +74,8 @@ def with_fake(width):
         (lambda: Format.is_known() + 1, lambda patch: patch.setitem(globals(), "FORMATS", set())),
         (lambda: int(np.prod(TABLE)), lambda patch: patch.setitem(globals(), "TABLE", np.full(1, 3))),
         (lambda: LOG.debug("traced") or same(2), lambda patch: patch.setitem(globals(), "same", lambda value: 3)),
-        (lambda: int(os.environ.get("WIDTH", "2")), lambda patch: patch.setenv("WIDTH", "3")),
     ],
-    ids=["pydantic", "dataclass", "class", "set of classes", "array", "helper", "environment"],
+    ids=["pydantic", "dataclass", "class", "set of classes", "array", "helper"],
 )
 def test_the_key_changes_with_what_a_fake_reads(monkeypatch, width, edit):
     op = with_fake(width)
@@ -90,15 +90,31 @@ def test_the_key_changes_with_what_a_fake_reads(monkeypatch, width, edit):
 
 @pytest.mark.parametrize(
     "width",
-    [lambda: int(sympy.ceiling(1.5)), lambda: HOSTILE.width, lambda: HUGE[0], lambda: int(os.getenv("WIDTH", "2"))],
-    ids=["sympy", "raises", "huge", "getenv"],
+    [
+        lambda: int(sympy.ceiling(1.5)),
+        lambda: HOSTILE.width,
+        lambda: HUGE[0],
+        lambda: int(os.environ.get("WIDTH", "2")),
+        lambda: 1 + pathlib.Path(__file__).exists(),
+    ],
+    ids=["sympy", "raises", "huge", "environment", "file"],
 )
 def test_a_fake_without_a_safe_key_compiles_and_is_not_cached(width):
-    op, counters = with_fake(width), torch._dynamo.utils.counters["inductor"]
-    bypassed = counters["fxgraph_cache_bypass"]
+    op, counters = with_fake(width), torch._dynamo.utils.counters
+    counters.clear()
     assert op._digest(()) is None
     assert torch.equal(compiled(lambda x: op(x))(X), X * 2)
-    assert counters["fxgraph_cache_bypass"] == bypassed + 1
+    assert counters["inductor"]["fxgraph_cache_bypass"] == 1
+
+
+def test_an_autocast_rule_takes_effect_at_once_and_changes_the_key():
+    op = with_fake(lambda: 2)
+    before, model = op._digest(()), compiled(lambda x: op(x), "aot_eager")
+    with torch.autocast("cpu"):
+        assert model(X).dtype is torch.float32
+        op.register_autocast("cpu", torch.bfloat16)
+        assert model(X).dtype is torch.bfloat16
+    assert op._digest(()) not in (before, None)
 
 
 PROGRAM = """

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import gc
+import itertools
 import pathlib
 import random
 import subprocess
+import types
 import weakref
 
 import numpy as np
@@ -369,3 +371,122 @@ def test_a_result_is_freed_with_its_graph():
     torch._dynamo.reset()
     gc.collect()
     assert len(made) == 0
+
+
+def test_a_cache_is_not_filled_by_a_call_that_takes_another_graph():
+    class Packing(Layer):
+        @hoist
+        def pack(self):
+            if self.packed is None:
+                self.packed = self.weight.detach().clone()
+            return self.packed
+
+    model, layer = aot(lambda layer, x: x * (layer.weight if layer.training else layer.pack())), Packing()
+    for epoch in range(3):
+        layer.train().packed = None
+        model(layer, X)
+        layer.weight.data.fill_(epoch)
+        assert model(layer.eval(), X).item() == epoch
+
+
+def test_a_lazy_buffer_gets_the_size_of_its_own_call():
+    class Lazy(Layer):
+        @hoist
+        def buffer(self, size):
+            if not hasattr(self, "made"):
+                self.made = torch.full((1,), size)
+            return self.made
+
+    counter = CompileCounter()
+    model = compiled(lambda layer, x: x * layer.buffer(len(x)), counter)
+    assert [model(Lazy(), torch.ones(size))[0].item() for size in (2, 7, 2, 2)] == [2, 7, 2, 2]
+    assert counter.frame_count == 2
+
+
+def test_a_later_run_is_inside_the_callers_with_block():
+    probe = hoist(recheck=True)(lambda: 1 + torch.is_autocast_enabled("cpu") + 10 * torch.is_grad_enabled())
+
+    def model(x):
+        with torch.autocast("cpu", enabled=False), torch.no_grad():
+            return x * probe()
+
+    model = aot(model)
+    with torch.autocast("cpu"):
+        assert [model(X).item() for _ in range(3)] == [1] * 3
+
+
+@pytest.mark.parametrize("make", [lambda: (n for n in (2, 3)), lambda: reversed([2, 3])])
+def test_an_iterator_is_new_for_each_call(make):
+    tiles = hoist(make)
+
+    def model(x):
+        for tile in tiles():
+            x = x * tile
+        return x
+
+    model = torch.compile(model, backend="eager")
+    assert [model(X).item() for _ in range(3)] == [6] * 3
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (itertools.count, next),
+        (random.Random, lambda source: source.random()),
+        (np.random.default_rng, lambda source: source.random()),
+        (torch.Generator, lambda source: torch.rand(1, generator=source).item()),
+    ],
+)
+def test_a_generator_in_an_argument_counts_as_a_counter(make, draw):
+    layer, drawn = Layer(), hoist(lambda layer: draw(layer.source))
+    layer.source, model = make(), aot(lambda x: x * drawn(layer))
+    model(X)
+    with pytest.raises(Exception, match="changes what it reads from its arguments each time"):
+        model(X)
+
+
+def test_it_follows_a_weak_reference_and_a_view_of_a_dict():
+    layer, parent, options = Layer(), Tuner(), {"gain": 1}
+    layer.parent, layer.options = weakref.ref(parent), types.MappingProxyType(options)
+    gain = hoist(lambda layer: layer.parent().gain * layer.options["gain"])
+    model = aot(lambda x: x * gain(layer))
+    for parent.gain, options["gain"] in ((2, 1), (3, 1), (3, 5)):
+        assert model(X).item() == parent.gain * options["gain"]
+
+
+def test_the_caller_catches_an_error_whose_constructor_takes_other_arguments():
+    class BuildError(RuntimeError):
+        def __init__(self, arch, log):
+            super().__init__(f"{arch}: {log}")
+
+    @hoist
+    def build():
+        raise BuildError("sm90", "no nvcc")
+
+    def model(x):
+        try:
+            return x * build()
+        except BuildError:
+            return x * 7
+
+    assert torch.compile(model, backend="eager")(X).item() == 7
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_an_export_gives_it_real_sizes_and_tensors(strict):
+    table = hoist(functools.cache(lambda size: gc.collect() * 0 + torch.arange(float(size))))
+    module = type("Model", (torch.nn.Module,), {"forward": lambda self, x: x + table(x.shape[0])})()
+    x, shapes = torch.ones(3), ({0: torch.export.Dim.AUTO},)
+    program = torch.export.export(module, (x,), dynamic_shapes=shapes, strict=strict)
+    assert program.module()(x).tolist() == module(x).tolist() == [1, 2, 3]
+
+
+def test_a_result_goes_with_the_newer_of_two_models_and_with_one_in_a_list():
+    base, fuse = Layer(), hoist(lambda base, adapters: lambda x: x * base.gain * adapters[0].gain)
+    model = aot(lambda base, adapters, x: fuse(base, adapters)(x))
+    for gain in (3, 4):
+        adapters = [Layer(gain)]
+        assert model(base, adapters, X).item() == 2 * gain
+        adapter = weakref.ref(adapters.pop())
+        gc.collect()
+        assert adapter() is None

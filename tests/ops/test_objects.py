@@ -141,7 +141,7 @@ def test_effects_that_a_graph_would_put_out_of_order_are_refused():
     @jit_op(fresh_name(), outputs={"out": like("x")})
     def step(x: Tensor, out, layer: Constant[Layer]):
         layer.steps += 1
-        out.copy_(x * layer.gain * layer.table)
+        out.copy_(x * layer.gain * layer.table.abs_())
 
     def assigns_first(x, layer):
         layer.gain = 5
@@ -159,6 +159,7 @@ def test_effects_that_a_graph_would_put_out_of_order_are_refused():
     for function, message in (
         (assigns_first, "holds `layer.gain`, which the compiled code changes before the op runs"),
         (writes_the_tensor, "cannot hold a tensor that the compiled code writes"),
+        (lambda x, layer: step(x, layer) * layer.table, "holds `layer.*table.*`, which the op changes"),
         (lambda x, layer: step(x, layer) * layer.steps, "holds `layer.steps`, which the op changes"),
     ):
         with pytest.raises(Exception, match=message):
@@ -277,3 +278,109 @@ def test_an_exported_program_finds_its_objects_by_content(strict):
     small.gain = 7
     with pytest.raises(LookupError, match="is not known in this process"):
         loaded(X)
+
+
+def bump(layer):
+    layer.steps += 1
+    return layer.steps
+
+
+@pytest.mark.parametrize(
+    ("write", "read", "name"),
+    [
+        (bump, lambda layer: layer.steps, "steps"),
+        (lambda layer: layer.stats.__setitem__("top", 5) or 1, lambda layer: layer.stats["top"], "top"),
+    ],
+)
+def test_a_write_by_a_helper_to_what_the_graph_reads_is_refused(write, read, name):
+    op, layer = launching(lambda layer: write(layer)), Layer()
+    layer.stats = {"top": 1}
+    with pytest.raises(Exception, match=f"holds `.*{name}.*`, which the op changes and the compiled code reads"):
+        compiled(lambda x: op(x, layer) * read(layer), "aot_eager")(X)
+
+
+def test_two_calls_with_one_object_are_not_merged():
+    op, layer = launching(lambda layer: bump(layer)), Layer()
+    weight = torch.ones(1, requires_grad=True)
+    model = compiled(lambda x: (op(x, layer) * weight, op(x, layer) * weight), "aot_eager")
+    assert [y.item() for y in model(X)] == [1, 2]
+
+
+@dataclasses.dataclass
+class Handle:
+    open_ones: set
+
+    def __del__(self):
+        self.open_ones.clear()
+
+
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+@dataclasses.dataclass(eq=False)
+class Key:
+    gain: int = 2
+
+
+@BACKENDS
+@pytest.mark.parametrize("make", [lambda: Handle({1}), lambda: Attributes(gain=2), Key])
+def test_a_value_that_a_copy_cannot_stand_in_for_arrives_itself(backend, make):
+    value = make()
+    assert under(backend, launching(lambda given: given is value))(X, value).item() == 1
+
+
+@BACKENDS
+def test_a_builder_may_ask_whether_a_tensor_is_there(backend):
+    model = under(backend, building(lambda value: 2 if value.bias is None else 3))
+    assert [model(X, torch.nn.Linear(1, 1, bias)).item() for bias in (False, True)] == [2, 3]
+
+
+def test_a_backward_follows_a_model_that_holds_tensors():
+    op, layer = launching(lambda layer: layer.gain), Layer()
+    op.register_autograd(
+        lambda ctx, gradient: (gradient * ctx.layer.gain, None),
+        setup_context=lambda ctx, inputs, output: setattr(ctx, "layer", inputs[1]),
+    )
+    model, x = compiled(lambda x: op(x, layer), "aot_eager"), torch.ones(1, requires_grad=True)
+    for layer.gain in (2, 3):
+        assert torch.autograd.grad(model(x), x)[0].item() == layer.gain
+
+
+def test_a_shallow_copy_and_a_holder_of_layers_are_freed_with_their_kernels():
+    op, layer, holder = building(lambda value: lambda x: x * value.gain), Layer(), Options()
+    holder.stages = [Layer()]
+    op(X, layer)
+    twin = copy.copy(layer)
+    op(X, twin), op(X, holder)
+    references = weakref.ref(twin), weakref.ref(holder)
+    del twin, holder
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+class Scaling:
+    def __init__(self, weight):
+        self.weight = weight
+
+    def __call__(self, x):
+        return x * self.weight
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda w: functools.partial(torch.mul, other=w),
+        lambda w: Scaling(w.t()),
+        lambda w: Scaling(w.numpy().max()),
+        lambda w: Scaling(len(w.nonzero())),
+        lambda w: Scaling(torch.allclose(w, w * 0)),
+    ],
+)
+def test_a_builder_that_depends_on_a_tensors_values_is_refused(build):
+    @jit_op(fresh_name(), build=build, outputs={"out": like("x")})
+    def op(kernel, x: Tensor, w: Tensor, out):
+        out.copy_(kernel(x))
+
+    with pytest.raises(RuntimeError, match=r"the builder (keeps|reads the values of) `w`"):
+        op(X, X)

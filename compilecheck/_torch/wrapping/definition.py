@@ -21,7 +21,7 @@ from .schemas import Schema, schema_of
 D = TypeVar("D", bound="Definition")
 DeviceTypes = str | Iterable[str] | None
 
-_CHANGE_THE_GRAPH = ("_abstract_fn", "_backward_fn", "_setup_context_fn", "_vmap_fn")
+_CHANGE_THE_GRAPH = ("_abstract_fn", "_backward_fn", "_setup_context_fn", "_vmap_fn", "_casts")
 
 
 class Definition(CustomOpDef):  # type: ignore[misc]
@@ -47,6 +47,7 @@ class Definition(CustomOpDef):  # type: ignore[misc]
         self._arguments = schema
         self._traced_in: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
         self._kernels: dict[str | None, Kernel] = {}
+        self._casts: dict[str, torch.dtype] = {}
         self._aliases: list[weakref.ref[Definition]] = [weakref.ref(self)]
         self._entry = with_own_code(lambda *args, **kwargs: self(*args, **kwargs))
         self._fast = FastPath(self._opoverload, schema, self._lib) if is_fast else None
@@ -121,9 +122,13 @@ class Definition(CustomOpDef):  # type: ignore[misc]
         """Hash what a graph takes from a call with these strings among its arguments. `None` means no safe key."""
         raise NotImplementedError
 
-    def _sees_every_argument(self) -> bool:
-        """Return whether a function other than the fake gets the op's arguments while a graph is traced."""
-        return bool(self._setup_context_fn or self._vmap_fn or self._torch_dispatch_fns)
+    def _has_dispatch_rules(self) -> bool:
+        return bool(self._vmap_fn or self._torch_dispatch_fns)
+
+    def register_autocast(self, device_type: str, cast_inputs: torch.dtype) -> Any:
+        registered = super().register_autocast(device_type, cast_inputs)
+        self._casts = {**self._casts, device_type: cast_inputs}
+        return registered
 
     def register_kernel(self, device_types: DeviceTypes, fn: Kernel | None = None, /) -> Any:
         if fn is None:

@@ -1,6 +1,7 @@
 """Adds guards, written in Python, to the frame that Dynamo is compiling."""
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from types import CodeType
@@ -13,6 +14,7 @@ Locals = Mapping[str, object]
 Holds = Callable[[Locals], bool]
 
 _GUARDS = "compilecheck_guards"
+_thread = threading.local()
 
 
 class _Guards(list[tuple[Holds, str]]):
@@ -22,12 +24,25 @@ class _Guards(list[tuple[Holds, str]]):
     among the clean-ups of the graph's code, which Dynamo calls and drops when that code is freed.
     """
 
+    def __init__(self) -> None:
+        self.root: Any = None
+        self.first_guarded: dict[str, int] = {}
+        """For each source of Dynamo's guards, how many of these guards were installed before it was first read."""
+
     def __call__(self) -> None:
         self.clear()
+
+    def note_sources(self, output: Any) -> None:
+        for source in guarded_sources(output):
+            self.first_guarded.setdefault(name_of(source), len(self))
 
 
 def install(output: Any, holds: Holds, text: str) -> None:
     """Make the graph depend on `holds`. Such guards run in the order of these calls, and before Dynamo's own."""
+    _guards_of(output).append((holds, text))
+
+
+def _guards_of(output: Any) -> _Guards:
     from torch._dynamo.guards import install_guard
     from torch._dynamo.source import GlobalStateSource
 
@@ -37,17 +52,57 @@ def install(output: Any, holds: Holds, text: str) -> None:
         reference = weakref.ref(guards)
 
         def COMPILECHECK(builder: Any, guard: Any) -> None:  # Dynamo's logs name a guard after this function
-            for at, (_, description) in enumerate(reference() or ()):
-                add = builder.guard_manager.root.add_lambda_guard
-                add_guard(add, functools.partial(_holds, reference, at), description)
+            if alive := reference():
+                alive.root = builder.guard_manager.root
+                for at, (_, description) in enumerate(alive):
+                    add_guard(alive.root.add_lambda_guard, functools.partial(_holds, reference, at), description)
 
+        # Export evaluates the sources of its guards after it has dropped the graph's code.
+        vars(COMPILECHECK)["kept"] = output.export and guards
         install_guard(GlobalStateSource().make_guard(COMPILECHECK))
-    vars(output)[_GUARDS].append((holds, text))
+    found: _Guards = vars(output)[_GUARDS]
+    return found
 
 
 def _holds(reference: "weakref.ref[_Guards]", at: int, variables: Locals) -> bool:
     guards = reference()
-    return bool(guards and guards[at][0](variables))
+    return bool(guards and (getattr(_thread, "is_nested", False) or guards[at][0](variables)))
+
+
+def reaches_this_point(output: Any) -> Holds:
+    """Return a check of the guards that Dynamo has installed so far, for use inside the next guard of `install`.
+
+    They hold for a call in which plain Python would get as far as the trace is now.
+    """
+    guards = _guards_of(output)
+    guards.note_sources(output)
+    output.add_graph_finalizer(lambda module: guards.note_sources(output))
+    reference, count = weakref.ref(guards), len(guards)
+
+    @functools.cache
+    def earlier_guards() -> Any:
+        alive: Any = reference()
+        return alive.root.clone_manager(lambda manager: alive.first_guarded.get(manager.get_source(), 0) <= count)
+
+    def holds(variables: Locals) -> bool:
+        _thread.is_nested = True  # the clone has our guards too, and the earlier ones have just held
+        try:
+            return bool(earlier_guards().check(variables))
+        finally:
+            _thread.is_nested = False
+
+    return holds
+
+
+def guarded_sources(output: Any) -> set[Any]:
+    """Return the sources of Dynamo's guards, and those through which it reaches them."""
+    sources = set()
+    for guard in output.guards:
+        source = guard.originating_source
+        while source is not None and source not in sources:
+            sources.add(source)
+            source = getattr(source, "base", None)
+    return sources
 
 
 def add_guard(add: Callable[..., None], holds: Callable[..., bool], text: str) -> None:

@@ -4,14 +4,18 @@ import contextlib
 import functools
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .frames import never_a_frame
 from .trace import Trace
 
 Action = Callable[[], None]
+T = TypeVar("T")
+
+_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
 @contextlib.contextmanager
@@ -30,6 +34,36 @@ def as_in_the_program(trace: Trace) -> Iterator[None]:
             torch._C._push_on_torch_function_stack(mode)
             stack.callback(torch._C._pop_torch_function_stack)
         yield
+
+
+@contextlib.contextmanager
+def outside_of_export() -> Iterator[None]:
+    """Compute on real tensors, of which the exported program records nothing."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+class Modes(NamedTuple):
+    """What a `with` block in compiled code changes for the calls inside it."""
+
+    grad: bool
+    inference: bool
+    autocast: tuple[tuple[str, bool, torch.dtype], ...]
+
+    @classmethod
+    def now(cls) -> "Modes":
+        autocast = tuple((name, torch.is_autocast_enabled(name), torch.get_autocast_dtype(name)) for name in _DEVICES)
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+
+    def call(self, function: Callable[[], T]) -> T:
+        if self == (now := self.now()):
+            return function()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self.inference))
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            for name, is_enabled, dtype in set(self.autocast) - set(now.autocast):
+                stack.enter_context(torch.autocast(name, dtype, is_enabled))
+            return function()
 
 
 def torch_settings() -> Callable[[], bool]:

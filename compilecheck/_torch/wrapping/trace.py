@@ -46,6 +46,9 @@ class Trace:
     def guard(self, holds: guards.Holds, text: str) -> None:
         guards.install(self.output, holds, text)
 
+    def reaches_this_point(self) -> guards.Holds:
+        return guards.reaches_this_point(self.output)
+
     def when_graph_ends(self, action: Callable[[], None]) -> None:
         self.output.add_graph_finalizer(lambda module: action())
 
@@ -82,17 +85,19 @@ class Trace:
         return next((label for value, label in written if _storage(value) in storages), None) if storages else None
 
     def reads(self) -> dict[Place, str]:
-        """Return the attributes, containers and closure variables that the traced code has read, with their names."""
+        """Return the attributes, items, containers and tensors that the traced code has read, with their names."""
         from torch._dynamo import variables
 
         reads: dict[Place, str] = {}
         for identity, variable in self.output.side_effects.id_to_variable.items():
             if variable.source and not isinstance(variable, variables.UserDefinedObjectVariable):
                 reads[identity, None] = label_of(variable.source)
-        for source in {part for guard in self.output.guards for part in _with_bases(guard.originating_source)}:
-            if isinstance(name := getattr(source, "member", None) or getattr(source, "index", None), str):
-                with contextlib.suppress(Exception):  # not every source is an expression
+        for source in guards.guarded_sources(self.output):
+            with contextlib.suppress(Exception):  # not every source is an expression
+                if isinstance(name := getattr(source, "member", None) or getattr(source, "index", None), str):
                     reads[id(self.evaluate(source.base)), name] = label_of(source)
+                if isinstance(value := self.evaluate(source), torch.Tensor):
+                    reads[id(value), None] = label_of(source)
         return reads
 
     def evaluate(self, source: Any) -> Any:
@@ -112,12 +117,6 @@ def label_of(source: Any) -> str:
     """Return a source as the program would write it."""
     name = getattr(source, "local_name", None)
     return name or re.sub(r"\b[LG]\['(?:__import_)?(\w+)'\]", r"\1", guards.name_of(source)).replace("_dot_", ".")
-
-
-def _with_bases(source: Any) -> Iterator[Any]:
-    while source is not None:
-        yield source
-        source = getattr(source, "base", None)
 
 
 def is_being_traced() -> bool:

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib.util
 import logging
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -24,7 +23,6 @@ _MOST_PARTS = 30_000
 _BYTECODE_PER_PART = 16
 # What these read cannot be told from the code that calls them.
 _UNSEEN_BUILTINS = frozenset({"__import__", "eval", "exec", "globals", "open"})
-_UNSEEN_FUNCTIONS = (os.getenv, importlib.import_module)
 _WRAPPERS = {
     staticmethod: "__func__", classmethod: "__func__", property: "fget", functools.cached_property: "func",
     type(functools.cache(id)): "__wrapped__",
@@ -67,7 +65,7 @@ class CodeState(State):
 
     def _function(self, function: FunctionType) -> None:
         is_fixed = kinds.is_fixed(function.__globals__.get("__name__"))
-        self.is_opaque |= function in _UNSEEN_FUNCTIONS
+        self.is_opaque |= kinds.reads_the_environment(function.__module__)
         if is_fixed and kinds.import_name(function) and "__wrapped__" not in vars(function):
             self.atoms.append(Identity(function))
             return
@@ -100,6 +98,7 @@ class CodeState(State):
         self._identity(value)
         home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
         home = home or type(value).__module__
+        self.is_opaque |= kinds.reads_the_environment(home)
         if isinstance(value, ModuleType):
             # Any of its attributes may be read, and one of `torch.ops` is any op.
             self.is_opaque |= not kinds.is_fixed(home) or is_op_namespace(value)
@@ -151,7 +150,8 @@ def _definitions(kind: type) -> Iterator[tuple[str, object]]:
     """Yield what a class statement defined, without what Python, `dataclasses`, `enum` and `abc` have added."""
     for name, value in list(vars(kind).items()):
         is_code = isinstance(value, FunctionType) or type(value) in _WRAPPERS
-        is_added = name == "_abc_impl" or (name.startswith("_") and name.endswith("_"))
+        mark = "_" if issubclass(kind, enum.Enum) else "__"
+        is_added = name == "_abc_impl" or (name.startswith(mark) and name.endswith(mark))
         is_field = hasattr(type(value), "__get__") and kinds.is_fixed(type(value).__module__)
         if is_code or not (is_added or is_field):
             yield name, value

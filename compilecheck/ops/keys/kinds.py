@@ -20,6 +20,11 @@ MISSING: Any = dataclasses.MISSING
 KEPT = "_compilecheck_kept"
 """The attribute in which a model holds what was built for it. It is no part of the model's state."""
 
+_PURE_MODULES = frozenset({
+    "abc", "bisect", "builtins", "cmath", "collections", "contextlib", "copy", "copyreg", "dataclasses", "enum",
+    "fractions", "functools", "heapq", "inspect", "itertools", "logging", "math", "numbers", "operator", "re",
+    "statistics", "string", "struct", "textwrap", "types", "typing", "warnings",
+})  # fmt: skip
 _IMMUTABLE_TYPE = 1 << 8
 _OWN_PACKAGE = __name__.partition(".")[0]
 
@@ -53,6 +58,13 @@ def literal_key(value: object) -> Hashable:
 def is_fixed(module: object) -> bool:
     """Return whether the module is torch's, Python's or ours, whose code no program edits."""
     return is_standard(module) or str(module).partition(".")[0] in ("torch", _OWN_PACKAGE)
+
+
+def reads_the_environment(module: object) -> bool:
+    """Return whether a function of this module, one of torch's or Python's, may depend on more than its arguments."""
+    if is_standard(module):
+        return str(module).partition(".")[0].lstrip("_") not in _PURE_MODULES
+    return str(module).startswith(("torch.distributed", "torch.hub", "torch.serialization"))
 
 
 def is_standard(module: object) -> bool:
@@ -105,7 +117,13 @@ def is_definition(value: object) -> bool:
 
 
 def is_plain_dataclass(kind: type) -> bool:
-    return dataclasses.is_dataclass(kind) and not has_native_state(kind)
+    return dataclasses.is_dataclass(kind) and can_be_copied(kind) and not has_native_state(kind)
+
+
+def can_be_copied(kind: type) -> bool:
+    """Return whether an equal copy of an instance behaves as the instance does."""
+    has_items_as_attributes = issubclass(kind, dict) and class_attribute(kind, "__getattr__") is not MISSING
+    return has_equality(kind) and class_attribute(kind, "__del__") is MISSING and not has_items_as_attributes
 
 
 def class_attribute(kind: type, name: str) -> Any:

@@ -5,13 +5,18 @@ import copyreg
 import enum
 import functools
 import hashlib
+import itertools
+import operator
+import random
 import threading
+import weakref
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from types import (
     BuiltinMethodType,
     CellType,
     FunctionType,
     GetSetDescriptorType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -49,7 +54,9 @@ class State:
     by their attributes too. The globals that a function reads are no part of it.
     """
 
-    def __init__(self, *, opens_objects: bool = True, most_parts: int = MOST_PARTS) -> None:
+    def __init__(self, *, opens_objects: bool = True, opens_tensors: bool = True, most_parts: int = MOST_PARTS) -> None:
+        """Without `opens_tensors`, a tensor counts only by its dtype, device and sizes."""
+        self._opens_tensors = opens_tensors
         self._opens_objects, self._most_parts, self._with_cached = opens_objects, most_parts, True
         self.atoms: list[Hashable] = []
         self.assigned: list[Hashable] = []
@@ -84,6 +91,9 @@ class State:
     @property
     def is_complete(self) -> bool:
         return self.size <= self._most_parts
+
+    def parts_by_id(self) -> dict[int, Any]:
+        return {id(part): part for part, _ in self._parts}
 
     def holds(self, value: object) -> bool:
         return (id(value), WHOLE) in self._seen
@@ -136,7 +146,11 @@ class State:
         if use.is_write and len(use.path) == 1:
             self._assign(owner, name, self._stored(owner, name))
             return
-        if name in _MUTATORS and isinstance(owner, _CONTAINERS):
+        if name == "__class__" and len(use.path) == 1:
+            self._class(type(owner))
+            return
+        is_in_place = isinstance(owner, torch.Tensor) and name.endswith("_") and not name.startswith("_")
+        if is_in_place or (name in _MUTATORS and isinstance(owner, _CONTAINERS)):
             self.written.add((id(owner), None))
         if isinstance(owner, torch.Tensor) and name in _METADATA:
             self.atoms.append(_metadata(owner))
@@ -221,6 +235,12 @@ class State:
             self._push(kind.__name__, [part for item in list(value.items()) for part in item])
         elif kind in (set, frozenset):
             self._push(kind.__name__, sorted(value, key=_order))
+        elif isinstance(value, torch.Tensor) and not self._opens_tensors:
+            self.atoms.append(_metadata(value))
+        elif kind in (weakref.ref, MappingProxyType):
+            self._identity(value)
+            if self._opens_objects:
+                self._push("view", [value() if kind is weakref.ref else dict(value)])
         elif isinstance(value, torch.Tensor):
             self.tensors.append(value)
             # An inference tensor has no version, so it never counts as unchanged.
@@ -315,7 +335,7 @@ class State:
 
     def _reduced(self, value: Any) -> bool:
         """Add an object that has an `==`, by what `copy` and `pickle` take it to be. Return false for any other."""
-        if not kinds.has_equality(type(value)):
+        if not kinds.can_be_copied(type(value)) or getattr(value, "__dict__", None) is value:
             return False
         try:
             reducer = copyreg.dispatch_table.get(type(value))
@@ -334,6 +354,8 @@ class State:
             self.is_opaque = True
             return
         self._identity(value)
+        if self._opens_objects:
+            self._push("content", _native_content(value))
         if _is_machinery(value):
             self.is_opaque |= is_native or bool(kinds.own_attributes(value))
         elif self._opens_objects:
@@ -360,6 +382,24 @@ def without_our_wrapper(function: object) -> object:
     """Return the function that `hoist` wraps, since the wrapper only passes its arguments on."""
     is_ours = isinstance(function, FunctionType) and function.__globals__.get("__package__") == _OPS_PACKAGE
     return getattr(function, "__wrapped__", function) if is_ours else function
+
+
+def _native_content(value: Any) -> list[object]:
+    """Return what a subclass of a container holds, or how far a generator or an iterator has got."""
+    if isinstance(value, dict):
+        return list(dict.items(value))
+    if isinstance(value, _CONTAINERS):
+        return list(value)
+    if isinstance(value, torch.Generator):
+        return [bytes(value.get_state().tolist())]
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return [hash(value.getstate()[1])]
+    if type(value).__module__.startswith("numpy.random"):
+        generator = getattr(value, "bit_generator", None) or getattr(value, "_bit_generator", value)
+        return [getattr(generator, "state", None)]
+    if isinstance(value, Iterator):
+        return [repr(value) if isinstance(value, itertools.count) else operator.length_hint(value)]
+    return []
 
 
 def _is_machinery(value: object) -> bool:

@@ -111,8 +111,16 @@ def _uses_from(instructions: Sequence[dis.Instruction], start: int) -> Iterator[
             yield Use(path, is_write=True)
             break
         else:
+            path += ("__class__",) * _compares_with_none(instructions, at)
             break
     yield Use(path)
+
+
+def _compares_with_none(instructions: Sequence[dis.Instruction], at: int) -> bool:
+    first = instructions[at]
+    if first.opname == "LOAD_CONST" and first.argval is None:
+        return instructions[at + 1].opname == "IS_OP"
+    return first.opname.startswith("POP_JUMP") and first.opname.endswith("_NONE")
 
 
 def _is_augmented_assignment(instructions: Sequence[dis.Instruction], at: int) -> bool:
