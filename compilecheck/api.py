@@ -120,6 +120,7 @@ def check_from(
     from .probes.calls import spelled
     from .probes.describe import Describer, find_roots
     from .probes.interpreter import environment
+    from .probes.subject import gpu_works
     from .probes.trace import subject_for, trace
 
     options = CompileOptions.validated(_several(backends), dynamic, mode, quick)
@@ -138,6 +139,8 @@ def check_from(
             trace(subject, options, events.append)
             trials = functools.partial(run_trials, subject, dynamic)
             events = with_audit(events, options, trials, patience(time.monotonic() - began))
+            if gpu_works():
+                subject.state.first.restore()
     except Exception as error:
         events.append(CheckerFailed(describer.failure(error)))
     events.append(

@@ -1,6 +1,9 @@
 """Facts about operators that are registered outside torch."""
 
+import functools
 import inspect
+import os
+import re
 from typing import Any
 
 import torch
@@ -10,17 +13,46 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 _TORCH_NAMESPACES = ("aten::", "prims::", "prim::")
-_SHIPPED_WITH_TORCH = frozenset({
-    "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "_inductor_test", "_native", "_native_aot",
-    "_quantized", "_test", "aten", "c10d", "c10d_functional", "coor", "debug_mode_ops", "debugprims", "device_mesh",
-    "export", "flex_gemm", "flex_lib", "fsdp", "inductor", "inductor_prims", "mempool", "mkl", "mkldnn",
-    "mkldnn_prepacked", "onednn", "onnx", "onnx_symbolic", "prepacked", "prim", "prims", "profiler", "quantization",
-    "quantized", "quantized_decomposed", "rngprims", "sparse", "static_runtime", "streams", "symm_mem",
+_TORCH_FOLDER = os.path.join(os.path.dirname(torch.__file__), "")
+_UNKNOWN_PLACES = ("/dev/null", os.path.join(_TORCH_FOLDER, "library.py"))
+"""torch 2.7 records no file for a `Library`, and `torch.library.define` records its own."""
+_NAMESPACES_OF_PYTHON_LIBRARIES = frozenset({
+    "_c10d_functional", "_dtensor", "_inductor_test", "c10d_functional", "coor", "debugprims", "device_mesh", "export",
+    "fsdp", "inductor", "prims", "quantized_decomposed", "rngprims", "symm_mem",
 })  # fmt: skip
+"""Those in which torch defines ops from Python. They decide only where no file was recorded."""
 
 
 def is_foreign(name: str) -> bool:
-    return name.partition("::")[0] not in _SHIPPED_WITH_TORCH
+    """Return whether the op was registered by anything but torch. A user's op may be in one of torch's namespaces."""
+    if name.startswith(_TORCH_NAMESPACES):
+        return False
+    if definition := OPDEFS.get(name):
+        return str(getattr(definition._init_fn, "__module__", None)).partition(".")[0] != "torch"
+    return not _is_defined_by_torch(name)
+
+
+@functools.cache
+def _is_defined_by_torch(name: str) -> bool:
+    file = _file_of(name)
+    if file is None:  # a packet whose overloads all have names, or an op of TorchScript's
+        overloads = (found for found in torch._C._dispatch_get_all_op_names() if found.partition(".")[0] == name)
+        return all(_is_defined_by_torch(found) for found in overloads if found != name)
+    if file in _UNKNOWN_PLACES:
+        return name.partition("::")[0] in _NAMESPACES_OF_PYTHON_LIBRARIES
+    return file.startswith((_TORCH_FOLDER, *_source_folders()))
+
+
+def _file_of(name: str) -> str | None:
+    found = re.search(r"^debug: registered at (.*):\d+$", torch._C._dispatch_dump(name), re.MULTILINE)
+    return found and found[1]
+
+
+@functools.cache
+def _source_folders() -> tuple[str, ...]:
+    """Return where torch's C++ sources were when it was built."""
+    root = (_file_of("quantized::add") or "").partition("aten/src/")[0]
+    return tuple(f"{root}{folder}/" for folder in ("aten", "build", "c10", "caffe2", "torch"))
 
 
 def foreign_ops() -> list[str]:
@@ -44,6 +76,15 @@ def implementation(op: Any) -> Any:
     """The function under `@custom_op`, or `None` for an op that was registered another way."""
     definition = OPDEFS.get(name_of(op) or "")
     return definition and definition._init_fn
+
+
+def functions_of(value: object) -> dict[str, Any]:
+    """Return the functions that run when this op does, or none for a value that is no op from a decorator."""
+    is_op = isinstance(value, CustomOpDef | OpOverload | OpOverloadPacket)
+    if not (is_op and (definition := OPDEFS.get(name_of(value) or ""))):
+        return {}
+    launch = getattr(getattr(definition, "_plan", None), "launch", definition._init_fn)
+    return {"kernel": launch, "backward": definition._backward_fn, "setup_context": definition._setup_context_fn}
 
 
 def registered_fake(name: str) -> Any:

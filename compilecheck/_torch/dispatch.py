@@ -1,7 +1,9 @@
 """Seeing calls as the dispatcher does, and running an op's kernel or its fake by itself."""
 
 import functools
+import itertools
 import operator
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -35,6 +37,9 @@ class Interceptor(TorchDispatchMode):  # type: ignore[misc]
     def on_torch_op(self, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
 
+    def on_higher_order_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
     def inside(self, op: Overload, arguments: Arguments) -> Any:
         """Call the op, and see what its kernel calls."""
         tensors = [leaf for leaf in _pytree.tree_leaves(dict(arguments)) if isinstance(leaf, torch.Tensor)]
@@ -51,7 +56,7 @@ class Interceptor(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not isinstance(op, OpOverload):
-            return op(*args, **kwargs)
+            return self.on_higher_order_op(op, args, kwargs)
         if not is_foreign(op.name()):
             return self.on_torch_op(op, args, kwargs)
         if is_composite(op):  # only inference mode lets one get this far; the compiler sees its parts
@@ -115,6 +120,13 @@ def has_tag(op: Overload, name: str) -> bool:
 def is_refused_alias(error: BaseException) -> bool:
     """`custom_op` raises a plain RuntimeError when a kernel returns an input, so only its text tells."""
     return isinstance(error, RuntimeError) and "must not also be an input" in str(error)
+
+
+def is_failed_check(error: BaseException) -> bool:
+    """Return whether a `torch._check` outside torch's own code raised the error."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    callers = (caller for caller, frame in itertools.pairwise(frames) if frame.f_code is torch._check.__code__)
+    return any(caller.f_globals.get("__name__", "").partition(".")[0] != "torch" for caller in callers)
 
 
 def storage_of(tensor: torch.Tensor) -> int:

@@ -1,4 +1,4 @@
-"""Seeing the audit through. Whatever stops a trial is listed as not checked, and never becomes the target's outcome."""
+"""Sees the audit through. A trial that crashes or hangs is listed as not checked. A bug of ours ends the check."""
 
 import dataclasses
 import time
@@ -34,10 +34,12 @@ def patience(seconds_for_the_rest: float) -> float:
 
 def with_audit(events: Sequence[Event], options: CompileOptions, run: Run, seconds: float) -> list[Event]:
     entered, died, wanted = last(events, Entered), last(events, Died), last(events, AuditWanted)
-    if entered and entered.phase is Phase.AUDIT and (died or last(events, CheckerFailed)):
-        kept = [event for event in events if not isinstance(event, Died | CheckerFailed)]
+    if last(events, CheckerFailed):
+        return list(events)
+    if entered and entered.phase is Phase.AUDIT and died:
+        kept = [event for event in events if not isinstance(event, Died)]
         events = [*kept, Unchecked("results on other values, or which ops it calls", why_stopped(events))]
-        wanted = AuditWanted(addresses=False) if died and died.status is not None else None
+        wanted = AuditWanted(addresses=False) if died.status is not None else None
     elif died and (died.status or 0) < 0 and last(events, InputsChosen) and not options.quick:
         return [*events, *_trials(run, AuditPart(after_crash=True), seconds)]
     return [*events, *(_trials(run, AuditPart(wanted.addresses), seconds) if wanted else ())]
@@ -61,8 +63,8 @@ def _trials(run: Run, part: AuditPart, seconds: float) -> Iterator[Event]:
         return run(dataclasses.replace(part, first=first), max(round(deadline - time.monotonic()), 1))
 
     for seen in resumed(run_from):
-        yield from (event for event in seen if isinstance(event, AuditEvent | Unchecked))
-        if last(seen, AuditEnded):
+        yield from (event for event in seen if isinstance(event, AuditEvent | Unchecked | CheckerFailed))
+        if last(seen, AuditEnded) or last(seen, CheckerFailed):
             return
         trial, reason = last(seen, TrialBegun), why_stopped(seen)
         if not (trial and trial.number):
@@ -73,8 +75,6 @@ def _trials(run: Run, part: AuditPart, seconds: float) -> Iterator[Event]:
 
 
 def why_stopped(events: Sequence[Event]) -> str:
-    if failed := last(events, CheckerFailed):
-        return f"compilecheck itself failed, with {failed.failure.kind}: {failed.failure.message}. Please report it"
     if raised := last(events, TargetRaised):
         return f"loading the target a second time raised {raised.failure.kind}: {raised.failure.message}"
     if refused := last(events, Refused):

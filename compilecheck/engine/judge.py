@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..model.audit import WHOLE_AUDIT
+from ..model.audit import WHOLE_AUDIT, Merged
 from ..model.events import (
+    BackendRaised,
     BackendRan,
     Died,
     Differed,
@@ -108,14 +109,17 @@ def _backends(
 ) -> dict[str, BackendResult]:
     ran = {event.backend: event for event in each(events, BackendRan)}
     is_garbage = wrong_result.is_garbage(events)
-    differed = {event.backend for event in each(events, Differed) if not is_garbage}
+    wrong = [event.backend for event in each(events, Differed) if not (is_garbage or event.may_be_deliberate)]
+    wrong += [event.backend for event in each(events, Merged)]
+    faults = dict.fromkeys(wrong, "it runs, but the result is wrong")
+    faults |= {
+        event.backend: "it runs on the example, and raises on other values" for event in each(events, BackendRaised)
+    }
     stoppers = [f for f in findings if f.severity is Severity.ERROR and RULES[f.rule].family is not Family.CORRECTNESS]
     results = {}
     for backend in options.backends:
         if run := ran.get(backend):
-            status, reason = (
-                (Status.FAIL, "it runs, but the result is wrong") if backend in differed else (Status.PASS, None)
-            )
+            status, reason = Status.FAIL if backend in faults else Status.PASS, faults.get(backend)
             compared = run.compared and not is_garbage
             results[backend] = BackendResult(status, reason, run.seconds, run.graphs, run.backward, compared)
         elif stoppers:

@@ -6,7 +6,7 @@ import functools
 import torch
 
 from ..model.audit import AuditEnded
-from ..model.events import Emit, Event, Unchecked, last
+from ..model.events import CheckerFailed, Emit, Event, Unchecked, last
 from ..model.request import AuditPart
 from ..probes.audit.trials import audit
 from ..probes.interpreter import survives_fork
@@ -21,6 +21,8 @@ def run_trials(subject: Subject, dynamic: bool | None, part: AuditPart, seconds:
     seen: list[Event] = []
     if not part.first:
         audit(subject, dataclasses.replace(part, risky=False), dynamic, seen.append)
+        if last(seen, CheckerFailed):
+            return seen
         if not last(seen, AuditEnded):
             return [*seen, Unchecked("the rest of the audit", why_stopped(seen)), AuditEnded()]
     if not survives_fork():

@@ -40,7 +40,7 @@ class ScriptFolder:
 
         def with_script(finding: Finding) -> Finding:
             verdict = verdicts.get(_identity(finding))
-            if not (verdict and imported and loaded):
+            if not (verdict and verdict.script and imported and loaded):
                 return finding
             if opaque := next((one for call in verdict.calls for one in call if one.source is None), None):
                 note = f"There is no script for it, because `{opaque.name}` cannot be written as Python."

@@ -50,7 +50,7 @@ class Bands(TorchDispatchMode):
 ''',
     "outcome": '''
 def outcome(function, args, seed):
-    """The outputs, the inputs afterwards, and their gradients."""
+    """The outputs, the inputs and a module's state afterwards, and the gradients."""
     torch.manual_seed(seed)
     random.seed(seed)
     outputs = tensors_in(call(function, args))
@@ -58,10 +58,13 @@ def outcome(function, args, seed):
     if roots:
         torch.autograd.backward(roots, weights_for(roots))
     gradients = [tensor.grad for tensor in tensors_in(args) if tensor.grad is not None]
-    if isinstance(target, torch.nn.Module):
-        gradients += [parameter.grad for parameter in target.parameters() if parameter.grad is not None]
-        target.zero_grad()
-    return [tensor.detach().clone() for tensor in outputs + tensors_in(args) + gradients]
+    state, module = [], getattr(function, "_orig_mod", function)
+    if isinstance(module, torch.nn.Module):
+        gradients += [parameter.grad for parameter in module.parameters() if parameter.grad is not None]
+        module.zero_grad()
+        attributes = [value for part in module.modules() for value in vars(part).values()]
+        state = [*module.buffers(), *filter(torch.is_tensor, attributes)]
+    return [tensor.detach().clone() for tensor in outputs + tensors_in(args) + state + gradients]
 ''',
     "differentiable": """
 def differentiable(op, args, places):
@@ -77,9 +80,13 @@ def weights_for(outputs):
 """,
     "assert_same": """
 def assert_same(actual, expected):
-    is_coarse = any(tensor.itemsize < 4 and tensor.is_floating_point() for tensor in tensors_in(expected))
-    tolerance = 5e-2 if is_coarse else 1e-4
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True, check_stride=False)
+    is_coarse = any(tensor.itemsize == 2 and tensor.is_floating_point() for tensor in tensors_in(expected))
+    for got, wanted in zip(tensors_in(actual), tensors_in(expected), strict=True):
+        sizes = wanted.detach().abs().float() if wanted.is_complex() else wanted.detach().float().abs()
+        scale = max([0.0, *sizes[sizes < 9e3].sort().values[-1:].tolist()])  # a larger number may be a mask
+        share = (5e-2 if is_coarse else 1e-4) * (wanted.is_floating_point() or wanted.is_complex())
+        got, wanted = (one.float() if one.itemsize == 1 else one for one in (got, wanted))
+        torch.testing.assert_close(got, wanted, rtol=share, atol=share * scale, equal_nan=True, check_stride=False)
 """,
     "with_strides": '''
 def with_strides(tensor, strides):
@@ -95,6 +102,8 @@ def tensors_in(value):
     if isinstance(value, (dict, list, tuple)):
         parts = value.values() if isinstance(value, dict) else value
         return [tensor for part in parts for tensor in tensors_in(part)]
+    if hasattr(value, "__dict__") and not (torch.is_tensor(value) or callable(value)):
+        return tensors_in(vars(value))
     return [value] if torch.is_tensor(value) else []
 """,
 }

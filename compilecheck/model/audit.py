@@ -134,6 +134,16 @@ class FakeDiffered:
 
 
 @dataclass(frozen=True)
+class FakeRaised:
+    """The fake refused a call that the kernel took."""
+
+    call: OpCall
+    error: str
+    is_deliberate: bool
+    """A `torch._check` refused it, or its sizes may be ones that the op never promised to take."""
+
+
+@dataclass(frozen=True)
 class LayoutMattered:
     call: OpCall
     argument: str
@@ -248,8 +258,19 @@ class Diverged:
     """The op before it, at which they still agreed."""
 
 
+@dataclass(frozen=True)
+class Merged:
+    """Compiled code calls an op less often, though equal calls of it give different results."""
+
+    backend: str
+    op: str
+    stack: tuple[Frame, ...]
+    uncompiled: int
+    compiled: int
+
+
 AuditEvent = (
     AuditWanted | TrialBegun | AuditEnded | Examined | ChecksSizes | ComputesNothing | Mutated | Aliased
     | FakeDiffered | LayoutMattered | Overran | Unwritten | BackwardMissing | GradientDiffered
-    | GradientLayoutMattered | StreamIgnored | ReplayDiffered | PointerDangled | Diverged
+    | GradientLayoutMattered | StreamIgnored | ReplayDiffered | PointerDangled | Diverged | FakeRaised | Merged
 )  # fmt: skip

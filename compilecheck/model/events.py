@@ -210,6 +210,17 @@ class Unwatched:
     command: str
 
 
+class Occasion(enum.Enum):
+    """Which call of the target was compared."""
+
+    EXAMPLE = "example"
+    IN_SEQUENCE = "in-sequence"
+    """An example, in the state that the calls before it have left."""
+    OTHER_VALUES = "other-values"
+    TELLING_VALUES = "telling-values"
+    """An example whose zeros or NaN, which could hide a fault, have been replaced."""
+
+
 @dataclass(frozen=True)
 class BackendRaised:
     backend: str
@@ -218,6 +229,7 @@ class BackendRaised:
     backward: bool
     devices: tuple[str, ...] = ()
     """Those that the graph's tensors are on."""
+    occasion: Occasion = Occasion.EXAMPLE
 
 
 @dataclass(frozen=True)
@@ -227,8 +239,9 @@ class Differed:
     detail: str
     calls: tuple[tuple[Argument, ...], ...] = ()
     """The first call, and the one that differed if that is another."""
-    varied: bool = False
-    """That call has values that no example has."""
+    occasion: Occasion = Occasion.EXAMPLE
+    may_be_deliberate: bool = False
+    """It is a Python number in the state, or a tensor that only one of the two runs has left there."""
 
 
 @dataclass(frozen=True)

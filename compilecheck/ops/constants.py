@@ -15,8 +15,8 @@ import torch
 
 from .._torch.wrapping import graph_caches
 from .._torch.wrapping.trace import Trace, is_being_traced
+from ..values.classes import LITERALS
 from .keys.code_state import CodeState, digest, text_of
-from .keys.kinds import LITERALS
 from .keys.snapshots import Snapshot
 from .keys.state import MOST_PARTS, State
 from .keys.trees import holds_a_tensor

@@ -16,6 +16,7 @@ from .._torch.wrapping import guards, real_calls
 from .._torch.wrapping.stale_reads import ReadValues
 from .._torch.wrapping.trace import Trace
 from .._torch.wrapping.traced_values import Outside
+from ..values.classes import LITERALS
 from .keeping import keep
 from .keys import kinds
 from .keys.code_state import CodeState
@@ -283,7 +284,7 @@ class _Guard:
         return self._content is not None and self._is_loaded() and State().add(result.value).key != self._content
 
     def _publish(self, result: Result, arguments: Arguments) -> None:
-        is_literal = type(result.value) in kinds.LITERALS
+        is_literal = type(result.value) in LITERALS
         self._result = keep(result, () if is_literal else _objects_among(arguments), self)
         self._content = None if is_literal or self._runs_each_time else State().add(result.value).key
         setattr(RESULTS, self.name, weakref.ref(result))

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from .keys.kinds import KEPT, own_attributes
+from ..values.classes import KEPT
+from .keys.kinds import own_attributes
 from .keys.state import State
 
 T = TypeVar("T")

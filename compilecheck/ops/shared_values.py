@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._torch.wrapping.trace import Place
+from ..values.classes import LITERALS
 from .keys import kinds
 from .keys.state import State
 
@@ -50,4 +51,4 @@ def _value(owner: Any, name: str | None) -> object:
 
 
 def _key(value: object) -> object:
-    return kinds.literal_key(value) if type(value) in kinds.LITERALS else id(value)
+    return kinds.literal_key(value) if type(value) in LITERALS else id(value)

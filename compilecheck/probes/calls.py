@@ -11,6 +11,7 @@ import torch
 from .._torch.custom_ops import implementation
 from .._torch.entry import uncompiled
 from ..model.specs import TensorSpec
+from ..values.snapshots import Snapshot
 from .randomness import SEED
 
 
@@ -21,6 +22,8 @@ class Call:
     change: "Callable[[Call], Call] | None" = None
     """Applied for each run anew, so that a variation of large inputs takes no memory in between."""
     seed: int = SEED
+    state: Snapshot | None = None
+    """What the target is to find in its parameters, attributes and globals. By default, what each run finds."""
 
     def made(self) -> "Call":
         return self.change(Call(self.args, self.kwargs)) if self.change else self

@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 
+from ..values.copying import kept
+from ..values.scopes import object_scopes
+from ..values.tensors import is_plain
+from ..values.walk import tensors_in
 from . import randomness
-from .tensors import is_plain, kept, tensors_in
 
 
 def roots_of(output: object) -> list[torch.Tensor]:
-    return [tensor for tensor in tensors_in(output).values() if tensor.grad_fn]
+    return [tensor for tensor in tensors_in(output, open_=object_scopes).values() if tensor.grad_fn]
 
 
 def incoming_gradients(roots: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -13,10 +13,10 @@ from .._torch.watch import CachedCall, TracedBreak, TracedFrame
 from ..model.breaks import Break, Footing, Function
 from ..model.code import Owner
 from ..model.events import Surveyed, Visits
+from ..values.walk import holds_tensors
 from .describe import Describer, Place, definition_line
 from .operations import describe_break
 from .source import CodeKey, Statement, body_of, key_of
-from .tensors import holds_tensors
 
 
 class Ledger:

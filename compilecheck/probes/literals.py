@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 import torch
 
 from ..model.audit import Argument
+from ..values.tensors import is_plain, readable
 from .calls import spell
-from .tensors import is_plain, readable
 
 _MOST_FLOATS = 4096
 _MOST_INTEGERS = 65536

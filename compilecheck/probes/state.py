@@ -1,96 +1,88 @@
-"""The tensors that outlive a call: parameters, buffers, attributes, closures and globals."""
+"""What outlives a call of the target: parameters, buffers, attributes, closures, globals and objects it is given."""
 
-import contextlib
-import functools
-import sys
-import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from .tensors import is_plain, readable, same_bytes
+from ..values.classes import LITERALS
+from ..values.scopes import StateScopes, object_scopes
+from ..values.snapshots import ABSENT, Change, Snapshot
+from ..values.tensors import is_array
+from ..values.walk import MOST_PARTS, Node, walk
 
-_DEEPEST_OBJECT = 4
-_MOST_OBJECTS = 50_000
-_MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
-
-
-def reachable(root: object, label: str, is_ours: Callable[[types.FunctionType], bool]) -> dict[str, torch.Tensor]:
-    """By the expression that reaches each. Globals are read only from functions that `is_ours` accepts."""
-    found: dict[str, torch.Tensor] = {}
-    seen: set[int] = set()
-    pending = [(root, label, 0)]
-    for value, name, depth in pending:  # grows as it goes
-        if id(value) in seen or len(seen) > _MOST_OBJECTS:
-            continue
-        seen.add(id(value))
-        if isinstance(value, torch.Tensor):
-            found.setdefault(name, value)
-        elif (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray) and value.flags.writeable:
-            with contextlib.suppress(TypeError, ValueError):  # torch lacks its dtype, or negative strides
-                found.setdefault(name, torch.from_numpy(value))
-        elif isinstance(value, torch.nn.Module):
-            pending += [(item, part, depth) for part, item in _module_parts(value, name)]
-        elif depth < _DEEPEST_OBJECT:
-            pending += [(item, part, depth + 1) for part, item in _parts(value, name, is_ours)]
-    return found
+Root = tuple[str, Any]
 
 
-def _module_parts(module: torch.nn.Module, name: str) -> Iterator[tuple[str, object]]:
-    named = (
-        module.named_parameters(recurse=False),
-        module.named_buffers(recurse=False),
-        module.named_children(),
-    )
-    attributes = ((key, item) for key, item in vars(module).items() if key not in _MODULE_BOOKKEEPING)
-    for group in (*named, attributes):
-        yield from ((f"{name}.{key}", item) for key, item in group)
-    yield name, type(module).forward
+class State:
+    """Puts the state back after each run, but keeps what a run has set up, such as a kernel that it has built."""
+
+    def __init__(self, target: Root, arguments: Sequence[Root], is_users: Callable[[str], bool]) -> None:
+        self._target, self._arguments, self._open = target, arguments, StateScopes(is_users)
+        self._of_arguments: set[int] = set()
+        self._prefixes = tuple(f"{label}{mark}" for label, _ in (target, *arguments, ("self", None)) for mark in ".[")
+        self.start = self.now()
+        """Where each experiment begins. It also keeps tensors that were made lazily, and counters."""
+        self.first = self.start
+        """Where the example calls begin. It is the state as the caller left it, with what has been built since."""
+
+    def now(self, earlier: Snapshot | None = None) -> Snapshot:
+        return Snapshot(self._nodes(), earlier)
+
+    def own_numbers(self, snapshot: Snapshot) -> dict[str, float]:
+        """Return the Python numbers on the target and its arguments. Those in globals are mostly statistics."""
+        return {label: number for label, number in snapshot.numbers.items() if label.startswith(self._prefixes)}
+
+    def settle(self) -> None:
+        """End a run that began at `start`."""
+        changes = self.start.changes()
+        if not changes:
+            self.start.restore()
+            return
+        written = [self.start.tensors[label] for label in self.start.written()]
+        kept = [change for of_arguments in (True, False) for change in self._to_keep(changes, written, of_arguments)]
+        self.start.restore(but_for=kept)
+        if kept:
+            self.start = self.now(self.start)
+        with_tensors = {change.saved for change in changes if _holds(change.after, _is_tensor)}
+        if any(_holds(change.after, _is_built) or change.saved not in with_tensors for change in filter(_fills, kept)):
+            self.first = self.start
+
+    def _to_keep(self, changes: list[Change], written: list[torch.Tensor], of_arguments: bool) -> list[Change]:
+        """The places of a cache depend on each other, so they are put back together."""
+        own = [change for change in changes if (id(change.saved.scope.holder) in self._of_arguments) == of_arguments]
+        is_written = any((id(tensor) in self._of_arguments) == of_arguments for tensor in written)
+        if not is_written and not any(_holds((change.before, change.after), _is_tensor) for change in own):
+            return own
+        if of_arguments or not any(map(_fills, own)):
+            return []
+        return [change for change in own if not _is_number(change.before) and not _holds(change.before, _is_tensor)]
+
+    def _nodes(self) -> Iterator[Node]:
+        opened: set[int] = set()
+        self._of_arguments.clear()
+        for node in walk(self._arguments, self._open, MOST_PARTS, opened):
+            self._of_arguments.update([id(node.value), *(id(scope.holder) for scope, _ in node.scopes)])
+            yield node
+        yield from walk([self._target], self._open, MOST_PARTS, opened)
 
 
-def _parts(value: Any, name: str, is_ours: Callable[[types.FunctionType], bool]) -> list[tuple[str, object]]:
-    if type(value) in (list, tuple):
-        return [(f"{name}[{index}]", item) for index, item in enumerate(value[:1000])]
-    if isinstance(value, dict):
-        return [(f"{name}[{key!r}]", item) for key, item in list(value.items())[:1000]]
-    if isinstance(value, types.MethodType):
-        return [("self", value.__self__), (name, value.__func__)]
-    if isinstance(value, functools.partial):
-        return [(name, value.func), (f"{name}.args", value.args), *value.keywords.items()]
-    if isinstance(value, types.FunctionType):
-        code = value.__code__
-        cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
-        closure = [(variable, cell.cell_contents) for variable, cell in cells if _is_filled(cell)]
-        used = code.co_names if is_ours(value) else ()
-        return closure + [(variable, value.__globals__[variable]) for variable in used if variable in value.__globals__]
-    if isinstance(value, type | types.ModuleType) or type(value).__dictoffset__ == 0:
-        return []
-    return [(f"{name}.{key}", item) for key, item in object.__getattribute__(value, "__dict__").items()]
+def _fills(change: Change) -> bool:
+    return change.before is ABSENT or change.before is None or change.before is False
 
 
-def _is_filled(cell: types.CellType) -> bool:
-    try:
-        return cell.cell_contents is not None
-    except ValueError:
-        return False
+def _holds(value: object, is_wanted: Callable[[Node], bool]) -> bool:
+    return any(map(is_wanted, walk([("", value)], object_scopes, MOST_PARTS)))
 
 
-class KeptState:
-    """Tensors that outlive a call, with a copy in host memory to put them back from."""
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self.tensors = {name: readable(tensor) for name, tensor in tensors.items() if is_plain(tensor)}
-        self.originals = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self.tensors.items()}
 
-    def changed(self) -> list[str]:
-        return [name for name, tensor in self.tensors.items() if not same_bytes(self.originals[name], tensor)]
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node.value, torch.Tensor) or is_array(node.value)
 
-    def restore(self) -> None:
-        for name in self.changed():
-            tensor, original = self.tensors[name], self.originals[name]
-            if (tensor.shape, tensor.dtype) != (original.shape, original.dtype):
-                tensor.data = original.to(tensor.device, copy=True)
-            elif 0 not in tensor.stride():  # an expanded view cannot be written through
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.data.copy_(original)
+
+def _is_built(node: Node) -> bool:
+    """Return whether it is code or a native object, which may be slow or impossible to make twice."""
+    return callable(node.value) or not (node.scopes or type(node.value) in LITERALS or _is_tensor(node))

@@ -1,72 +1,53 @@
-"""The callable under test, and running it from the same starting point every time."""
+"""The callable under test, and running it from a known state."""
 
 import contextlib
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from ..model.code import Owner
+from ..values.classes import LITERALS, has_native_state
+from ..values.copying import copied, is_copied, kept
+from ..values.scopes import container_scopes, object_scopes
+from ..values.snapshots import Snapshot
+from ..values.tensors import is_plain, same_bytes
+from ..values.walk import MOST_PARTS, Node, leaves, tensors_in, walk
 from . import randomness
 from .calls import Call, signature_of
 from .describe import Describer
 from .gradients import backward, leaf_under
-from .holders import Holder
-from .state import KeptState, reachable
-from .tensors import copied, is_plain, kept, leaves, same_bytes, tensors_in
-
-_LARGEST_KEPT = 2**29
-
-
-@dataclass
-class Observation:
-    """Everything that one call produced or changed, by the name a user would give it."""
-
-    values: dict[str, Any] = field(default_factory=dict)
-    gradients: dict[str, torch.Tensor] = field(default_factory=dict)
-    ran_backward: bool = False
-    backward_error: Exception | None = None
-    generators_used: frozenset[str] = frozenset()
-    is_whole: bool = True
-    untouched: set[str] = field(default_factory=set)
-    """Those of the values that are inputs or kept tensors, as they were before the call."""
-
-    def without_large_values(self) -> "Observation":
-        """Running again costs less than holding them while a backend makes its own copies."""
-        tensors = tensors_in([self.values, self.gradients]).values()
-        if sum(tensor.nbytes for tensor in tensors if is_plain(tensor)) <= _LARGEST_KEPT:
-            return self
-        return replace(self, values={}, gradients={}, is_whole=False)
+from .observation import Ending, Observation
+from .state import Root, State
 
 
 class Subject:
     def __init__(self, target: Callable[..., Any], name: str, calls: Sequence[Call], describer: Describer) -> None:
         self.target, self.name, self.calls, self.describer = target, name, calls, describer
+        shared = {id(value): (label, value) for call in calls for label, value in self._shared_parts(call)}
+        self.state = State((name, target), list(shared.values()), lambda file: describer.owner(file) is Owner.USER)
 
-        def search(root: object, label: str) -> dict[str, torch.Tensor]:
-            return reachable(root, label, lambda fn: describer.owner(fn.__code__.co_filename) is Owner.USER)
-
-        state, holders = search(target, name), {}
-        for call in calls:  # objects among the arguments are shared between runs, not copied
-            for label, value in self.named_inputs(call):
-                if not isinstance(value, torch.Tensor):
-                    state |= search(value, label)
-                    holders[id(value)] = Holder(value, label)
-        self._state, self._holders = KeptState(state), list(filter(None, holders.values()))
+    def _shared_parts(self, call: Call) -> Iterator[Root]:
+        """Yield what `copied` leaves as it is among the arguments. Every run has these in common."""
+        nodes = walk(self.named_arguments(call).items(), lambda value: container_scopes(value) * is_copied(value))
+        for label, value, scopes, _ in nodes:
+            if isinstance(value, torch.Tensor):
+                yield from _attached(label, value)
+            elif not scopes and type(value) not in LITERALS:
+                yield label, value
 
     @property
     def kept(self) -> dict[str, torch.Tensor]:
-        return self._state.tensors
+        return self.state.start.tensors
 
     @property
     def kept_tensors(self) -> list[torch.Tensor]:
         return list(self.kept.values())
 
     def keep_state(self) -> None:
-        """What the kept tensors hold now is what they are put back to."""
-        self._state = KeptState(self.kept)
+        """Make the state as it is now the one that runs start from."""
+        self.state.first = self.state.start = self.state.now(self.state.start)
 
     def named_arguments(self, call: Call) -> dict[str, Any]:
         return {**dict(zip(self.parameter_names(call), call.args, strict=True)), **call.kwargs}
@@ -85,81 +66,114 @@ class Subject:
 
     @contextlib.contextmanager
     def fresh(self, call: Call) -> Iterator[Call]:
-        """Copies of the inputs under a fixed seed. Kept tensors are put back afterwards."""
+        """Give copies of the inputs, under a fixed seed and in the call's state. The state is put back afterwards."""
         randomness.seed(call.seed)
+        put_back = self.state.start.restore if call.state else self.state.settle
+        if call.state:
+            call.state.restore()
         try:
-            yield _twin_of(call.made())
+            made = call.made()
+            yield Call(*copied((tuple(made.args), dict(made.kwargs))))
         except BaseException:
             with contextlib.suppress(RuntimeError):  # after a GPU fault, every CUDA call raises
-                self._state.restore()
+                put_back()
             raise
-        finally:
-            for holder in self._holders:
-                holder.restore()
-        self._state.restore()
+        put_back()
 
     def observe(
         self,
         function: Callable[..., Any],
         call: Call,
         *,
-        jitter: float = 0.0,
         around_backward: contextlib.AbstractContextManager[object] | None = None,
     ) -> Observation:
-        """Run forward and backward. `jitter` first moves each float by about that share of itself."""
+        """Run forward and backward."""
         with self.fresh(call) as twin:
-            inputs = {name: value for name, value in self.named_inputs(twin) if isinstance(value, torch.Tensor)}
-            if jitter:
-                _shake([*inputs.values(), *self._state.tensors.values()], jitter)
-            names = {id(leaf_under(tensor)): name for name, tensor in (self._state.tensors | inputs).items()}
+            start, given = call.state or self.state.start, dict(self.named_inputs(twin))
+            sources = start.tensors | {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
+            names = {id(leaf_under(tensor)): name for name, tensor in sources.items()}
             before = randomness.fingerprint()
             output = invoke(function, twin)
             after = randomness.fingerprint()
             seen = Observation(generators_used=frozenset(name for name in after if after[name] != before[name]))
-            for name, value in leaves(output, "output"):
-                seen.values["the output" if name == "output" else f"`{name}`"] = kept(value)
-            self._record_writes(seen, dict(self.named_inputs(call)), inputs)
-            try:
-                with around_backward or contextlib.nullcontext():
-                    gradients = backward(output)
-                for leaf, gradient in gradients:
-                    seen.ran_backward = True
-                    name = f"`{names[id(leaf)]}`" if id(leaf) in names else f"the tensor at {id(leaf):#x}"
-                    if gradient is not None:
-                        seen.gradients[f"the gradient of {name}"] = gradient
-            except Exception as error:
-                seen.backward_error = error
+            _record_output(seen, output)
+            stored = _stored_since(start)
+            with around_backward or contextlib.nullcontext():
+                _record_gradients(seen, [output, stored], names)
+            for tensor in stored:  # the next call's backward must end there
+                with contextlib.suppress(RuntimeError):  # a view cannot be detached in place
+                    tensor.detach_()
+            self._record_ending(seen, start, call, twin, given)
             return seen
 
-    def replaced_tensors(self) -> dict[str, torch.Tensor]:
-        """Those that a run has put into the objects among the arguments."""
-        return {name: tensor for holder in self._holders for name, tensor in holder.replaced().items()}
-
-    def has_written(self, call: Call, twin: Call) -> bool:
-        """Whether a run on the twin has changed its tensors, or the kept ones."""
-        pairs = zip(self.named_inputs(call), self.named_inputs(twin), strict=False)
-        tensors = (
-            (given, used) for (_, given), (_, used) in pairs if isinstance(used, torch.Tensor) and is_plain(used)
-        )
-        return bool(self._state.changed()) or not all(same_bytes(*pair) for pair in tensors)
-
-    def _record_writes(self, seen: Observation, given: dict[str, Any], inputs: dict[str, torch.Tensor]) -> None:
-        # What was not written is recorded as the original itself, which costs no memory.
-        for name, tensor in inputs.items():
-            untouched = is_plain(tensor) and same_bytes(given[name], tensor)
-            seen.values[f"`{name}` after the call"] = given[name] if untouched else tensor.detach()
-            seen.untouched.update([f"`{name}` after the call"] if untouched else [])
-        for name, tensor in self.replaced_tensors().items():
-            seen.values[f"`{name}` after the call"] = kept(tensor)
-        changed = set(self._state.changed())
-        for name, original in self._state.originals.items():
-            value = kept(self._state.tensors[name]) if name in changed else original
-            if seen.values.setdefault(what := f"`{name}` after the call", value) is original:
-                seen.untouched.add(what)
+    def _record_ending(self, seen: Observation, start: Snapshot, call: Call, twin: Call, given: dict[str, Any]) -> None:
+        """What was not written is recorded as the original itself, which costs no memory."""
+        originals, inputs = dict(self.named_inputs(call)), dict(self.named_inputs(twin))
+        changes_inputs = inputs.keys() != given.keys() or any(inputs[name] is not given[name] for name in inputs)
+        tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+        for name, tensor in tensors.items():
+            is_same = tensor is given.get(name) and is_plain(tensor) and same_bytes(originals[name], tensor)
+            seen.afterwards[_after(name)] = originals[name] if is_same else tensor.detach()
+            seen.untouched.update([_after(name)] * is_same)
+            changes_inputs |= is_plain(tensor) and not is_same
+        state = self.state.now(start) if start.changes() or start.written() else start
+        for name, values in state.copies.items():
+            if seen.afterwards.setdefault(_after(name), values) is start.copies.get(name):
+                seen.untouched.add(_after(name))
+        numbers = self.state.own_numbers(state) | {name: n for name, n in inputs.items() if type(n) in (int, float)}
+        seen.numbers = {_after(name): number for name, number in numbers.items()}
+        seen.too_large += [f"`{name}`" for name in state.cut]
+        seen.changes_state = changes_inputs or state is not start
+        if seen.changes_state:
+            size = sum(tensor.nbytes for tensor in tensors.values() if changes_inputs and is_plain(tensor))
+            seen.ending = Ending(state, twin if changes_inputs else None, size + state.new_bytes * (state is not start))
 
 
-def _twin_of(call: Call) -> Call:
-    return Call(*copied((tuple(call.args), dict(call.kwargs))))
+def _attached(label: str, tensor: torch.Tensor) -> Iterator[Root]:
+    """Yield the tensors that are attributes of this one, as `weight.main_grad` is."""
+    attributes = vars(tensor).items() if is_plain(tensor) else ()
+    return ((f"{label}.{name}", value) for name, value in attributes if isinstance(value, torch.Tensor))
+
+
+def _after(name: str) -> str:
+    return f"`{name}` after the call"
+
+
+def _record_output(seen: Observation, output: object) -> None:
+    for node in walk([("output", output)], object_scopes, MOST_PARTS):
+        what = "the output" if node.label == "output" else f"`{node.label}`"
+        if node.is_cut:
+            seen.too_large.append(what)
+        elif _has_own_content(node):
+            seen.outputs[what] = kept(node.value)
+
+
+def _has_own_content(node: Node) -> bool:
+    is_container = isinstance(node.value, dict | list | tuple) or type(node.value).__module__ in (
+        "types",
+        "collections",
+    )
+    return not node.scopes or (has_native_state(type(node.value)) and not is_container)
+
+
+def _stored_since(start: Snapshot) -> list[torch.Tensor]:
+    """Return the results that the call has left in the state and that need gradients, as an auxiliary loss does."""
+    changed = {change.saved.scope.label(change.saved.owner, change.key): change.after for change in start.changes()}
+    tensors = tensors_in(dict(sorted(changed.items())), open_=object_scopes).values()
+    return [tensor for tensor in tensors if tensor.grad_fn]
+
+
+def _record_gradients(seen: Observation, results: object, names: dict[int, str]) -> None:
+    try:
+        gradients = backward(results)
+    except Exception as error:
+        seen.backward_error = error
+        return
+    seen.ran_backward = bool(gradients)
+    for leaf, gradient in gradients:
+        name = f"`{names[id(leaf)]}`" if id(leaf) in names else f"the tensor at {id(leaf):#x}"
+        if gradient is not None:
+            seen.gradients[f"the gradient of {name}"] = gradient
 
 
 def invoke(function: Callable[..., Any], call: Call) -> Any:
@@ -184,11 +198,3 @@ def gpu_works() -> bool:
 def came_from_target(error: BaseException) -> bool:
     """Whether `observe` raised this out of the call itself, rather than from our own bookkeeping."""
     return any(frame.f_code is invoke.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
-def _shake(tensors: list[torch.Tensor], share: float) -> None:
-    generator = torch.Generator().manual_seed(randomness.SEED)
-    for tensor in tensors:
-        if is_plain(tensor) and tensor.is_floating_point() and tensor.itemsize > 1 and 0 not in tensor.stride():
-            noise = torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor.device)
-            tensor.data.add_((tensor.data * noise * share).nan_to_num(0, 0, 0).to(tensor.dtype))

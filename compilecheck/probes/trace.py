@@ -1,6 +1,7 @@
 """The `trace` probes, in order."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,24 +12,29 @@ from ..model.events import (
     Emit,
     Entered,
     FrameSkipped,
+    Occasion,
     Phase,
     RootsFound,
     TargetLoaded,
     TargetRaised,
     Unchecked,
 )
+from ..model.phrases import joined
 from ..model.request import CompileOptions
 from . import randomness
-from .agreement import run_uncompiled
 from .audit.census import take_census
 from .audit.exercise import summary
 from .backends import BackendProbe
 from .breaks import BreakProbe
 from .calls import Call
 from .describe import Describer
+from .observation import Observation
 from .recompiles import RecompileProbe
-from .subject import Observation, Subject, came_from_target
+from .sequence import Sequence, run_uncompiled
+from .subject import Subject, came_from_target
+from .vacuous import telling_calls, vacuous_results
 
+_MOST_NAMED = 3
 _GPU_STARTERS = ("torch.cuda", "triton.runtime.driver")
 
 
@@ -38,9 +44,7 @@ def raised(error: BaseException, describer: Describer) -> TargetRaised:
     return TargetRaised(failure, wanted_gpu=asked_for_gpu and not torch.cuda.is_available())
 
 
-def subject_for(
-    target: Callable[..., Any], name: str, calls: Sequence[Call], describer: Describer, emit: Emit
-) -> Subject:
+def subject_for(target: Callable[..., Any], name: str, calls: list[Call], describer: Describer, emit: Emit) -> Subject:
     target, was_compiled = entry.uncompiled(target)
     describer = describer.checking(target)
     emit(RootsFound(describer.roots))
@@ -69,6 +73,8 @@ class _Trace:
     def __init__(self, subject: Subject, options: CompileOptions, emit: Emit) -> None:
         self._subject, self._options, self._emit = subject, options, emit
         self._breaks = BreakProbe(subject, options.dynamic, emit)
+        self._vacuous: set[str] | None = None
+        """The results that prove nothing in any of the examples."""
 
     def run(self, cold: bool, scratch: str | None) -> None:
         # A lazy build happens once, so it can be seen only before the first real call.
@@ -77,7 +83,7 @@ class _Trace:
             self._emit(Entered(Phase.COLD_TRACE))
             broken = self._breaks.search(warm=False)
 
-        references = run_references(self._subject, self._subject.calls, self._emit)
+        references = run_references(self._subject, self._subject.calls, self._emit, self._note_vacuous)
         if references is None:
             return
         first = self._options.backends[0]
@@ -89,44 +95,77 @@ class _Trace:
         if broken:
             self._breaks.search(warm=True)
         if not (broken or refusal):
+            sequence = Sequence(self._subject, references, self._emit)
+            del references
             with isolation.fresh_graph_caches(scratch):
-                self._look_closer(list(self._run_backends(references)))
+                self._look_closer(list(self._run_backends(sequence)), sequence)
         if not self._options.quick:
             self._emit(Entered(Phase.AUDIT))
             for event in take_census(self._subject, has_breaks=self._breaks.found_any):
                 self._emit(event)
 
-    def _run_backends(self, references: list[Observation]) -> Iterator[BackendProbe]:
+    def _run_backends(self, sequence: Sequence) -> Iterator[BackendProbe]:
         for backend in self._options.backends:
             self._emit(Entered(Phase.COMPILED, backend))
-            probe = BackendProbe(backend, self._subject, references, self._options, self._breaks, self._emit)
+            probe = BackendProbe(backend, self._subject, sequence, self._options, self._breaks, self._emit)
             if not probe.run():
                 return
             yield probe
 
-    def _look_closer(self, probes: list[BackendProbe]) -> None:
-        if self._options.quick:
-            return
-        self._emit(Entered(Phase.AUDIT))
-        if not any(probe.differed for probe in probes):
-            for round_, probe in enumerate(probes):
-                probe.try_new_values(round_)
-        if first := next((probe for probe in probes if probe.differed), None):
-            first.locate_difference()
+    def _note_vacuous(self, reference: Observation) -> None:
+        if self._vacuous is None or self._vacuous:
+            found = vacuous_results(reference)
+            self._vacuous = found & (self._vacuous or found)
+
+    def _look_closer(self, probes: list[BackendProbe], sequence: Sequence) -> None:
+        if probes and not self._options.quick:
+            self._emit(Entered(Phase.AUDIT))
+            if not any(probe.differed for probe in probes):
+                for round_, probe in enumerate(probes):
+                    probe.try_new_values(round_)
+            if not any(probe.differed for probe in probes):
+                self._try_telling_values(probes, sequence.step(0).call)
+            if first := next((probe for probe in probes if probe.differed), None):
+                first.locate_difference()
+            else:
+                any(probe.find_merged_calls() for probe in probes)
+        if probes and self._vacuous and not any(probe.differed for probe in probes):
+            reason = "only zeros, NaN or infinities are in it, whatever was tried, so its comparison proves nothing"
+            self._emit(Unchecked(joined(sorted(self._vacuous)[:_MOST_NAMED]), reason))
+
+    def _try_telling_values(self, probes: list[BackendProbe], example: Call) -> None:
+        for at, call in enumerate(telling_calls(self._subject, example, is_vacuous=bool(self._vacuous))):
+            try:
+                vacuous = vacuous_results(run_uncompiled(self._subject, call))
+            except Exception as error:
+                if not came_from_target(error):
+                    raise
+                continue  # these values do not suit it
+            if not at or (self._vacuous or set()) - vacuous:
+                for probe in probes:
+                    probe.try_call(call, Occasion.TELLING_VALUES)
+            self._vacuous = vacuous & (self._vacuous or set())
+            if not self._vacuous:
+                return
 
 
-def run_references(subject: Subject, calls: Sequence[Call], emit: Emit) -> list[Observation] | None:
+def run_references(
+    subject: Subject, calls: Iterable[Call], emit: Emit, look_at: Callable[[Observation], None] = lambda reference: None
+) -> list[Observation] | None:
     """`None` if the target raises, which has then been reported."""
     emit(Entered(Phase.REFERENCE))
     references = []
     for call in calls:
         try:
-            references.append(run_uncompiled(subject, call).without_large_values())
+            reference = run_uncompiled(subject, call)
         except (Exception, SystemExit) as error:
             if not came_from_target(error):
                 raise
             emit(raised(error, subject.describer))
             return None
+        look_at(reference)
+        references.append(replace(reference.without_large_values(), ending=None))
+        del reference
     if error_in_backward := next((seen.backward_error for seen in references if seen.backward_error), None):
         emit(Unchecked("gradients", f"backward raises uncompiled too ({summary(error_in_backward)})"))
     return references

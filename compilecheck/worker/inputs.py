@@ -13,7 +13,8 @@ from ..model.request import Job
 from ..model.specs import DtypeSpec, Spec, TensorSpec, parse_specs
 from ..model.targets import existing_file, names_saved_inputs, parse_reference
 from ..probes.calls import Call, signature_of, spelled
-from ..probes.tensors import leaves, map_tensors
+from ..values.copying import map_tensors
+from ..values.walk import leaves
 from .guessing import guess
 from .loading import Loaded, load_module, look_up, users_code
 

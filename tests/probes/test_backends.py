@@ -200,7 +200,7 @@ def test_a_cache_that_grows_is_put_back_between_runs(is_filled):
         lambda x, cache: cache.add(layer(x)).sum(0), {"x": torch.randn(1, 4), "cache": cache}, backends="aot_eager"
     )
     run = report.result.backends["aot_eager"]
-    assert (report.findings, run.compared, run.backward, run.graphs) == ((), True, True, 1)
+    assert (report.findings, run.compared, run.backward, run.graphs) == ((), True, True, 2 if is_filled else 3)
     assert (cache.layers is before["layers"], cache.steps) == (True, before["steps"])
 
 

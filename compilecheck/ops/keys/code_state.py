@@ -11,6 +11,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from ..._torch.wrapping.op_names import is_op_namespace, path_of_op
+from ...values.classes import has_native_state, is_native_class
 from . import kinds
 from .kinds import Address, Identity
 from .state import State
@@ -104,9 +105,9 @@ class CodeState(State):
             self.is_opaque |= not kinds.is_fixed(home) or is_op_namespace(value)
         elif path_of_op(value) or kinds.is_fixed(home):
             return
-        elif not kinds.has_native_state(type(value)):
+        elif not has_native_state(type(value)):
             self._attributes(value)
-        elif isinstance(value, type) and not kinds.is_native_class(value):
+        elif isinstance(value, type) and not is_native_class(value):
             self.read.add((id(value), None))
             members = [(member.name, member.value) for member in value] if issubclass(value, enum.Enum) else []
             self._push("class", [value.__bases__, *members, *_definitions(value)])

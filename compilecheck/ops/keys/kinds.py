@@ -5,27 +5,19 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Hashable
-from types import BuiltinFunctionType, EllipsisType, MemberDescriptorType, ModuleType
+from types import ModuleType
 from typing import Any
 
-import torch
-
 from ..._torch.wrapping.op_names import path_of_op
+from ...values.classes import KEPT, has_native_state, is_standard, slot_names
 
-LITERALS = frozenset({
-    type(None), EllipsisType, bool, int, float, complex, str, bytes, range,
-    torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme,
-})  # fmt: skip
 MISSING: Any = dataclasses.MISSING
-KEPT = "_compilecheck_kept"
-"""The attribute in which a model holds what was built for it. It is no part of the model's state."""
 
 _PURE_MODULES = frozenset({
     "abc", "bisect", "builtins", "cmath", "collections", "contextlib", "copy", "copyreg", "dataclasses", "enum",
     "fractions", "functools", "heapq", "inspect", "itertools", "logging", "math", "numbers", "operator", "re",
     "statistics", "string", "struct", "textwrap", "types", "typing", "warnings",
 })  # fmt: skip
-_IMMUTABLE_TYPE = 1 << 8
 _OWN_PACKAGE = __name__.partition(".")[0]
 
 
@@ -67,10 +59,6 @@ def reads_the_environment(module: object) -> bool:
     return str(module).startswith(("torch.distributed", "torch.hub", "torch.serialization"))
 
 
-def is_standard(module: object) -> bool:
-    return str(module).partition(".")[0] in sys.stdlib_module_names
-
-
 def import_name(value: Any) -> str | None:
     """Return the name by which another process would find this very object, if it has one."""
     if isinstance(value, ModuleType):
@@ -102,15 +90,6 @@ def has_equality(kind: type) -> bool:
     return class_attribute(kind, "__eq__") is not object.__eq__
 
 
-def has_native_state(kind: type) -> bool:
-    """Return whether instances may hold more than their `__dict__` and slots show."""
-    return any(map(is_native_class, kind.__mro__[:-1]))
-
-
-def is_native_class(kind: type) -> bool:
-    return bool(kind.__flags__ & _IMMUTABLE_TYPE) or isinstance(vars(kind).get("__new__"), BuiltinFunctionType)
-
-
 def is_definition(value: object) -> bool:
     """Return whether it is a module, a class, or something that a module defines to be called."""
     return isinstance(value, type | ModuleType) or import_name(value) is not None
@@ -136,11 +115,6 @@ def class_attribute(kind: type, name: str) -> Any:
 
 def is_cached_property(kind: type, name: str) -> bool:
     return isinstance(class_attribute(kind, name), functools.cached_property)
-
-
-def slot_names(kind: type) -> list[str]:
-    bases = (vars(base) for base in reversed(kind.__mro__) if "__slots__" in vars(base))
-    return [name for base in bases for name, found in base.items() if isinstance(found, MemberDescriptorType)]
 
 
 def own_attributes(value: object) -> dict[str, Any]:

@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
+from ...values.classes import LITERALS
 from . import kinds
-from .kinds import LITERALS, Address, Identity
+from .kinds import Address, Identity
 from .state import State, cell_value, is_generated
 from .trees import Tree, as_tree, from_tree, holds_a_tensor, leaves_of
 from .uses import Use, uses_in

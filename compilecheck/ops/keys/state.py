@@ -26,8 +26,9 @@ from typing import Any, TypeVar
 import torch
 
 from ..._torch.wrapping.trace import Place
+from ...values.classes import LITERALS, has_native_state, is_standard
 from . import kinds
-from .kinds import LITERALS, MISSING, Address, Identity
+from .kinds import MISSING, Address, Identity
 from .uses import WHOLE, Use, Uses, uses_in, uses_of_parameter
 
 MOST_PARTS = 100_000
@@ -253,7 +254,7 @@ class State:
             self._push(value.__name__, [value.__self__])
         elif kinds.is_plain_dataclass(kind):
             self._attributes(value)
-        elif not ((kinds.has_native_state(kind) and self._buffer(value)) or self._reduced(value)):
+        elif not ((has_native_state(kind) and self._buffer(value)) or self._reduced(value)):
             self._object(value)
 
     def _named(self, value: Any) -> None:
@@ -348,7 +349,7 @@ class State:
 
     def _object(self, value: Any) -> None:
         kind = type(value)
-        is_native = kinds.has_native_state(kind)
+        is_native = has_native_state(kind)
         if is_native and kinds.has_equality(kind) and kind.__hash__ is not None:
             self.atoms.append((Identity(kind), value))
             self.is_opaque = True
@@ -405,7 +406,7 @@ def _native_content(value: Any) -> list[object]:
 def _is_machinery(value: object) -> bool:
     """Return whether it is a logger, a lock, a loaded library or the like, whose insides change as it is used."""
     holds_data = kinds.has_equality(type(value)) or isinstance(value, _NAMESPACES)
-    return not holds_data and kinds.is_standard(type(value).__module__)
+    return not holds_data and is_standard(type(value).__module__)
 
 
 def _has_plain_lookup(owner: object) -> bool:

@@ -17,6 +17,7 @@ from ..._torch.wrapping.traced_values import (
     constant_when_traced,
     is_from_outside,
 )
+from ...values.classes import KEPT, slot_names
 from . import kinds
 
 Tree = tuple[Any, Any]
@@ -78,7 +79,7 @@ def _is_cached(kind: type, name: str) -> bool:
 
 @constant_when_traced
 def _with_slots(kind: type, names: str) -> str:
-    return " ".join(name for name in dict.fromkeys([*kinds.slot_names(kind), *names.split()]) if name != kinds.KEPT)
+    return " ".join(name for name in dict.fromkeys([*slot_names(kind), *names.split()]) if name != KEPT)
 
 
 def from_tree(tree: Tree, leaf: Callable[[Any], object]) -> Any:

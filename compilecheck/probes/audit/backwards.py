@@ -11,10 +11,11 @@ from ..._torch import autograd, dispatch
 from ..._torch.dispatch import Arguments, Overload
 from ...model.audit import BackwardMissing, Gap, Variation
 from ...model.events import Emit, Unchecked
+from ...values.tensors import is_plain
+from ...values.walk import tensors_in
 from ..calls import Call
 from ..gradients import nodes_under, roots_of
 from ..subject import Subject
-from ..tensors import is_plain, tensors_in
 from .derivatives import MOST_DIFFERENTIATED, Application, Derivatives, snapshot, too_large
 from .dossier import Dossiers
 from .exercise import OwnError, exercise

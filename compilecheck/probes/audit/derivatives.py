@@ -10,10 +10,14 @@ import torch
 from ...model.audit import GradientDiffered, GradientLayoutMattered, OpCall
 from ...model.events import Event, Unchecked
 from ...model.request import format_size
+from ...values.compare import first_difference
+from ...values.copying import map_tensors
+from ...values.tensors import is_plain
+from ...values.tolerance import Tolerance
+from ...values.walk import tensors_in
 from .. import randomness
-from ..compare import coarsest, first_difference
 from ..gradients import incoming_gradients
-from ..tensors import is_plain, map_tensors, tensors_in
+from .exercise import summary
 from .slopes import Slopes
 from .specimen import labelled_tensors
 from .variations import interleaved, transposed
@@ -67,8 +71,9 @@ class Derivatives:
             return
         try:
             self._gradients = self._backward(lambda gradient: gradient)
-        except Exception:
-            return  # so does the target's own backward, which is reported
+        except Exception as error:
+            yield self._unchecked(f"on copies of its arguments it raises {summary(error)}")
+            return
         if self._gradients and self._has_more:
             yield Unchecked(f"further gradients of `{self._name}`", f"only {_MOST_INPUTS} arguments are differentiated")
         if self._gradients:
@@ -99,11 +104,11 @@ class Derivatives:
 
     def _with_strided_gradients(self) -> Iterator[Event]:
         expected = self._gradients
-        precision = coarsest((weight.dtype for weight in self._weights), self._inputs).loosened()
+        tolerance = Tolerance.estimated([*self._weights, *self._inputs.values()]).loosened()
         for lay_out in (transposed, interleaved):
             try:
-                found = first_difference(expected, self._backward(lay_out), precision)
-                is_steady = found and not first_difference(expected, self._backward(lambda same: same), precision)
+                found = first_difference(expected, self._backward(lay_out), tolerance)
+                is_steady = found and not first_difference(expected, self._backward(lambda same: same), tolerance)
             except Exception:
                 continue  # refusing is fine
             if found and is_steady:
@@ -152,9 +157,9 @@ class Derivatives:
             numbers = itertools.count()
             return self._backward(lambda weight: weight * (next(numbers) != ignored))
 
-        precision = coarsest((), self._inputs)
+        tolerance = Tolerance.estimated(self._inputs.values())
         places = range(len(self._places)) if len(self._places) > 1 else ()
-        return any(not first_difference(self._gradients, without(place), precision) for place in places)
+        return any(not first_difference(self._gradients, without(place), tolerance) for place in places)
 
     def _unchecked(self, reason: str) -> Unchecked:
         return Unchecked(f"the backward of `{self._name}`", reason)

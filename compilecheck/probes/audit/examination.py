@@ -21,8 +21,9 @@ from ...model.audit import (
     Varied,
 )
 from ...model.events import Event, Unchecked
-from ..compare import Difference, first_difference, unravel
-from ..tensors import is_plain, pieces, tensors_in
+from ...values.compare import Difference, first_difference
+from ...values.tensors import is_plain, pieces, unravel
+from ...values.walk import tensors_in
 from . import memory, schema
 from .dossier import Dossier, Precedent
 from .exercise import summary
@@ -64,7 +65,6 @@ class Examination:
             return
         # An op may refuse the NaN that it finds in its workspace.
         self._second = attempt(specimen, ONES) or self._first
-        self._precision = specimen.precision(self._first)
         self._cause = self._find_cause()
         self._overran = bool(self._first.overruns or self._second.overruns)
         if self._computes_nothing():
@@ -149,7 +149,7 @@ class Examination:
         return _Cause.NEW_MEMORY if self._repeats(first, ZEROS, around=ONES) else _Cause.SURROUNDINGS
 
     def _differ(self, first: Run, second: Run) -> Difference | None:
-        return first_difference(first.values, second.values, self._precision)
+        return first_difference(first.values, second.values, self._specimen.tolerance)
 
     def _repeats(self, run: Run, fresh: int, around: int | None = None) -> bool:
         again = attempt(self._specimen, fresh, around)
@@ -159,7 +159,7 @@ class Examination:
         specimen = self._specimen
         strided = [label for label, tensor in specimen.tensors.items() if not tensor.is_contiguous()]
         if not strided or (plain := attempt(specimen.contiguous(), ZEROS)) is None:
-            return None
+            return None  # an op that refuses contiguous tensors does look at strides
         if not (detail := self._symptom(plain, self._first)):
             return None
         for label in sorted(strided, key=self._is_usual_layout) if len(strided) > 1 else ():
@@ -177,7 +177,7 @@ class Examination:
         if self._is_random():  # each number may go by an element's place in memory
             is_astray = self._cause is _Cause.SURROUNDINGS and strided is self._first
             return "its result depends on memory that is no part of its arguments" if is_astray else None
-        loose = self._precision.loosened()
+        loose = self._specimen.tolerance.loosened()
         for label, expected in plain.values.items():
             found = first_difference({label: expected}, {label: strided.values.get(label, expected)}, loose)
             is_discrete = isinstance(expected, torch.Tensor) and not expected.is_floating_point()

@@ -9,8 +9,9 @@ import torch
 
 from ..._torch import dispatch
 from ..._torch.dispatch import Interceptor, Overload
+from ...values.tensors import bits, is_plain, pieces
+from ...values.walk import tensors_in
 from ..subject import synchronize
-from ..tensors import bits, is_plain, pieces, tensors_in
 
 ZEROS, ONES = 0x00, 0xFF
 """The bytes to fill with. `ONES` reads as NaN in a float and as -1 in an integer."""

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import torch
 
 from ...model.audit import Variation, Varied
-from ...model.events import Event
+from ...model.events import Event, Unchecked
+from ...model.request import format_size
+from ...values.copying import map_tensors
+from ...values.tensors import readable
 from .. import randomness
-from ..tensors import map_tensors, readable
 from . import schema
 from .examination import attempt
 from .memory import ZEROS
@@ -29,11 +31,19 @@ def events(specimen: Specimen) -> Iterator[Event]:
         other = specimen.with_arguments(map_tensors(stirred, dict(specimen.arguments)), variation)
         if run := attempt(other, ZEROS):
             yield from schema.undeclared_writes(other, run)
+    else:
+        reason = f"its arguments exceed {format_size(4 * LARGEST_VARIED)}B"
+        yield Unchecked(f"what `{specimen.name}` writes for other values", reason)
+    if len(_flags(specimen)) > _MOST_FLAGS:
+        yield Unchecked(f"further flags of `{specimen.name}`", f"only {_MOST_FLAGS} are flipped")
+
+
+def _flags(specimen: Specimen) -> list[str]:
+    return [name for name, value in specimen.arguments.items() if type(value) is bool]
 
 
 def flipped_flags(specimen: Specimen) -> Iterator[Specimen]:
-    flags = [name for name, value in specimen.arguments.items() if type(value) is bool]
-    for name in flags[:_MOST_FLAGS]:
+    for name in _flags(specimen)[:_MOST_FLAGS]:
         flipped = {**specimen.arguments, name: not specimen.arguments[name]}
         yield specimen.with_arguments(flipped, Variation(Varied.OP_ARGUMENT, f"`{name}={flipped[name]}`"))
 

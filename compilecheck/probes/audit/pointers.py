@@ -18,12 +18,12 @@ from ..._torch.wrapping.frames import never_a_frame
 from ...model.audit import PointerDangled
 from ...model.code import Frame
 from ...model.events import Event, Unchecked
+from ...values.tensors import is_plain
 from ..calls import spell
-from ..compare import coarsest, differences
 from ..describe import Describer
 from ..literals import as_arguments
-from ..subject import Observation, Subject, invoke, synchronize
-from ..tensors import is_plain
+from ..observation import Observation, differences
+from ..subject import Subject, invoke, synchronize
 from . import memory
 from .exercise import summary
 from .memory import ONES, ZEROS
@@ -114,6 +114,8 @@ def dangling(subject: Subject, dynamic: bool | None) -> Iterator[Event]:
         return
     if len(plain.freed) > _MOST_SITES:
         yield Unchecked("further freed addresses", f"only the first {_MOST_SITES} are tried")
+    if len(plain.by_site) >= _MOST_HELD:
+        yield Unchecked("further addresses", f"only the first {_MOST_HELD} are followed")
     if not found:
         return
     call, plain = subject.calls[0], _Run(describer, keeps_stacks=True)
@@ -129,16 +131,16 @@ def dangling(subject: Subject, dynamic: bool | None) -> Iterator[Event]:
 def _uses_after_free(subject: Subject, function: Callable[..., Any], plain: _Run) -> Iterator[tuple[_Address, str]]:
     describer = subject.describer
     expected = plain.observe(subject, function)
-    precision = coarsest((), expected.values)
+    tolerance = expected.estimated_tolerance()
     sites = list(plain.freed.items())[:_MOST_SITES]
     together = _Run(describer, [site for site, _ in sites])  # which settles the usual case in one run
-    changed = differences(expected, together.observe(subject, function), precision)
+    changed = differences(expected, together.observe(subject, function), tolerance)
     if not changed and not any(together.was_written_after(site) for site, _ in sites):
         return
     for site, address in sites:
         spoiled = _Run(describer, [site])
-        changed = differences(expected, spoiled.observe(subject, function), precision)
+        changed = differences(expected, spoiled.observe(subject, function), tolerance)
         if spoiled.was_written_after(site):
             yield address, "that memory is written again afterwards"
-        elif changed and not differences(expected, _Run(describer).observe(subject, function), precision):
+        elif changed and not differences(expected, _Run(describer).observe(subject, function), tolerance):
             yield address, f"{changed[0].what} changes: {changed[0].detail}"

@@ -5,8 +5,8 @@ from typing import Any
 from ..._torch import isolation
 from ..._torch.dispatch import Arguments, Overload
 from ..calls import Call
-from ..compare import coarsest, differences
-from ..subject import Observation, Subject
+from ..observation import Observation, differences
+from ..subject import Subject
 from .memory import ONES, ZEROS, Allocations
 
 
@@ -34,9 +34,9 @@ def reaches_result(subject: Subject, call: Call, op: str | None) -> bool | None:
 
     try:
         expected = observed(ZEROS)
-        precision = coarsest((), expected.values)
-        if not differences(expected, observed(ONES), precision):
+        tolerance = expected.estimated_tolerance()
+        if not differences(expected, observed(ONES), tolerance):
             return False
-        return None if differences(expected, observed(ZEROS), precision) else True
+        return None if differences(expected, observed(ZEROS), tolerance) else True
     except Exception:
         return None

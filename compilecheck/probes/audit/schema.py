@@ -7,13 +7,14 @@ import torch
 
 from ..._torch import dispatch
 from ..._torch.dispatch import Promise
-from ...model.audit import Aliased, FakeDiffered, Mutated, Sharing
+from ...model.audit import Aliased, FakeDiffered, FakeRaised, Mutated, Sharing
+from ...model.events import Event, Unchecked
+from ...values.compare import first_difference
+from ...values.tensors import is_plain
+from ...values.tolerance import EXACT
 from ..calls import spell_tensor
-from ..compare import Precision, first_difference
-from ..tensors import is_plain
+from .exercise import summary
 from .specimen import Run, Specimen, labelled_outputs
-
-_EXACT = Precision(0.0, 0.0)
 
 
 def undeclared_writes(specimen: Specimen, run: Run) -> Iterator[Mutated]:
@@ -21,7 +22,7 @@ def undeclared_writes(specimen: Specimen, run: Run) -> Iterator[Mutated]:
     for label in run.written:
         before, after = specimen.tensors[label], run.arguments[label]
         if dispatch.storage_of(before) not in declared:
-            change = first_difference({label: before}, {label: after}, _EXACT)
+            change = first_difference({label: before}, {label: after}, EXACT)
             yield Mutated(specimen.call, label, change.detail if change else "its bits differ")
 
 
@@ -37,11 +38,14 @@ def reused_outputs(specimen: Specimen, first: Run, second: Run) -> Iterator[Alia
             yield Aliased(specimen.call, label, Sharing.EARLIER_CALL)
 
 
-def broken_promises(specimen: Specimen, run: Run, *, doubtful: bool = False) -> Iterator[FakeDiffered]:
-    """A fake that raises makes no promise. On the example, the trace itself reports that."""
+def broken_promises(specimen: Specimen, run: Run, *, doubtful: bool = False) -> Iterator[Event]:
     try:
         promises = labelled_outputs(dispatch.promised(specimen.op, specimen.arguments))
-    except Exception:
+    except Exception as error:
+        is_deliberate = doubtful or dispatch.is_failed_check(error)
+        yield FakeRaised(specimen.call, summary(error), is_deliberate)
+        if is_deliberate and not doubtful:
+            yield Unchecked(f"the fake of `{specimen.name}` on some calls", "a `torch._check` in it refuses them")
         return
     if promises.keys() != run.outputs.keys():
         yield FakeDiffered(specimen.call, "the result", "length", str(len(run.outputs)), str(len(promises)))

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ..tensors import is_plain, leaves
+from ...values.tensors import is_plain
+from ...values.walk import leaves
 from .memory import may_be_index
 
 _WHOLE = 0

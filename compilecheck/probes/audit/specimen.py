@@ -12,13 +12,15 @@ from ..._torch import custom_ops, dispatch
 from ..._torch.dispatch import Arguments, Overload
 from ...model.audit import Op, OpCall, Sharing, Variation
 from ...model.code import Frame
+from ...values.copying import map_tensors
+from ...values.tensors import same_bytes
+from ...values.tolerance import Tolerance
+from ...values.walk import leaves, tensors_in
 from .. import randomness
 from ..calls import spell
-from ..compare import Precision, coarsest
 from ..describe import Describer
 from ..literals import as_arguments
 from ..subject import synchronize
-from ..tensors import leaves, map_tensors, same_bytes, tensors_in
 from . import memory
 from .exercise import exercise
 from .memory import ONES, Allocations, Damage, Guarded
@@ -82,8 +84,9 @@ class Specimen:
     def launch(self, allocations: Allocations, arguments: Arguments) -> Any:
         return allocations.inside(self.op, arguments)
 
-    def precision(self, run: Run) -> Precision:
-        return coarsest((), self.tensors | run.outputs)
+    @functools.cached_property
+    def tolerance(self) -> Tolerance:
+        return Tolerance.estimated(self.tensors.values())
 
     def with_arguments(self, arguments: Arguments, variation: Variation) -> "Specimen":
         return dataclasses.replace(self, arguments=arguments, variation=variation)

@@ -11,10 +11,10 @@ from ..._torch import dispatch, gpu
 from ..._torch.dispatch import Arguments
 from ...model.audit import ReplayDiffered, StreamIgnored
 from ...model.events import Event, Unchecked
+from ...values.compare import Difference, first_difference
+from ...values.walk import tensors_in
 from .. import randomness
 from ..calls import Call
-from ..compare import Difference, first_difference
-from ..tensors import tensors_in
 from . import memory
 from .examination import attempt
 from .exercise import summary
@@ -30,6 +30,8 @@ _LONGEST_DELAY = 1.0
 def on_a_busy_stream(specimen: Specimen) -> Iterator[Event]:
     """Hold up a side stream, and queue the op's inputs behind that. A launch elsewhere runs before they arrive."""
     if not (steady := _steady_run(specimen)):
+        reason = "it does not run on the GPU, or two calls with the same arguments disagree"
+        yield Unchecked(f"the stream of `{specimen.name}`", reason)
         return
     with torch.cuda.device(device := _device(specimen, steady)):
         stream = torch.cuda.Stream(device)
@@ -143,7 +145,7 @@ def _steady_run(specimen: Specimen) -> Run | None:
 
 def _difference(specimen: Specimen, expected: Run, values: dict[str, Any]) -> Difference | None:
     actual = {label: values.get(label) for label in expected.values}
-    return first_difference(expected.values, actual, specimen.precision(expected))
+    return first_difference(expected.values, actual, specimen.tolerance)
 
 
 def _device(specimen: Specimen, run: Run) -> torch.device | None:

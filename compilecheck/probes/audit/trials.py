@@ -11,7 +11,7 @@ import torch
 from ..._torch import custom_ops
 from ...model.audit import GPU_TRIALS, AuditEnded, TrialBegun, Unwritten, Variation, Varied
 from ...model.events import CheckerFailed, Emit, Event, Unchecked
-from ...model.request import AuditPart, format_size
+from ...model.request import AuditPart
 from .. import randomness
 from ..breaks import MOST_CALLS_SURVEYED
 from ..calls import Call
@@ -24,7 +24,7 @@ from .examination import Examination
 from .exercise import OwnError, exercise, summary
 from .reach import reaches_result
 from .specimen import Specimen
-from .variations import LARGEST_VARIED, Variant, Variations
+from .variations import Variant, Variations
 from .watcher import MOST_PER_TRIAL, MOST_SIGNATURES, Signatures, Watcher
 
 Experiment = Callable[[Specimen], Iterator[Event]]
@@ -91,9 +91,8 @@ class _Audit:
 
     def _varied(self) -> Iterator[_Trial]:
         variations = Variations(self._subject)
-        if variations.are_too_large:
-            reason = f"the inputs exceed {format_size(LARGEST_VARIED)}B, and cannot be cut down"
-            self._emit(Unchecked("other layouts and shapes", reason))
+        for gap in variations.gaps():
+            self._emit(gap)
         for variant in variations.all():
             run = functools.partial(self._variant, variant, variations.is_cut_down)
             yield _Trial(f"the ops with {variant.variation.description}", run, variant.risky)
@@ -105,6 +104,8 @@ class _Audit:
             if error and gpu_works():
                 self._emit(Unchecked("some calls of the ops", f"the audit made the target raise {summary(error)}"))
         synchronize()
+        if len(self._subject.calls) > len(self._calls):
+            self._emit(Unchecked("the ops in later calls", f"only the first {len(self._calls)} calls are audited"))
         for name in signatures.capped:
             reason = f"only {MOST_SIGNATURES} distinct calls are audited, {MOST_PER_TRIAL} for the same tensors"
             self._emit(Unchecked(f"further calls of `{name}`", reason))

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import torch
 
 from ...model.audit import Variation, Varied
+from ...model.events import Unchecked
 from ...model.phrases import joined
+from ...model.request import format_size
+from ...values.copying import like, map_tensors
+from ...values.tensors import is_plain, largest, pieces, readable
 from ..calls import Call, spell_tensor
-from ..compare import largest
 from ..subject import Subject
-from ..tensors import is_plain, map_tensors, pieces, readable
 from .memory import may_be_index
 from .sizes import sizes_fixed_by_indices
 
@@ -71,7 +73,7 @@ def with_new_values(call: Call, round_: int = 0) -> Call:
         for _, (old, new) in pieces(tensor.detach(), twin):
             values = old.to(torch.float64 if old.dtype is torch.float64 else torch.float32)
             new.copy_(values * 0.8 ** (round_ + 1) * (1 - 0.25 * (values.abs() / top).clamp(max=1)))
-        return _like(tensor, twin)
+        return like(tensor, twin)
 
     return _converted(call, shrunk)
 
@@ -92,6 +94,26 @@ class Variations:
 
     def all(self) -> list[Variant]:
         return [] if self.are_too_large else [*self._layouts(), *self._values(), *self._flags(), *self._reshapings()]
+
+    def gaps(self) -> Iterator[Unchecked]:
+        if self.are_too_large:
+            reason = f"the inputs exceed {format_size(LARGEST_VARIED)}B, and cannot be cut down"
+            yield Unchecked("other layouts and shapes", reason)
+            return
+        for what, count, most in (
+            ("sizes", len(self._sizes()), _MOST_SIZES),
+            ("flags", len(self._bools()), _MOST_SINGLED_OUT),
+        ):
+            if count > most:
+                yield Unchecked(f"further {what} of the inputs", f"only {most} of {count} are varied")
+
+    def _sizes(self) -> list[int]:
+        shapes = self._base.values()
+        ends_first = [shape[axis] for axis in (-1, 0, 1, 2, 3) for shape in shapes if len(shape) > max(axis, 0)]
+        return [size for size in dict.fromkeys(ends_first) if size > 1 and size not in self._fixed]
+
+    def _bools(self) -> list[tuple[str, bool]]:
+        return [(name, one) for name, one in self._subject.named_arguments(self._call).items() if type(one) is bool]
 
     def _tensors_of(self, call: Call) -> dict[str, torch.Tensor]:
         named = ((name, one) for name, one in self._subject.named_inputs(call) if isinstance(one, torch.Tensor))
@@ -121,7 +143,7 @@ class Variations:
             if (name := names.get(id(tensor))) is None:
                 return tensor
             twin = resized(tensor.detach(), shapes[name])
-            return _like(tensor, convert(twin) if only is None or name in only else twin)
+            return like(tensor, convert(twin) if only is None or name in only else twin)
 
         return _converted(self._call, make)
 
@@ -155,8 +177,7 @@ class Variations:
             yield Variant(variation, lambda: with_new_values(self._made(self._base)), risky=self.is_cut_down)
 
     def _flags(self) -> Iterator[Variant]:
-        flags = [(name, one) for name, one in self._subject.named_arguments(self._call).items() if type(one) is bool]
-        for name, value in flags[:_MOST_SINGLED_OUT]:
+        for name, value in self._bools()[:_MOST_SINGLED_OUT]:
             variation = self._described(Varied.FLAG, f"`{name}={not value}`", self._base)
             yield Variant(variation, functools.partial(self._flipped, name))
 
@@ -174,9 +195,7 @@ class Variations:
                 yield Variant(self._described(Varied.SHAPE, "", shapes, size), functools.partial(self._made, shapes))
 
     def _other_shapes(self) -> Iterator[tuple[Shapes, int | None]]:
-        base = self._base
-        ends_first = [shape[axis] for axis in (-1, 0, 1, 2, 3) for shape in base.values() if len(shape) > max(axis, 0)]
-        sizes = [size for size in dict.fromkeys(ends_first) if size > 1 and size not in self._fixed][:_MOST_SIZES]
+        base, sizes = self._base, self._sizes()[:_MOST_SIZES]
         for size in sizes:
             yield _replaced(base, {size: size + 1}), size
             yield _replaced(base, {size: (size // _TILE + 1) * _TILE}), size
@@ -209,16 +228,6 @@ def resized(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         if extra := size - tensor.shape[axis]:
             tensor = torch.cat([tensor, *[tensor.narrow(axis, -1, 1)] * extra], axis)
     return twin.copy_(tensor)
-
-
-def _like(original: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
-    """With the original's need for gradients, and its marks."""
-    if isinstance(original, torch.nn.Parameter):
-        return torch.nn.Parameter(twin, original.requires_grad)
-    twin = twin.detach().requires_grad_(original.requires_grad)
-    vars(twin).update(vars(original))
-    with torch.enable_grad():
-        return twin if original.is_leaf else twin.clone()
 
 
 def _is_float(tensor: torch.Tensor) -> bool:

@@ -9,8 +9,9 @@ import torch
 from ..._torch import dispatch
 from ..._torch.dispatch import Arguments, Overload
 from ...model.audit import Variation
+from ...values.tensors import is_plain
+from ...values.walk import leaves
 from ..describe import Describer
-from ..tensors import is_plain, leaves
 from . import memory
 from .dossier import Dossiers
 from .exercise import OwnError

@@ -11,8 +11,10 @@ import torch
 from ..._torch import custom_ops, dispatch
 from ..._torch.dispatch import Arguments, Interceptor, Overload
 from ...model.timings import RanInside
+from ...values.copying import map_tensors
+from ...values.tensors import is_plain
+from ...values.walk import tensors_in
 from ..audit.exercise import exercise
-from ..tensors import is_plain, map_tensors, tensors_in
 from .usage import Site
 from .workload import Workload, seconds_each
 

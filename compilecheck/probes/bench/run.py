@@ -7,7 +7,8 @@ from ...model.events import BackendRaised, Emit, Entered, Phase, Unchecked
 from ...model.request import BenchPlan, CompileOptions
 from ...model.timings import CUDA_GRAPHS, UNCOMPILED, CaptureFailed, Timed
 from ..audit.exercise import summary
-from ..subject import Observation, Subject
+from ..observation import Observation
+from ..subject import Subject
 from ..trace import raised, run_references
 from .accounts import account_for
 from .rounds import time_in_turns

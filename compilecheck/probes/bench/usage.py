@@ -12,9 +12,10 @@ import torch
 from ..._torch import dispatch
 from ..._torch.dispatch import Arguments, Interceptor, Overload
 from ...model.audit import OpCall, Variation
+from ...values.tensors import is_plain
+from ...values.walk import tensors_in
 from ..audit.specimen import describe_call
 from ..describe import Describer
-from ..tensors import is_plain, tensors_in
 
 _COPYING = frozenset({
     "_to_copy", "cat", "clone", "constant_pad_nd", "copy_", "flip", "index_select", "repeat", "roll", "stack",

@@ -13,11 +13,14 @@ from ..._torch.costs import cuda_graphs
 from ..._torch.costs.compiles import Compiles
 from ..._torch.costs.schedules import Schedules
 from ..._torch.recompiles import recompile_limit
-from ...model.events import BackendRan, Emit
+from ...model.events import BackendRan, Emit, Occasion, Unchecked
 from ...model.request import CompileOptions
 from ...model.timings import CUDA_GRAPHS, UNCOMPILED, WarmedUp
-from ..agreement import Agreement, run_uncompiled, with_other_values
-from ..subject import Observation
+from ..agreement import Agreement, with_other_values
+from ..audit.exercise import summary
+from ..observation import Observation
+from ..sequence import run_uncompiled
+from ..subject import came_from_target
 from .workload import Function, Step, Workload
 
 _SETTLED_CALLS = 3
@@ -90,9 +93,14 @@ class CompiledWay(Way):
         if self.name == CUDA_GRAPHS and agreement.is_open:
             # A kernel that a replay leaves out has left the right result behind, until the values change.
             other = with_other_values(call)
-            with contextlib.suppress(Exception):  # the values do not suit it
-                seen = subject.observe(self.function, other)
-                agreement.compare(other, run_uncompiled(subject, other), seen, dtypes)
+            try:
+                seen, reference = subject.observe(self.function, other), run_uncompiled(subject, other)
+            except Exception as error:
+                if not came_from_target(error):
+                    raise
+                emit(Unchecked("results on other values", f"on those the target raises {summary(error)}"))
+            else:
+                agreement.compare(other, reference, seen, dtypes, Occasion.OTHER_VALUES)
         return agreement
 
 

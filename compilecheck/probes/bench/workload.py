@@ -8,10 +8,14 @@ from typing import Any
 import torch
 
 from ..._torch import isolation
+from ...values.scopes import container_scopes, object_scopes
+from ...values.snapshots import Change
+from ...values.tensors import is_plain, same_bytes
+from ...values.walk import tensors_in
 from ..calls import Call
 from ..gradients import incoming_gradients
-from ..subject import Observation, Subject, invoke, synchronize
-from ..tensors import tensors_in
+from ..observation import Observation
+from ..subject import Subject, invoke, synchronize
 
 Function = Callable[..., Any]
 Step = Callable[[], None]
@@ -24,10 +28,15 @@ class Workload:
     def __init__(self, subject: Subject, reference: Observation) -> None:
         self.subject, self.call = subject, subject.calls[0]
         with isolation.uncompiled(), subject.fresh(self.call) as twin:
-            outputs = tensors_in(invoke(subject.target, twin))
-            grows = bool(subject.replaced_tensors())
-            self._unwritten_twin = None if grows or subject.has_written(self.call, twin) else twin
+            start = subject.state.start
+            outputs = tensors_in(output := invoke(subject.target, twin), open_=object_scopes)
+            grows = any(map(_grows, start.changes()))
+            pairs = zip(self._inputs(self.call), self._inputs(twin), strict=False)
+            writes = start.written() or not all(same_bytes(given, used) for given, used in pairs if is_plain(used))
+            self._unwritten_twin = None if grows or writes else twin
         roots = {label: one for label, one in outputs.items() if one.grad_fn and reference.ran_backward}
+        # Looking into objects takes time, which would count as the target's.
+        self._open = container_scopes if roots.keys() <= tensors_in(output).keys() else object_scopes
         self._incoming = dict(zip(roots, incoming_gradients(list(roots.values())), strict=True))
         tensors = (*outputs.values(), *self._inputs(twin), *subject.kept_tensors)
         self.device: torch.device = next((one.device for one in tensors if one.is_cuda), torch.device("cpu"))
@@ -50,7 +59,7 @@ class Workload:
                 function(*args, **kwargs)
 
             def forward_and_backward() -> None:
-                outputs = tensors_in(function(*args, **kwargs))
+                outputs = tensors_in(function(*args, **kwargs), open_=self._open)
                 torch.autograd.backward([outputs[label] for label in self._incoming], list(self._incoming.values()))
                 for leaf in learning:
                     leaf.grad = None
@@ -71,6 +80,12 @@ class Workload:
         except Exception:  # such as a cache that fills up
             return 1
         return _MOST_CALLS_WITH_STATE
+
+
+def _grows(change: Change) -> bool:
+    """Return whether the call has put tensors of other sizes into the state, as it does with a cache."""
+    before, after = (tensors_in(value, open_=object_scopes).values() for value in (change.before, change.after))
+    return [tensor.numel() for tensor in before] != [tensor.numel() for tensor in after]
 
 
 def seconds_each(step: Callable[[], object], calls: int) -> float:

@@ -9,13 +9,15 @@ import torch
 from ..._torch import dispatch
 from ..._torch.dispatch import Arguments, Overload
 from ...model.timings import LeftUnwritten
+from ...values.copying import map_tensors
+from ...values.tensors import is_plain, same_bytes
+from ...values.walk import tensors_in
 from ..audit import memory
 from ..audit.exercise import exercise
 from ..audit.memory import ONES, ZEROS, Allocations
 from ..audit.op_arguments import flipped_flags, stirred
 from ..audit.specimen import Specimen
 from ..audit.watcher import MOST_SIGNATURES, Signatures
-from ..tensors import is_plain, map_tensors, same_bytes, tensors_in
 from .usage import Site
 from .workload import Workload
 

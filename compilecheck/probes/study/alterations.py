@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 from ...model.studies import Alteration
+from ...values.copying import map_tensors
+from ...values.tensors import is_plain
+from ...values.walk import leaves
 from ..audit.memory import may_be_index
 from ..audit.sizes import sizes_fixed_by_indices
 from ..audit.variations import LARGEST_VARIED, interleaved, padded, resized, transposed
 from ..randomness import SEED
-from ..tensors import is_plain, leaves, map_tensors
 
 Arguments = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]

@@ -12,11 +12,13 @@ import torch
 from ..._torch import dispatch
 from ..._torch.dispatch import Arguments, Overload
 from ...model.studies import CAPTURE, Entangled
+from ...values.copying import copied, map_tensors
+from ...values.snapshots import Snapshot
+from ...values.tensors import is_plain
+from ...values.walk import tensors_in, walk
 from ..audit.memory import ONES, Allocations, may_be_index
 from ..audit.specimen import Specimen, labelled_tensors
 from ..audit.watcher import Signatures
-from ..state import KeptState
-from ..tensors import copied, is_plain, map_tensors, tensors_in
 from .alterations import tensors_among
 
 
@@ -48,7 +50,7 @@ class Capture:
         self._op = op
         self._caught: list[Specimen] | None = None
         self._signatures = Signatures(0)
-        self._hidden: KeptState | None = None
+        self._hidden: dict[str, torch.Tensor] = {}
         self._passes_gradients = False
         self._writes: dict[str, None] = {}
         setattr(builtins, CAPTURE, self._decorate)
@@ -56,7 +58,7 @@ class Capture:
     @contextlib.contextmanager
     def catching(self, caught: list[Specimen], most: int, hidden: dict[str, torch.Tensor]) -> Iterator[None]:
         """`hidden` are tensors that the function might write without being given them."""
-        self._caught, self._signatures, self._hidden = caught, Signatures(most), KeptState(hidden)
+        self._caught, self._signatures, self._hidden = caught, Signatures(most), hidden
         try:
             with _Catcher(self._op, functools.partial(self._keep, Specimen)):
                 yield
@@ -74,13 +76,13 @@ class Capture:
         def call(*args: Any, **kwargs: Any) -> Any:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            if not (self._keep(FunctionCall, function, bound.arguments) and self._hidden):
+            if not self._keep(FunctionCall, function, bound.arguments):
                 return function(*args, **kwargs)
             given = {dispatch.storage_of(one) for one in tensors_among(bound.arguments).values() if is_plain(one)}
-            others = {name: one for name, one in self._hidden.tensors.items() if dispatch.storage_of(one) not in given}
-            state = KeptState(others)
+            others = {name: one for name, one in self._hidden.items() if dispatch.storage_of(one) not in given}
+            state = Snapshot(walk(others.items()))
             result = function(*args, **kwargs)
-            self._writes |= dict.fromkeys(state.changed())
+            self._writes |= dict.fromkeys(state.written())
             self._passes_gradients |= any(tensor.grad_fn for tensor in tensors_in(result).values())
             return result
 

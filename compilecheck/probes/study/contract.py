@@ -12,6 +12,9 @@ from ..._torch import dispatch, isolation
 from ...model.audit import Sharing, Variation, Varied
 from ...model.events import Emit, Unchecked
 from ...model.studies import DEVICE, Alteration, Declared, Layout, Returned, Sample
+from ...values.compare import differences
+from ...values.tensors import bits, is_plain
+from ...values.walk import leaves
 from ..audit.exercise import exercise, summary
 from ..audit.memory import ONES, ZEROS, Communicates, holds_memory
 from ..audit.specimen import Run, Specimen, describe_op
@@ -19,9 +22,7 @@ from ..audit.variations import Variant, Variations
 from ..audit.watcher import MOST_PER_TRIAL, MOST_SIGNATURES
 from ..breaks import MOST_CALLS_SURVEYED
 from ..calls import Call
-from ..compare import differences
-from ..subject import Observation, Subject
-from ..tensors import bits, is_plain, leaves
+from ..subject import Subject
 from .alterations import Alterations, Altered, tensors_among
 from .capture import Capture, FunctionCall
 from .trials import run_trials
@@ -145,7 +146,7 @@ class _Study:
 
     @staticmethod
     def _differing(specimen: Specimen, first: Run, second: Run) -> set[str]:
-        found = differences(Observation(first.values), Observation(second.values), specimen.precision(first).loosened())
+        found = differences(first.values, second.values, specimen.tolerance.loosened())
         return {difference.what for difference in found}
 
 

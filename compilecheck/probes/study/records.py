@@ -1,6 +1,7 @@
 """What the original code does, kept for other processes to compare with."""
 
 import functools
+import operator
 import os
 import re
 import time
@@ -13,17 +14,18 @@ from ..._torch import isolation
 from ...model.audit import Variation, Varied
 from ...model.events import Emit
 from ...model.studies import Recorded, Study
+from ...values import compare
+from ...values.copying import map_tensors
+from ...values.tensors import bits, is_plain, readable
 from ..audit.exercise import summary
 from ..audit.memory import ONES, ZEROS, Allocations, copy_into, holds_memory
 from ..audit.variations import Variant, Variations
 from ..breaks import MOST_CALLS_SURVEYED
 from ..calls import Call
-from ..compare import Precision, coarsest, comparable, differences
-from ..subject import Observation, Subject
-from ..tensors import bits, is_plain, map_tensors
+from ..observation import Observation, differences
+from ..subject import Subject
 from .trials import run_trials
 
-_AFTERWARDS = "after the call"
 _UNNAMED = re.compile(r"the tensor at 0x\w+")
 _MOST_SECONDS, _MOST_BYTES = 5.0, 2**30
 """Past either, only one more call of each kind is recorded."""
@@ -52,7 +54,8 @@ def start_alike(subject: Subject, study: Study) -> None:
 
 @dataclass(frozen=True)
 class Record:
-    values: dict[str, Any]
+    outputs: dict[str, Any]
+    afterwards: dict[str, Any]
     gradients: dict[str, torch.Tensor]
     undefined: dict[str, torch.Tensor | None]
     """The elements that are so, or `None` for the whole."""
@@ -68,21 +71,25 @@ class Record:
     def difference(self, seen: Observation) -> str | None:
         if self.gradients and seen.backward_error:
             return f"backward raises {summary(seen.backward_error)}"
-        values, gradients = _portable(seen)
         # Which tensors outlive a call is found by following references, and an edit can change those.
-        kept = {what for what in self.values.keys() ^ values.keys() if what.endswith(_AFTERWARDS)}
-        expected = Observation(self._defined(self.values, kept), self._defined(self.gradients, kept), ran_backward=True)
-        actual = Observation(self._defined(values, kept), self._defined(gradients, kept))
-        found = differences(expected, actual, _precision(seen))
+        expected, actual = (
+            self._observation(self.outputs, self.afterwards, self.gradients),
+            self._observation(*_portable(seen)),
+        )
+        found = differences(expected, actual, seen.estimated_tolerance())
         return f"{found[0].what} differs: {found[0].detail}" if found else None
 
-    def _defined(self, values: dict[str, Any], left_out: set[str]) -> dict[str, Any]:
+    def _observation(self, *parts: dict[str, Any]) -> Observation:
+        outputs, afterwards, gradients = map(self._defined, parts)
+        return Observation(outputs, afterwards, gradients=gradients, ran_backward=True)
+
+    def _defined(self, values: dict[str, Any]) -> dict[str, Any]:
         defined = {}
         for what, value in values.items():
             mask = self.undefined.get(what)
             if mask is not None and getattr(value, "shape", None) == mask.shape:
                 defined[what] = torch.where(mask, torch.zeros_like(value), value)
-            elif what not in left_out and (mask is not None or what not in self.undefined):
+            elif mask is not None or what not in self.undefined:
                 defined[what] = value
         return defined
 
@@ -119,8 +126,7 @@ class Recorder:
             return
         self._kinds.add(variation.kind)
         self._bytes += record.save(self._study, number)
-        outputs = [what for what in first.values if not what.endswith(_AFTERWARDS)]
-        is_undefined = all(what in record.undefined and record.undefined[what] is None for what in outputs)
+        is_undefined = all(what in record.undefined and record.undefined[what] is None for what in first.outputs)
         facts = first.ran_backward, tuple(record.undefined), is_undefined
         self._emit(Recorded(number, variation.kind, variation.description, variation.size, *facts))
 
@@ -152,10 +158,9 @@ def _ignores_layout(subject: Subject, call: Call, kept: Record) -> bool:
 
 
 def _undefined(first: Observation, second: Observation) -> dict[str, torch.Tensor | None]:
-    (values, gradients), (other_values, other_gradients) = _portable(first), _portable(second)
-    ours, theirs = values | gradients, other_values | other_gradients
+    ours, theirs = (functools.reduce(operator.or_, _portable(seen)) for seen in (first, second))
     undefined: dict[str, torch.Tensor | None] = {}
-    for difference in differences(Observation(ours), Observation(theirs), _precision(first)):
+    for difference in compare.differences(ours, theirs, first.estimated_tolerance()):
         one, other = ours.get(difference.what), theirs.get(difference.what)
         is_partial = isinstance(one, torch.Tensor) and getattr(other, "shape", None) == one.shape and is_plain(one)
         mask: Any = one != other if is_partial else None
@@ -163,19 +168,18 @@ def _undefined(first: Observation, second: Observation) -> dict[str, torch.Tenso
     return undefined
 
 
-def _precision(seen: Observation) -> Precision:
-    return coarsest((), seen.values)
-
-
-def _portable(seen: Observation) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What another process can load, under names that it would give too."""
+def _portable(seen: Observation) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Return the outputs, the tensors afterwards and the gradients, in a form that another process can load."""
 
     def loadable(value: Any) -> Any:
-        if isinstance(value := comparable(value), torch.Tensor):
-            return value.detach().cpu().clone() if is_plain(value) else f"a {type(value).__name__} {list(value.shape)}"
+        if isinstance(value, torch.Tensor):
+            value = readable(value.detach())
+            return value.cpu().clone() if is_plain(value) else f"a {type(value).__name__} {list(value.shape)}"
         return value if type(value) in (bool, int, float, str, bytes, type(None)) else f"a {type(value).__name__}"
 
     gradients = {_UNNAMED.sub(f"tensor {at}", what): one for at, (what, one) in enumerate(seen.gradients.items())}
-    return {what: "as it was" if what in seen.untouched else loadable(one) for what, one in seen.values.items()}, {
-        what: one.cpu().to_dense() for what, one in gradients.items()
-    }
+    return (
+        {what: loadable(value) for what, value in seen.outputs.items()},
+        {what: "as it was" if what in seen.untouched else loadable(one) for what, one in seen.afterwards.items()},
+        {what: gradient.cpu().to_dense() for what, gradient in gradients.items()},
+    )

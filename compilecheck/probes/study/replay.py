@@ -11,7 +11,8 @@ from ...model.events import Emit
 from ...model.studies import Launched, Replayed, Study
 from ..audit.exercise import summary
 from ..audit.memory import ZEROS
-from ..subject import Observation, Subject
+from ..observation import Observation
+from ..subject import Subject
 from .records import Record, observed, start_alike, variants_of
 
 

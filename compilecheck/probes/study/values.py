@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from ...model.studies import NOTICE, Evaluated, Sort
+from ...values.tensors import is_plain, readable
+from ...values.walk import holds_tensors
 from ..audit.exercise import exercise
 from ..audit.variations import with_new_values
 from ..breaks import MOST_CALLS_SURVEYED
 from ..calls import Call
 from ..subject import Subject
-from ..tensors import holds_tensors, is_plain, readable
 
 _MOST_VALUES = 64
 """For each expression in each pass."""
@@ -134,7 +135,7 @@ def _is_torchs(value: Any) -> bool:
 def _is_passable(value: Any) -> bool:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return not holds_tensors(value, depth=3) and (isinstance(value, dict | list | Hashable))
+    return not holds_tensors(value) and (isinstance(value, dict | list | Hashable))
 
 
 def _needs_gradient(items: Iterable[object]) -> Iterator[bool]:

@@ -1,8 +1,10 @@
+import dataclasses
 from collections.abc import Sequence
 
 from ...model.code import Frame
 from ...model.events import BackendRaised, BackendRan, Event, TargetLoaded, each, last
 from ...model.report import Finding
+from ..occasions import OCCASIONS
 from ..paths import call_path, location_in
 from ..rule import Family, Rule
 
@@ -78,7 +80,10 @@ def _for_exception(raised: BackendRaised, events: Sequence[Event]) -> Finding:
     summary = " ".join(failure.message.strip().split("\n\n")[0].split())
     summary = summary if len(summary) <= 300 else f"{summary[:300].rsplit(' ', 1)[0]} ..."
     message = f"{doing} {what} under `{raised.backend}` raises {failure.kind}: {summary}"
-    return _finding(message, _WHERE_TO_LOOK[raised.backend], raised.backend, failure.stack, events, failure.traceback)
+    found = _finding(message, _WHERE_TO_LOOK[raised.backend], raised.backend, failure.stack, events, failure.traceback)
+    if raised.occasion in OCCASIONS:
+        return dataclasses.replace(found, notes=(OCCASIONS[raised.occasion],))
+    return found
 
 
 def for_crash(backend: str, how: str, stack: Sequence[Frame], events: Sequence[Event]) -> Finding:

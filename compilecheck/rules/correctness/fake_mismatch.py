@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from ...model.audit import ChecksSizes, FakeDiffered
+from ...model.audit import ChecksSizes, FakeDiffered, FakeRaised, Varied
 from ...model.events import Event, each
 from ..rule import Family, Rule
 from .verdict import Verdict, on_op, one_for_each_op
@@ -53,7 +53,23 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
     # That an op takes unequal sizes means something only if it refuses others.
     choosy = {one.op for one in each(events, ChecksSizes)}
     seen = (one for one in each(events, FakeDiffered) if not one.doubtful or one.call.op.name in choosy)
-    return one_for_each_op(map(_verdict, seen))
+    # A fake that raises on the example stops the compile, which has a finding of its own.
+    broken = {one.call.op.name for one in each(events, FakeRaised) if one.call.variation.kind is Varied.NOTHING}
+    raised = (one for one in each(events, FakeRaised) if not one.is_deliberate and one.call.op.name not in broken)
+    return one_for_each_op([*map(_verdict, seen), *map(_for_raised, raised)])
+
+
+def _for_raised(raised: FakeRaised) -> Verdict:
+    return on_op(
+        RULE,
+        raised.call,
+        deed="has a fake that raises for a call that the kernel takes",
+        observed=f"The fake raises {raised.error}.",
+        remedy="Make the fake take what the kernel does. If neither should, refuse it in both with `torch._check`.",
+        script=_SCRIPT,
+        doubt="Compiling such a call fails; it gives no wrong result.",
+        at=raised.call.op.fake,
+    )
 
 
 def _verdict(seen: FakeDiffered) -> Verdict:

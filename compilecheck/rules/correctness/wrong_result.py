@@ -5,6 +5,7 @@ from ...model.audit import (
     ComputesNothing,
     Diverged,
     FakeDiffered,
+    Merged,
     Mutated,
     OpCall,
     Parting,
@@ -13,9 +14,10 @@ from ...model.audit import (
     Unwritten,
     Varied,
 )
-from ...model.events import Differed, Event, TargetLoaded, each, last
-from ...model.report import Finding
+from ...model.events import Differed, Event, Occasion, TargetLoaded, each, last
+from ...model.report import Finding, Severity
 from ...model.timings import CUDA_GRAPHS
+from ..occasions import OCCASIONS
 from ..paths import call_path, location_in
 from ..rule import Family, Rule
 from .verdict import Verdict, on_op, one_for_each_op
@@ -28,8 +30,9 @@ RULE = Rule(
         The compiler believes what an op declares. It drops a call whose writes are not declared, reuses memory
         that it thinks is free, and keeps any Python value that it read while tracing. None of that raises.
 
-        The compiled function is also called on new values, and the difference is traced to the first custom op that
-        shows it. Rounding is allowed for, and nothing is reported if the uncompiled function disagrees with itself.
+        The compiled function is also called in sequence and on new values, and the difference is traced to the first
+        custom op that shows it. Each element is allowed the rounding that it really has. Where the uncompiled function
+        disagrees with itself, the calls of its ops are counted instead, since the compiler may merge two equal ones.
     """,
     remedy="""
         Pass whatever changes as an argument, list every argument that an op writes in `mutates_args`, and keep
@@ -59,11 +62,15 @@ _WHERE_TO_LOOK = {
 }
 _STALE = "Something that was computed or drawn on the first call is fixed in the graph. Pass it on as a tensor instead."
 _DROPPED = "Keep that state in a tensor which the op declares that it writes, and pass it to the ops that read it."
+_BOOKKEEPING = "No result was seen to depend on it. It is harmless if it is a cache or a count that may fall behind."
 _SCRIPT = """
+import copy
+
 import torch._inductor.config
 
 torch._inductor.config.fallback_random = True
-compiled = torch.compile(target, backend={backend!r}, fullgraph=True)
+twin = copy.deepcopy(target) if isinstance(target, torch.nn.Module) else target
+compiled = torch.compile(twin, backend={backend!r}, fullgraph=True)
 calls = list(enumerate({calls}))
 actual, expected = ([outcome(function, make(), seed) for seed, make in calls] for function in (compiled, target))
 assert_same(actual, expected)
@@ -85,7 +92,12 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
     explained = {one.call.op.name for one in each(events, StreamIgnored)}
     replays = (one for one in each(events, ReplayDiffered) if one.call.op.name not in explained)
     differences = [] if is_garbage(events) else each(events, Differed)
-    return [*([_for_target(differences, events)] if differences else []), *one_for_each_op(map(_for_replay, replays))]
+    differences = [found for found in differences if not found.may_be_deliberate] or differences
+    return [
+        *([_for_target(differences, events)] if differences else []),
+        *map(_for_merged, each(events, Merged)),
+        *one_for_each_op(map(_for_replay, replays)),
+    ]
 
 
 def is_garbage(events: Sequence[Event]) -> bool:
@@ -98,11 +110,9 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
     first, loaded, diverged = differences[0], last(events, TargetLoaded), last(events, Diverged)
     later = " and ".join(f"`{difference.backend}`" for difference in differences[1:])
     evidence, remedy = [], _WHERE_TO_LOOK[first.backend]
-    if first.varied:
-        evidence, remedy = (
-            ["It is right on the example inputs, and wrong on a later call with other values and another seed."],
-            _STALE,
-        )
+    if first.occasion is not Occasion.EXAMPLE:
+        evidence = [OCCASIONS[first.occasion]]
+        remedy = _STALE if first.occasion is Occasion.OTHER_VALUES else remedy
     if diverged:
         evidence.append(_parting(diverged))
         remedy = _DROPPED if diverged.parting is Parting.DROPPED else remedy
@@ -112,17 +122,32 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
         stack = stack or misdeclared.stack
     finding = Finding(
         RULE.id,
-        RULE.severity,
+        Severity.WARNING if first.may_be_deliberate else RULE.severity,
         f"{first.what} is not the same under `{first.backend}` as uncompiled: {first.detail}",
         remedy,
         location_in(stack, loaded.definition if loaded else None),
         call_path=call_path(stack),
-        notes=(f"It differs under {later} too.",) if later else (),
+        notes=(*[f"It differs under {later} too."] * bool(later), *[_BOOKKEEPING] * first.may_be_deliberate),
         backend=first.backend,
         evidence=tuple(evidence),
     )
     calls = "(arguments, later_arguments)" if len(first.calls) > 1 else "(arguments, arguments)"
     return Verdict(finding, _SCRIPT.format(backend=first.backend, calls=calls), first.calls)
+
+
+def _for_merged(merged: Merged) -> Verdict:
+    finding = Finding(
+        RULE.id,
+        RULE.severity,
+        f"`{merged.op}` gives another result at each call, and `{merged.backend}` merges two of its calls",
+        "The compiler takes an op for a function of its arguments. Pass it a seed from `torch.randint`, or its random "
+        "numbers, as a tensor.",
+        location_in(merged.stack),
+        call_path=call_path(merged.stack),
+        backend=merged.backend,
+        evidence=(f"The number of its calls is {merged.uncompiled} uncompiled, and {merged.compiled} compiled.",),
+    )
+    return Verdict(finding, "", ())
 
 
 def _misdeclared(events: Sequence[Event]) -> OpCall | None:

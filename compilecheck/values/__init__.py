@@ -1,0 +1,1 @@
+"""Walks, copies and compares nested values."""

@@ -1,0 +1,68 @@
+"""Decides by how much each element of a result may differ from the expected one."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from .tensors import is_plain, largest, readable
+
+_SHARES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+"""What many roundings in another order may add up to, as a share of a tensor's scale."""
+_TF32_SHARE = 2e-3
+_LARGEST_SHARE = 0.25
+_LEAST_MASK = 9e3
+_NOISE_OF_INPUTS = 16 * 2**-23
+_LARGEST_FLOOR = 1e-2
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """By default an element may differ only in its last digits."""
+
+    is_exact: bool = False
+    share: float | None = None
+    """If given, an element may also be off by this share of its tensor's scale, or by the share for its own dtype."""
+    floor: float = 0.0
+    """A result that is zero on paper holds only the noise of its inputs, and has no scale of its own."""
+    factor: float = 1.0
+    excused: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """For a tensor's label, the elements that may hold anything."""
+
+    @classmethod
+    def estimated(cls, inputs: Iterable[object] = (), dtypes: Iterable[torch.dtype] = ()) -> "Tolerance":
+        """Estimate the rounding of a computation from its inputs, and from other dtypes that it computes in."""
+        tensors = [value for value in inputs if isinstance(value, torch.Tensor) and is_plain(value)]
+        floats = [tensor for tensor in tensors if tensor.dtype in _SHARES and readable(tensor) is tensor]
+        shares = [_SHARES.get(dtype, 0.0) for dtype in (*dtypes, *(tensor.dtype for tensor in floats))]
+        shares += [_TF32_SHARE for tensor in floats if tensor.is_cuda and tensor.dtype is torch.float32]
+        share, top = max(shares, default=0.0), max(map(scale_of, floats), default=0.0)
+        return cls(share=share, floor=min(_NOISE_OF_INPUTS * top, _LARGEST_FLOOR * share))
+
+    def loosened(self) -> "Tolerance":
+        """Return the tolerance for a kernel that may take a wholly different path."""
+        return replace(self, factor=10.0)
+
+    def bounds(self, expected: torch.Tensor, dtype: torch.dtype) -> tuple[float, float]:
+        """Return the relative and the absolute tolerance for a tensor that was computed in this dtype."""
+        if self.is_exact:
+            return 0.0, 0.0
+        info = torch.finfo(dtype)
+        relative = info.eps * (1 if info.bits == 8 else 2 if info.bits == 16 else 64)
+        # float16 and float8 results are often subnormal. A wider dtype may flush such a number to zero.
+        absolute = info.tiny * relative if info.tiny > 1e-30 else info.tiny
+        if self.share is not None:
+            share = min(self.factor * max(self.share, _SHARES.get(dtype.to_real(), 0.0)), _LARGEST_SHARE)
+            relative, absolute = max(relative, share), absolute + share * scale_of(expected) + self.factor * self.floor
+        return relative, absolute
+
+
+EXACT, LAST_DIGITS = Tolerance(is_exact=True), Tolerance()
+
+
+def scale_of(tensor: torch.Tensor) -> float:
+    """Return the largest finite magnitude, apart from a mask such as -1e9."""
+    top = largest(tensor)
+    while top >= _LEAST_MASK and (rest := largest(tensor, below=0.9 * top)) < top / 100:
+        top = rest
+    return top
