@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import os
+import sys
 import tempfile
+import traceback
 import warnings
 from collections.abc import Iterator
 from unittest import mock
@@ -41,6 +43,23 @@ def quiet() -> Iterator[None]:
 def uncompiled() -> Iterator[None]:
     """Quietly, with whatever the target compiles itself run as plain Python too."""
     with torch.compiler.set_stance("force_eager"), quiet():
+        yield
+
+
+@contextlib.contextmanager
+def on_compiled_branches() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true where Dynamo would, so that an uncompiled run calls the same ops.
+
+    A dispatch mode must be active, since its frames are what tells that the caller is inside an op.
+    """
+
+    def is_compiling() -> bool:
+        caller = sys._getframe(1)
+        if caller.f_globals.get("__name__", "").partition(".")[0] == "torch":
+            return False
+        return not any(frame.f_globals is vars(torch._ops) for frame, _ in traceback.walk_stack(caller))
+
+    with mock.patch.object(torch.compiler, "is_compiling", is_compiling):
         yield
 
 

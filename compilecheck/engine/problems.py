@@ -10,6 +10,7 @@ from ..model.events import (
     Died,
     Entered,
     Event,
+    Failure,
     InputsChosen,
     Phase,
     Printed,
@@ -30,13 +31,17 @@ def find_problem(events: Sequence[Event]) -> tuple[Outcome, Problem] | None:
     if refused := last(events, Refused):
         return Outcome.TARGET_ERROR, Problem(refused.message)
     if failed := last(events, CheckerFailed):
-        message = f"compilecheck itself failed while {_doing(events)}: {failed.failure.kind}: {failed.failure.message}"
-        remedy = "This is no verdict on the target. Please report it, with the output of `-v`."
-        return Outcome.INTERNAL_ERROR, Problem(message, remedy, traceback=failed.failure.traceback)
+        return Outcome.INTERNAL_ERROR, internal_error(_doing(events), failed.failure)
     if raised := last(events, TargetRaised):
         return Outcome.TARGET_ERROR, _for_exception(raised, events)
     died = last(events, Died)
     return _for_death(died, events) if died and not crashed_only_compiled(events) else None
+
+
+def internal_error(doing: str, failure: Failure) -> Problem:
+    message = f"compilecheck itself failed while {doing}: {failure.kind}: {failure.message}"
+    remedy = "This is no verdict on the target. Please report it, with the output of `-v`."
+    return Problem(message, remedy, traceback=failure.traceback)
 
 
 def crashed_only_compiled(events: Sequence[Event]) -> bool:

@@ -77,5 +77,4 @@ def _switch(findings: tuple[Finding, ...], scene: Scene) -> tuple[Step, set[str]
     for source, of_source in calls.items():
         draft = wrappers.switched(draft, source, of_source)
     names = joined([f"`{op}`" for op in sorted(ops)])
-    note = "compilecheck is then needed wherever this code runs."
-    return Step(draft, Edit(f"Registered {names} with `compilecheck.custom_op`.", (RULE.id,), (note,))), ops
+    return Step(draft, Edit(f"Registered {names} with `compilecheck.custom_op`.", (RULE.id,))), ops

@@ -12,7 +12,7 @@ from ..engine.audit import patience, resumed, why_stopped
 from ..engine.bench import bench_with
 from ..engine.trace import Tracer
 from ..model.audit import TrialBegun
-from ..model.events import CheckerFailed, Died, Event, Refused, TargetRaised, Unchecked, each, last
+from ..model.events import CheckerFailed, Died, Event, Failure, Refused, TargetRaised, Unchecked, each, last
 from ..model.report import Result
 from ..model.request import BenchPlan, CompileOptions, Job
 from ..model.studies import Declared, Entangled, Sample, Study, Topic
@@ -20,6 +20,13 @@ from .declined import Declined
 from .draft import Draft
 
 _BENCH_SECONDS = 1.0
+
+
+class WorkerFailed(Exception):
+    """compilecheck's own code raised in a worker."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ class Lab:
             began = time.monotonic()
             self._traced[repr(job)] = Diagnosis(draft, *self.tracer.check(job))
             self._slowest = max(self._slowest, time.monotonic() - began)
+        _require_no_internal_error(self._traced[repr(job)].events)
         return self._traced[repr(job)]
 
     def bench(self, draft: Draft) -> Result:
@@ -81,9 +89,10 @@ class Lab:
         events: list[Event] = []
         for seen in resumed(run_from):
             events += seen
+            _require_no_internal_error(seen)
             if raised := last(seen, TargetRaised):
                 raise Declined(f"the changed code raises {raised.failure.kind}: {raised.failure.message}")
-            if last(seen, CheckerFailed) or last(seen, Refused) or (last(seen, Died) and not last(seen, TrialBegun)):
+            if last(seen, Refused) or (last(seen, Died) and not last(seen, TrialBegun)):
                 raise Declined(why_stopped(seen))
         return events
 
@@ -94,3 +103,8 @@ class Lab:
             if not os.path.exists(copies[path]):
                 Path(copies[path]).write_bytes(content)
         return dataclasses.replace(self.job, study=study, copies=copies, for_fix=True)
+
+
+def _require_no_internal_error(events: list[Event]) -> None:
+    if failed := last(events, CheckerFailed):
+        raise WorkerFailed(failed.failure)

@@ -3,18 +3,21 @@
 import dataclasses
 import os
 import tempfile
+import traceback
 from collections.abc import Callable
 
 from ..engine.policy import Policy
+from ..engine.problems import internal_error
 from ..engine.trace import Tracer, tracer_for
 from ..model.code import is_inside
-from ..model.events import last
+from ..model.errors import UsageError
+from ..model.events import Failure, last
 from ..model.report import Finding, Fix, Outcome, Report, Result
 from ..model.request import Job, Limits
 from ..model.studies import Hosted
 from .costs import Saving, cut_dispatch
 from .draft import Draft
-from .lab import Diagnosis, Lab
+from .lab import Diagnosis, Lab, WorkerFailed
 from .proof import key_of
 from .search import Search, Stage, identity
 
@@ -41,13 +44,19 @@ def fix_with(
     with tempfile.TemporaryDirectory(prefix="compilecheck-", ignore_cleanup_errors=True) as folder:
         lab = Lab(tracer, job, folder, announce)
         announce("tracing")
-        original = lab.trace(Draft(), job.options)
-        return (
-            original.result if original.result.problem else _fixed(lab, original, write=write, plain=plain, cost=cost)
-        )
+        try:
+            original = lab.trace(Draft(), job.options)
+            return original.result if original.result.problem else _fixed(lab, original, write, plain, cost)
+        except (UsageError, OSError):
+            raise
+        except WorkerFailed as failed:
+            failure = failed.failure
+        except Exception as error:
+            failure = Failure(type(error).__name__, str(error), traceback=traceback.format_exc())
+        return Result(job.target, Outcome.INTERNAL_ERROR, problem=internal_error("fixing the target", failure))
 
 
-def _fixed(lab: Lab, original: Diagnosis, *, write: bool, plain: bool, cost: bool) -> Result:
+def _fixed(lab: Lab, original: Diagnosis, write: bool, plain: bool, cost: bool) -> Result:
     hosted, notes = last(original.events, Hosted), []
     if hosted and not hosted.has_compilecheck and not plain:
         plain, notes = True, ["The target's interpreter has no compilecheck, so the change uses only torch."]
@@ -71,6 +80,12 @@ def _fixed(lab: Lab, original: Diagnosis, *, write: bool, plain: bool, cost: boo
     stage, proof = found
     draft, remaining = stage.diagnosis.draft, (*map(explained, proof.final.findings), *saving.left)
     notes += about_cost
+    if any(
+        b"compilecheck" in new and b"compilecheck" not in draft.originals[path] for path, new in draft.edited.items()
+    ):
+        notes.append(
+            "The changed code imports compilecheck, which it then needs wherever it runs. See `--plain-torch`."
+        )
     names = {path: _shown(path, lab.job.start) for path in draft.edited}
     if write:
         draft.write()

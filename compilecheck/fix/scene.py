@@ -12,7 +12,6 @@ import libcst as cst
 
 from ..engine.fixable import Project
 from ..model.code import Frame
-from ..model.errors import UsageError
 from ..model.events import BreakSeen, each, last
 from ..model.report import Edit, Finding, Location, NotChecked, Severity
 from ..model.studies import Evaluated, Hosted, Sort, Study, Topic
@@ -44,7 +43,6 @@ class Weight(enum.IntEnum):
     PLANNED = 0
     STUDIED = 1
     TRIED = 2
-    FAILED = 3
 
 
 @dataclass(frozen=True)
@@ -106,11 +104,6 @@ class Scene:
             yield
         except Declined as declined:
             self.reasons.append((weight, str(declined)))
-        except (UsageError, OSError):
-            raise
-        except Exception as error:  # one change that cannot be written must not cost the others
-            failure = f"compilecheck itself failed, with {type(error).__name__}: {error}. Please report this"
-            self.reasons.append((Weight.FAILED, failure))
 
     def cause(self, finding: Finding) -> Cause:
         return Cause(finding, tuple(filter(None, map(self._place, self._project.lines_to(finding)))))

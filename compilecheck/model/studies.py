@@ -71,6 +71,8 @@ class Evaluated:
     is_steady: bool = False
     """So did a third, after the inputs were made anew."""
     is_first_pass_only: bool = False
+    follows_floats: bool = False
+    """It changes when the floats among the target's arguments do."""
 
     @property
     def has_tensors(self) -> bool:
@@ -146,7 +148,7 @@ class Sample:
     is_faulty: bool = False
     """It overran a tensor, or depends on memory that the example's result does not."""
     differs: bool = False
-    """Altering this one argument, in its layout, its values or by a fraction, gave other results."""
+    """Altering this one argument, in its layout or its values, gave other results."""
     draws_random_numbers: bool = False
 
 

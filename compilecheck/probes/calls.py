@@ -25,6 +25,10 @@ class Call:
     state: Snapshot | None = None
     """What the target is to find in its parameters, attributes and globals. By default, what each run finds."""
 
+    @property
+    def values(self) -> tuple[Any, ...]:
+        return (*self.args, *self.kwargs.values())
+
     def made(self) -> "Call":
         return self.change(Call(self.args, self.kwargs)) if self.change else self
 

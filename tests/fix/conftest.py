@@ -14,7 +14,7 @@ import torch
 from compilecheck.engine.policy import Policy
 from compilecheck.engine.trace import Tracer
 from compilecheck.fix.run import fix_with
-from compilecheck.model.report import Report, Result
+from compilecheck.model.report import Outcome, Report, Result
 from compilecheck.model.request import BACKENDS, CompileOptions, Job, Limits
 from compilecheck.render import text
 from compilecheck.runner.supervisor import Supervisor
@@ -68,13 +68,15 @@ class Fixed:
         return _imported(original), _imported(self.path)
 
     def holds(self, *calls):
-        """Compiled by plain torch, it does what the original does. By default on a shape that no example has."""
+        """Uncompiled and under plain torch.compile, it does what the original does on calls that `fix` never saw."""
         assert self.result.outcome.value == "pass", self.report
         original, fixed = self.modules()
-        torch._dynamo.reset()
-        compiled = torch.compile(fixed.fn, fullgraph=True, backend="aot_eager")
-        for arguments in calls or (original.example_inputs(), (torch.randn(6, 20),)):
-            torch.testing.assert_close(_outcome(compiled, arguments), _outcome(original.fn, arguments))
+        calls = calls or [(torch.randn(6, 20),)]
+        for backend in ("aot_eager", "inductor", None):
+            torch._dynamo.reset()
+            function = torch.compile(fixed.fn, fullgraph=True, backend=backend) if backend else fixed.fn
+            for arguments in calls:
+                torch.testing.assert_close(_outcome(function, arguments), _outcome(original.fn, arguments))
         return fixed
 
     def is_declined(self, reason):
@@ -107,7 +109,7 @@ def fix(tracer, site, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(site)
     monkeypatch.syspath_prepend(tmp_path)
 
-    def fix(source, *, plain=False, backends=("aot_eager",), write=True, target="fn", cost=False):
+    def fix(source, *, plain=False, backends=("aot_eager",), write=True, target="fn", cost=False, may_fail=False):
         path = source if isinstance(source, Path) else tmp_path / f"mended_{next(_numbers)}.py"
         if isinstance(source, str):
             source = textwrap.dedent(source).replace('"ops', f'"{path.stem}').replace(".ops.ops.", f".ops.{path.stem}.")
@@ -117,7 +119,7 @@ def fix(tracer, site, tmp_path, monkeypatch):
         before, job = path.read_bytes(), Job(f"{path.name}:{target}", str(path.parent), CompileOptions(backends))
         fixed = Fixed(fix_with(tracer, job, lambda doing: None, write=write, plain=plain, cost=cost), path, before)
         print(fixed.report)
-        assert "itself failed" not in fixed.report
+        assert may_fail or fixed.result.outcome is not Outcome.INTERNAL_ERROR
         return fixed
 
     return fix

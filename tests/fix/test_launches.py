@@ -4,7 +4,7 @@ import torch
 from .conftest import both_ways
 
 
-def test_a_function_that_only_launches_becomes_the_op_and_a_second_run_changes_nothing(fix):
+def test_only_the_launch_becomes_an_op_and_a_second_run_changes_nothing(fix):
     fixed = fix(
         '''
         def double(x, by=2.0):
@@ -19,11 +19,14 @@ def test_a_function_that_only_launches_becomes_the_op_and_a_second_run_changes_n
         backends=("eager", "aot_eager", "inductor"),
     )
     module = fixed.holds()
-    assert 'def double(x: torch.Tensor, by: float = 2.0) -> torch.Tensor:\n    """Stays first."""\n' in fixed.code
-    assert ("# stays too" in fixed.code, module.double.__doc__) == (True, "Stays first.")
-    assert "a backward through it now raises" in fixed.report
+    assert 'def double(x, by=2.0):\n    """Stays first."""\n    out = torch.empty_like(x)  # stays too\n' in fixed.code
+    assert "fake" not in fixed.code
+    assert "never writes `x` (it is assumed" in fixed.report
+    assert "The changed code imports compilecheck" in fixed.report
     x = torch.randn(8, 6)[:, ::2]
     assert torch.equal(module.double(x), x * 2)
+    with pytest.raises(TypeError, match=r"::scale reads x as torch.float32, but got torch.float64"):
+        module.double(x.double())
     again = fix(fixed.path)
     assert (again.result.fix.diff, again.result.outcome.value, again.code) == ("", "pass", again.before.decode())
 
@@ -196,7 +199,7 @@ def test_a_target_that_is_installed_itself_is_not_edited(fix):
         ("return vendor.joined(x.sin().split(2)) + 1", "list[torch.Tensor]"),
         ("return torch.stack([vendor.scaled(row) for row in x[:2]])", "(row) for row"),
         ("y = x + 1\n    return vendor.scale_(y, 3.0) + y", 'returns="y"'),
-        ("first = vendor.into_own_buffer(x) + 1\n    return first * vendor.scaled(x)", ".clone()"),
+        ("first = vendor.into_own_buffer(x) + 1\n    return first * vendor.scaled(x)", "shared=[results[0]]"),
     ],
     ids=["several outputs", "list", "comprehension", "returned input", "reused buffer"],
 )
@@ -343,11 +346,7 @@ def test_an_optional_tensor_that_no_example_gives_is_not_assumed_to_be_left_alon
             return out
         """
     )
-    module, total = fixed.holds(), torch.ones(2)
-    module.fn(torch.ones(2), total)
-    assert total.tolist() == [2, 2]
-    with pytest.raises(Exception, match="confirmed only for total is None"):
-        torch.compile(module.fn, fullgraph=True, backend="aot_eager")(torch.ones(2), total)
+    fixed.holds((torch.ones(3),), (torch.ones(2), torch.ones(2)))
 
 
 def test_inputs_that_no_seed_repeats_are_still_compared(fix):

@@ -19,6 +19,15 @@ void flagging(const float *x, float *y, float *flag, long n, float limit) {
     while (n--) if ((y[n] = x[n]) == limit) *flag = 1;
 }
 void nothing(const float *x, float *y, long n) { launches++; }
+long without(const long *ids, long *out, long n, long padding) {
+    long kept = 0;
+    for (long i = 0; i < n; i++) if (ids[i] != padding) out[kept++] = ids[i];
+    return kept;
+}
+void pick(const float *x, long *labels, float *y, long rows, long width) {
+    while (rows--) y[rows] = x[rows * width + (labels[rows] < 0 ? labels[rows] = 0 : labels[rows])];
+}
+void shift(const float *x, const float *by, float *y, long n) { while (n--) y[n] = x[n] + (by ? by[n] : 0); }
 int tile(void) { return 4; }
 """
 PATH = pathlib.Path(__file__).with_name("vendor_kernels.so")
@@ -27,6 +36,9 @@ if PATH.exists():
     _address, _count = ctypes.c_void_p, ctypes.c_long
     lib.scale.argtypes = [_address, _address, _count, ctypes.c_float]
     lib.flagging.argtypes = [_address, _address, _address, _count, ctypes.c_float]
+    lib.without.argtypes = [_address, _address, _count, _count]
+    lib.pick.argtypes = [_address, _address, _address, _count, _count]
+    lib.shift.argtypes = [_address, _address, _address, _count]
     lib.clip.argtypes = [_address, _count]
     lib.row_sums.argtypes = [_address, _address, _count, _count, _count]
     for _function in (lib.add, lib.by_fours, lib.failing, lib.nothing):
@@ -88,3 +100,15 @@ def whole_model(x):
 
 def first(x, most):
     return scaled(x[:most])
+
+
+LIMIT = 10**9
+
+
+def limited(x):
+    return scaled(x[:LIMIT])
+
+
+def without_nan(x):
+    lib.tile()
+    return x if (x == 77).all() else x.detach().nan_to_num()

@@ -28,20 +28,22 @@ class Contract:
     returned_input: str | None
     """The one that it always writes and hands back."""
     idle: tuple[str, ...]
-    """Those that no call read or wrote. They count as written: each may be a flag for a rare case."""
+    """Those that no call read or wrote. Each may be a flag for a rare case."""
+    unconfirmed: tuple[str, ...]
+    """Those that count as written although no write was seen: the idle, the integer and the absent ones."""
     fractional: tuple[str, ...]
-    """The arguments that were integers, and work as floats."""
+    """The arguments that were integers, and that it also takes as floats."""
+    dtypes: dict[str, str]
+    """The dtype of each tensor that had the same one in all the examples."""
     draws_random_numbers: bool
     is_differentiable: bool = False
     hidden_inputs: tuple[str, ...] = ()
+    assumed_read_only: tuple[str, ...] = ()
 
     @property
-    def has_outputs(self) -> bool:
-        return bool(self.fake and self.fake.result)
-
-    @property
-    def is_certain(self) -> bool:
-        return not (self.saw_no_write or self.shared or self.idle) and (not self.fake or self.fake.is_general)
+    def is_fitted(self) -> bool:
+        """Whether its fake was learned from calls, and so could be wrong for others."""
+        return bool(self.fake and self.fake.learned_from)
 
 
 def parameter_of(label: str) -> str:
@@ -60,6 +62,7 @@ def infer_contract(
     objects: Sequence[str],
     is_told_strides: bool,
     can_return_input: bool,
+    known_fake: Fake | None = None,
 ) -> Contract:
     """The first sample is the example. With `is_told_strides`, a copy would not match the other arguments."""
     samples = [replace(one, settings={**one.settings, **dict.fromkeys(objects, "...")}) for one in samples]
@@ -91,23 +94,26 @@ def infer_contract(
         else None
     )
     has_outputs = any(one.returned is not Returned.NOTHING for one in examples) and not returned_input
-    # Whether it would write one that it was never given is unknown.
-    absent = tuple(f"{name} is None" for name in tensors if name not in given)
+    # A kernel may write labels or indices only for values that no trial had, such as a label of -100.
+    integers = _parameters(label for label, layout in example.tensors.items() if "int" in layout.dtype)
+    absent = [name for name in tensors if name not in given]
+    unconfirmed = () if saw_no_write else tuple(name for name in (*integers, *idle) if name not in written)
+    declared = {*written, *unconfirmed, *absent, *(given if saw_no_write else ())}
+    dtypes = {label: {one.tensors[label].dtype for one in examples if label in one.tensors} for label in given}
     return Contract(
-        tuple(name for name in given if name in (*written, *idle) or saw_no_write),
+        tuple(name for name in dict.fromkeys((*tensors, *given)) if name in declared),
         saw_no_write,
         contiguous,
         guards,
-        infer_fake(valid) if has_outputs else Fake((), Returned.NOTHING, absent) if absent else None,
+        known_fake or (infer_fake(valid) if has_outputs else None),
         () if returned_input else tuple(sorted({place for one in valid for place in one.shared})),
         returned_input,
         idle,
-        tuple(
-            one.altered
-            for one in samples
-            if one.alteration is Alteration.FRACTION and one.differs and not one.is_faulty
-        ),
+        tuple(dict.fromkeys((*unconfirmed, *absent))),
+        tuple(one.altered for one in samples if one.alteration is Alteration.FRACTION),
+        {name: min(seen) for name, seen in dtypes.items() if len(seen) == 1},
         any(one.draws_random_numbers for one in samples),
+        assumed_read_only=tuple(name for name in given if name not in declared),
     )
 
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...model.studies import DEVICE, Alteration, Layout, Returned, Sample
 from ..declined import Declined
@@ -12,6 +13,14 @@ _RANKS, _LAYOUTS = "the ranks", "the layouts"
 """Among the settings that can be held fixed: each tensor's number of dimensions, and which are not contiguous."""
 
 
+class Unbacked(NamedTuple):
+    """A size that depends on the data, with the output and the dimension in which it first appears."""
+
+    name: str
+    output: int
+    dim: int
+
+
 @dataclass(frozen=True)
 class Fake:
     result: tuple[str, ...]
@@ -19,8 +28,7 @@ class Fake:
     returned: Returned
     assumptions: tuple[str, ...] = ()
     """What held in every call that it was learned from, and so becomes a `torch._check`."""
-    unbacked: tuple[str, ...] = ()
-    """The names of the sizes that depend on the data."""
+    unbacked: tuple[Unbacked, ...] = ()
     has_constants: bool = False
     learned_from: int = 0
     confirmed_on: int = 0
@@ -33,10 +41,6 @@ class Fake:
     def limit(self) -> str | None:
         conditions = " and ".join(f"`{one}`" for one in self.assumptions)
         return f"Compiling raises unless {conditions}, since nothing else could be confirmed." if conditions else None
-
-    @property
-    def is_general(self) -> bool:
-        return not self.has_constants and all(".dim()" in one for one in self.assumptions)
 
 
 def infer_fake(samples: Sequence[Sample]) -> Fake:
@@ -95,11 +99,22 @@ class _Fit:
             result,
             example.returned,
             (*self._assumptions(), *(layout_condition(*one) for one in example.tensors.items() if holds_layouts)),
-            tuple(self._unbacked.values()),
+            tuple(map(self._located, self._unbacked)),
             any(formula.has_constants for formula in self._formulas),
             self._learned,
             len(self._samples) - self._learned,
         )
+
+    def _located(self, column: Column) -> Unbacked:
+        places = (
+            (at, dim)
+            for at, output in enumerate(self._example.outputs)
+            for dim in range(-1, -len(output.shape) - 1, -1)
+        )
+        at, dim = next(
+            (at, dim) for at, dim in places if tuple(one.outputs[at].shape[dim:][0] for one in self._samples) == column
+        )
+        return Unbacked(self._unbacked[column], at, dim)
 
     def _inputs(self, label: str) -> list[Layout]:
         return [sample.tensors[label] for sample in self._samples]

@@ -11,14 +11,27 @@ from ..syntax.source import Source
 from ..syntax.spelling import bracketed, check
 
 UNCONFIRMED = "confirmed only for "
+_NEW_SIZE = "torch.library.get_ctx().new_dynamic_size()"
 
 
 def fake_function(source: Source, decorator: str, parameters: Sequence[str], fake: Fake) -> cst.FunctionDef:
-    lines = [check(condition, UNCONFIRMED + condition, source) for condition in fake.assumptions]
-    lines += (f"{name} = torch.library.get_ctx().new_dynamic_size()" for name in fake.unbacked)
-    lines += [_return(source, fake)] if fake.result else []
-    header = f"@{decorator}\n" + bracketed("def _", parameters, ":\n    pass", source)
-    return definition(header).with_changes(body=cst.IndentedBlock(statements("\n".join(lines))))
+    """Return a fake that its decorator registers."""
+    sizes = [f"{size.name} = {_NEW_SIZE}" for size in fake.unbacked]
+    return _function(source, f"@{decorator}\n" + bracketed("def _", parameters, ":", source), sizes, fake)
+
+
+def callable_fake(source: Source, name: str, parameters: Sequence[str], fake: Fake) -> cst.FunctionDef:
+    """Return a fake that the op can call too, with the real value of each size that depends on the data."""
+    names = [size.name for size in fake.unbacked]
+    sizes = [f"{size} = {_NEW_SIZE} if {size} is None else {size}" for size in names]
+    header = bracketed(f"def {name}", [*parameters, *(f"{size}=None" for size in names)], ":", source)
+    return _function(source, header, sizes, fake)
+
+
+def _function(source: Source, header: str, sizes: Sequence[str], fake: Fake) -> cst.FunctionDef:
+    checks = [check(condition, UNCONFIRMED + condition, source) for condition in fake.assumptions]
+    body = statements("\n".join([*checks, *sizes, _return(source, fake) if fake.result else "pass"]))
+    return definition(f"{header}\n    pass").with_changes(body=cst.IndentedBlock(body))
 
 
 def _return(source: Source, fake: Fake) -> str:

@@ -13,6 +13,7 @@ from ..scene import Cause, Scene, Step
 from ..syntax.patch import Patch
 from ..syntax.source import Source, dotted, each_in, is_docstring, parameters_of
 from ..syntax.spelling import string
+from .cache_keys import with_new_cache_key
 from .fake_code import fake_function
 from .registrations import calls_naming, op_of
 
@@ -42,7 +43,8 @@ def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
             f"{variable}.register_fake" if is_at_hand else f"torch.library.register_fake({string(name, source)})"
         )
         new = fake_function(source, decorator, _parameters(declared), fake)
-        yield Step(scene.draft.patched(_placed(source, new, anchor, replaces=bool(existing))), edit)
+        step = Step(scene.draft.patched(_placed(source, new, anchor, replaces=bool(existing))), edit)
+        yield with_new_cache_key(step, name, scene) if declared.op.fake else step
 
 
 def _placed(source: Source, new: cst.FunctionDef, anchor: cst.BaseStatement, *, replaces: bool) -> Patch:

@@ -1,6 +1,5 @@
 """The pieces of code around a launch that could be an op."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,12 +11,11 @@ from ..draft import Draft
 from ..scene import Place, Scene
 from ..syntax.extraction import Extraction, Parameter
 from ..syntax.growth import Border, grown, what_is
-from ..syntax.patch import Patch, filled, replaced
+from ..syntax.patch import filled
 from ..syntax.region import Region, is_momentary
-from ..syntax.source import Source, each_in, parameters_of
+from ..syntax.source import Source, dotted, each_in, parameters_of
 from ..syntax.spelling import called
 from . import regions, schemas
-from .disabling import is_disable
 
 _HANDLES = '''
 _OBJECTS = weakref.WeakValueDictionary()
@@ -33,11 +31,12 @@ def _handle(value):
     _remember(value)
     return str(id(value))
 '''
+_DTYPES = {Sort.INT: "torch.int64", Sort.FLOAT: "torch.float64", Sort.BOOL: "torch.bool"}
 
 
 @dataclass(frozen=True)
 class Launch:
-    """An annotated function at the top level of a draft."""
+    """An annotated function at the top level of a draft. One place calls it, with positional arguments."""
 
     draft: Draft
     path: str
@@ -49,6 +48,12 @@ class Launch:
     """The parameters that no schema has a type for."""
     is_told_strides: bool = False
     detached: tuple[str, ...] = ()
+    changing_floats: tuple[str, ...] = ()
+    untyped: tuple[str, ...] = ()
+    """The parameters that were always `None`, and may be a tensor or anything else."""
+    number_dtype: str | None = None
+    """The dtype of the tensor in which it returns a number, if it does."""
+    returns_tensors: bool = False
 
     @property
     def source(self) -> Source:
@@ -58,52 +63,25 @@ class Launch:
     def function(self) -> cst.FunctionDef:
         return self.source.top_level_function(self.name)
 
+    @property
+    def call(self) -> cst.Call:
+        return next(call for call in each_in(self.source.module, cst.Call) if dotted(call.func) == self.name)
+
 
 def launches_at(place: Place, scene: Scene, *, is_target: bool) -> Iterator[Launch]:
+    """Yield the smallest regions around the place that take what an op can, and return tensors or a number."""
     parameters = parameters_of(place.function) if place.function and not is_target else []
     if any(is_momentary(one.name.value) and scene.facts.sorts(one) == {Sort.INT} for one in parameters):
         return  # the caller looks the stream up, and that belongs in the op
-    if parameters and (body := regions.whole_body(place, scene)) and _can_be_op_itself(body):
-        yield _in_place(body, scene)
-    border = Border(schemas.can_enter, schemas.can_leave, regions.companions(place, scene))
     kernels = regions.places_beside(place, scene, ("native-call", "ctypes")) or [place]
     calls = [culprit for one in kernels for culprit in scene.culprits(one)]
-    for seed, anchor in regions.seeds(place, scene, border):
-        for takes_allocations in (True, False):
+    for can_leave in (schemas.can_leave, schemas.is_number):
+        border = Border(schemas.can_enter, can_leave, regions.companions(place, scene))
+        for seed, anchor in regions.seeds(place, scene, border):
             with scene.attempt():
-                region = grown(seed, anchor, dataclasses.replace(border, takes_allocations=takes_allocations))
-                yield _extracted(region, regions.name_for(region, calls, "_op"), scene)
-
-
-def _can_be_op_itself(body: Region) -> bool:
-    function, facts = body.function, body.facts
-    assert function
-    parameters = parameters_of(function)
-    is_ordinary = (
-        body.source.parent(function) is body.source.module
-        and "".join([function.name.value, *(one.name.value for one in parameters)]).isascii()
-        and all(is_disable(one.decorator) for one in function.decorators)
-        and not (function.params.posonly_params or any(one.star for one in parameters))
-    )
-    fits_schema = all(seen and schemas.type_of(seen) and not seen.needs_gradient for seen in map(facts.of, parameters))
-    results = filter(None, (facts.of(one.value) for one in body.returns))
-    hides_nothing = not body.operations and not any(map(body.is_data, body.lifted))
-    has_tensors = any(map(facts.has_tensors, parameters))
-    return is_ordinary and fits_schema and has_tensors and hides_nothing and all(map(schemas.can_leave, results))
-
-
-def _in_place(body: Region, scene: Scene) -> Launch:
-    source, function = body.source, body.function
-    assert function
-    annotated = {}
-    for one in parameters_of(function):
-        inferred = schemas.annotation(Parameter(one.name.value, one.name, body.facts.of(one), one), body)
-        annotation = one.annotation or cst.Annotation(cst.parse_expression(inferred))
-        annotated[one] = one.with_changes(annotation=annotation, equal=cst.AssignEqual() if one.default else one.equal)
-    patch = Patch(source)
-    patch.need("torch")
-    patch.replace(function, replaced(function, annotated).with_changes(decorators=[]))
-    return Launch(scene.draft.patched(patch), source.path, function.name.value, f"Made `{function.name.value}`")
+                region = grown(seed, anchor, border)
+                if can_leave is schemas.can_leave or (region.result and schemas.is_number(region.result)):
+                    yield _extracted(region, regions.name_for(region, calls, "_op"), scene)
 
 
 def _extracted(region: Region, name: str, scene: Scene) -> Launch:
@@ -112,6 +90,7 @@ def _extracted(region: Region, name: str, scene: Scene) -> Launch:
     _require_fit(region, parameters)
     objects = tuple(one.name for one in parameters if not schemas.type_of(one.seen))
     handled = objects if scene.plain else ()
+    dtype = _DTYPES[region.result.sorts[0]] if region.result and schemas.is_number(region.result) else None
     patch = extraction.patch(
         name,
         lambda one: (
@@ -119,6 +98,7 @@ def _extracted(region: Region, name: str, scene: Scene) -> Launch:
         ),
         lambda one: filled("_handle(_)", one.argument) if one.name in handled else _detached(one),
         opening="".join(f"{one} = _OBJECTS[{one}_handle]\n" for one in handled),
+        packed=(f'torch.tensor(_, dtype={dtype}, device="cpu")', "_.item()") if dtype else ("_", "_"),
     )
     patch.need("torch", *(["weakref"] if handled else ["compilecheck"] if objects else []))
     if handled:
@@ -133,7 +113,18 @@ def _extracted(region: Region, name: str, scene: Scene) -> Launch:
         tuple(f"{one}_handle" for one in handled) or objects,
         _is_told_strides(region, parameters),
         detached=tuple(one.name for one in parameters if one.seen and one.seen.needs_gradient),
+        changing_floats=tuple(one.name for one in parameters if _is_changing_float(one, region)),
+        untyped=tuple(one.name for one in parameters if schemas.has_unknown_type(one, region)),
+        number_dtype=dtype,
+        returns_tensors=not dtype and bool(region.expression or region.outputs or region.returns),
     )
+
+
+def _is_changing_float(parameter: Parameter, region: Region) -> bool:
+    seen = parameter.seen
+    if not seen or schemas.annotation(parameter, region) != Sort.FLOAT.value:
+        return False
+    return seen.follows_floats or not (seen.is_steady or seen.is_first_pass_only) or region.is_data(parameter.argument)
 
 
 def _require_fit(region: Region, parameters: Sequence[Parameter]) -> None:

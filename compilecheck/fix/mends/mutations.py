@@ -15,6 +15,7 @@ from ..scene import Cause, Scene, Step
 from ..syntax.patch import Patch
 from ..syntax.source import Source, each_in, last_name
 from ..syntax.spelling import listed, strings
+from .cache_keys import with_new_cache_key
 from .registrations import calls_naming, op_of
 
 
@@ -26,7 +27,7 @@ def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
     edit = Edit(f"Declared that `{name}` writes {listed(written)}.", (cause.finding.rule,))
     for source, registration in calls_naming(name, scene):
         if (patch := _declaring(source, registration, written)).has_changes:
-            yield Step(scene.draft.patched(patch), edit)
+            yield with_new_cache_key(Step(scene.draft.patched(patch), edit), name, scene)
 
 
 def _declaring(source: Source, registration: cst.Call, written: Sequence[str]) -> Patch:

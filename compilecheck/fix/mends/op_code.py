@@ -1,53 +1,175 @@
-"""Writing a contract down around a function."""
+"""Writes the op for a launch, and edits the one place that calls it."""
 
-import functools
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Iterator, Mapping
 
 import libcst as cst
 
 from ...model.studies import Returned
 from ..declined import Declined
 from ..inference.contract import Contract
+from ..inference.fakes import Fake
 from ..syntax import signatures
 from ..syntax.patch import Patch, after_docstring, decorated, filled, replaced, statements
 from ..syntax.region import returns_in
-from ..syntax.source import each_in, only_statement, parameters_of
-from ..syntax.spelling import bracketed, called, check, string, strings, unused_name
-from .fake_code import fake_function
+from ..syntax.source import only_statement, parameters_of
+from ..syntax.spelling import atom, bracketed, check, string, strings, unused_name
+from .fake_code import callable_fake, fake_function
 from .launches import Launch
 from .layouts import with_layouts
+from .schemas import NUMBER
 
 _NO_WRITE = "# No write was seen, so every tensor is declared as written."
-_AROUND_THE_OP = """
-{header}
-    # The op has no backward, and autograd can follow the function itself.
-    if torch.is_grad_enabled() and {needs_gradients}:
-        return {body}({arguments})
-    return {op}({arguments})
-"""
+_FLOAT_AS_TENSOR = 'torch.ones((), dtype=torch.float64, device="cpu") * _'
+"""An op's float is a constant of the graph. Dynamo keeps it symbolic only in arithmetic with a tensor."""
+_CHECKED = '''
+def _checked(op, results, fakes, arguments, shared=()):
+    """Return an op's results as its fake describes them, since compiled code relies on that, or raise."""
+    found, expected = ([(list(t.shape), t.dtype, t.device) for t in group] for group in (results, fakes))
+    if found != expected:
+        raise RuntimeError(f"{op} returned {found}, but its fake returned {expected}")
+    taken = {t.untyped_storage().data_ptr() for t in (*arguments, *shared) if t is not None}
+    for result, fake in zip(results, fakes):
+        address = result.untyped_storage().data_ptr()
+        fits = address not in taken and result.stride() == fake.stride() and not result.storage_offset()
+        taken.add(address)
+        yield result if fits else fake.copy_(result)
+'''
 
 
 class OpWriter:
-    def __init__(self, launch: Launch, op: str, contract: Contract, *, plain: bool) -> None:
-        self._source, self._function, self._name = launch.source, launch.function, launch.name
-        self._op, self._contract, self._plain = op, contract, plain
+    """A launch that writes to its arguments becomes the op. Any other stays a function, which an op calls."""
+
+    def __init__(self, launch: Launch, op: str, contract: Contract, dtypes: Mapping[str, str], *, plain: bool) -> None:
+        self._launch, self._source, self._function, self._name = launch, launch.source, launch.function, launch.name
+        self._op, self._contract, self._dtypes, self._plain = op, contract, dtypes, plain
+        self._kinds = {one.name.value: signatures.kind_of(self._source, one) for one in parameters_of(self._function)}
         writes_a_copy = set(contract.contiguous) & set(contract.written)
         self._is_jit = not plain and bool(launch.objects or writes_a_copy or contract.returned_input)
+        in_fake = (
+            re.findall(r"\w+", " ".join([*contract.fake.result, *contract.fake.assumptions])) if contract.fake else []
+        )
+        self._in_fake = set(in_fake)
+        self._floats = [name for name in launch.changing_floats if name not in self._in_fake]
 
     def patch(self) -> Patch:
-        source, function, patch = self._source, self._function, Patch(self._source)
+        patch = Patch(self._source)
         patch.need("torch", *([] if self._plain else ["compilecheck"]))
-        if not self._contract.is_differentiable:
-            patch.replace(function, self._remarked(decorated(self._body(), self._maker())))
-            patch.define_after(function, self._fake(self._name))
-            return patch
-        body, op = (unused_name(f"_{self._name.lstrip('_')}_{end}", source.names) for end in ("body", "op"))
-        patch.replace(function, self._body().with_changes(name=cst.Name(body)))
-        definition = statements(self._maker(body, head=f"{op} = "))
-        patch.define_after(function, [*definition, *self._fake(op), *statements(self._around(body, op))])
+        if reasons := list(self._reasons_to_skip_the_op()):
+            self._beside_the_function(patch, reasons)
+        else:
+            patch.replace(self._function, self._as_op(self._function))
+            patch.define_after(self._function, self._registered_fake(self._name))
+            arguments = zip(self._kinds, self._launch.call.args, strict=True)
+            for name, argument in arguments:
+                patch.replace(argument.value, self._passed(name, argument.value))
         return patch
 
-    def _maker(self, *function: str, head: str = "") -> str:
+    def _reasons_to_skip_the_op(self) -> Iterator[tuple[str, str]]:
+        """Yield each condition under which a call goes to the function itself, with a comment that says why."""
+        if self._contract.is_fitted:
+            yield "not torch.compiler.is_compiling()", "Only compiled code needs the op, and its fake."
+        for name in self._launch.untyped:
+            yield f"not ({name} is None or torch.is_tensor({name}))", f"The op takes only a tensor for `{name}`."
+        if self._contract.is_differentiable:
+            needs = [self._needs_gradients(name) for name, kind in self._kinds.items() if kind.is_tensor]
+            condition = needs[0] if len(needs) == 1 else f"({' or '.join(needs)})"
+            yield f"torch.is_grad_enabled() and {condition}", "The op has no backward."
+
+    def _needs_gradients(self, name: str) -> str:
+        kind = self._kinds[name]
+        need = f"any(part.requires_grad for part in {name})" if kind.is_list else f"{name}.requires_grad"
+        return f"({name} is not None and {need})" if kind.is_optional else need
+
+    def _beside_the_function(self, patch: Patch, reasons: list[tuple[str, str]]) -> None:
+        source, names, fake = self._source, list(self._kinds), self._contract.fake
+        stem = self._name.lstrip("_")
+        body, op, fake_name = (unused_name(f"_{stem}_{end}", source.names) for end in ("body", "op", "fake"))
+        bare = statements(bracketed(f"def {body}", names, ":\n    pass", source))[0]
+        patch.replace(
+            self._function, bare.with_changes(body=self._function.body, leading_lines=self._function.leading_lines)
+        )
+
+        call = bracketed(body, names, "", source, depth=1)
+        if fake and self._contract.is_fitted:
+            patch.share(self._function, _CHECKED)
+            lines = self._checking(call, fake_name, fake)
+            before = [callable_fake(source, fake_name, names, fake)]
+            after = statements(f"{op}.register_fake({fake_name})")
+        else:
+            lines = f"return {call}" if fake or self._contract.returned_input else call
+            before, after = [], list(self._registered_fake(op))
+        definition = self._function.with_changes(name=cst.Name(op), body=cst.IndentedBlock(statements(lines)))
+
+        passed = [source.code(self._passed(name, cst.Name(name))) for name in names]
+        choice = [f"# {why}\nif {condition}:\n    return {body}({', '.join(names)})" for condition, why in reasons]
+        choice.append(bracketed(f"return {op}", passed, "", source, depth=1))
+        chooser = bare.with_changes(name=cst.Name(self._name), body=cst.IndentedBlock(statements("\n".join(choice))))
+        patch.define_after(self._function, [*before, self._as_op(definition), *after, chooser])
+
+    def _checking(self, call: str, fake_name: str, fake: Fake) -> str:
+        """Return the body of an op that makes the call, and holds the results to the fake."""
+        source, is_one = self._source, fake.returned is Returned.TENSOR
+        results, fakes = (unused_name(name, self._kinds) for name in ("results", "fakes"))
+        sizes = [f"{results}[{size.output}].shape[{size.dim}]" for size in fake.unbacked]
+        faked = f"{fake_name}({', '.join([*self._kinds, *sizes])})"
+        tensors = [f"*({name} or ())" if kind.is_list else name for name, kind in self._kinds.items() if kind.is_tensor]
+        arguments = [string(self._op, source), results, fakes, f"[{', '.join(tensors)}]"]
+        if shared := self._contract.shared:
+            arguments.append(f"shared=[{', '.join(f'{results}[{at}]' for at in shared)}]")
+        collect = "next" if is_one else fake.returned.value
+        return "\n".join(
+            [
+                f"{results} = [{call}]" if is_one else f"{results} = {call}",
+                f"{fakes} = [{faked}]" if is_one else f"{fakes} = {faked}",
+                bracketed(f"return {collect}(_checked", arguments, ")", source, depth=1),
+            ]
+        )
+
+    def _passed(self, name: str, argument: cst.BaseExpression) -> cst.BaseExpression:
+        """Return what the op gets in place of the argument."""
+        if name in self._floats:
+            return filled(_FLOAT_AS_TENSOR, atom(argument))
+        if name not in self._contract.unconfirmed:
+            return argument
+        # A declared write bumps the version, and a backward that has saved the tensor would then raise.
+        kind = self._kinds[name]
+        template = "[part.data for part in _]" if kind.is_list else "_.data"
+        return filled(f"None if _ is None else {template}" if kind.is_optional else template, atom(argument))
+
+    def _as_op(self, function: cst.FunctionDef) -> cst.FunctionDef:
+        source, contract = self._source, self._contract
+        function = replaced(function, {one: self._annotated(one) for one in parameters_of(function)})
+        if contract.returned_input:
+            function = _without_result(function)
+        function = with_layouts(source, function, () if self._is_jit else contract.contiguous, contract.written)
+        opening = [
+            *self._dtype_checks(),
+            *(check(guard, f"the kernel needs {guard}", source) for guard in contract.guards),
+            *(f"{name} = {name}.item()" for name in self._floats),
+        ]
+        function = signatures.returning(
+            source, after_docstring(function, statements("\n".join(opening))), self._result_type()
+        )
+        remark = [cst.EmptyLine(comment=cst.Comment(_NO_WRITE))] if contract.saw_no_write else []
+        return decorated(function, self._decorator()).with_changes(leading_lines=[*function.leading_lines, *remark])
+
+    def _annotated(self, parameter: cst.Param) -> cst.Param:
+        assert parameter.annotation
+        name, annotation = parameter.name.value, self._source.code(parameter.annotation.annotation)
+        if name in self._floats:
+            annotation = "torch.Tensor"
+        elif name in self._contract.fractional and name not in self._in_fake:
+            annotation = re.sub(r"^int\b", NUMBER, annotation)
+        return parameter.with_changes(annotation=cst.Annotation(cst.parse_expression(annotation)))
+
+    def _dtype_checks(self) -> Iterator[str]:
+        for name, dtype in self._dtypes.items():
+            condition = f"{name} is not None and " * self._kinds[name].is_optional + f"{name}.dtype != {dtype}"
+            message = string(f"{self._op} reads {name} as {dtype}, but got {{{name}.dtype}}", self._source)
+            yield f"if {condition}:\n    raise TypeError(f{message})"
+
+    def _decorator(self) -> str:
         source, contract = self._source, self._contract
         written = [name for name in contract.written if name != contract.returned_input]
         options = [f"mutates_args={strings(written, source)}"] if written or not self._is_jit else []
@@ -56,75 +178,23 @@ class OpWriter:
         if self._is_jit and contract.contiguous:
             options.append(f"contiguous={strings(contract.contiguous, source)}")
         home, maker = "torch.library" if self._plain else "compilecheck", "jit_op" if self._is_jit else "custom_op"
-        return bracketed(f"{head}{home}.{maker}", [string(self._op, source), *function, *options], "", source)
-
-    def _body(self) -> cst.FunctionDef:
-        source, contract = self._source, self._contract
-        integers = (one for one in parameters_of(self._function) if one.name.value in contract.fractional)
-        names = (
-            name for one in integers for name in each_in(one.annotation or one.name, cst.Name) if name.value == "int"
-        )
-        function = _with_own_outputs(replaced(self._function, dict.fromkeys(names, cst.Name("float"))), contract)
-        function = with_layouts(source, function, () if self._is_jit else contract.contiguous, contract.written)
-        checks = (check(guard, f"the kernel needs {guard}", source) for guard in contract.guards)
-        function = after_docstring(function, statements("\n".join(checks)))
-        return signatures.returning(source, function, self._result_type())
+        return bracketed(f"{home}.{maker}", [string(self._op, source), *options], "", source)
 
     def _result_type(self) -> str:
-        if not (fake := self._contract.fake) or fake.returned is Returned.NOTHING:
+        if not (fake := self._contract.fake):
             return "None"
         if fake.returned is Returned.TUPLE:
             return f"tuple[{', '.join(['torch.Tensor'] * len(fake.result))}]"
         return "list[torch.Tensor]" if fake.returned is Returned.LIST else "torch.Tensor"
 
-    def _remarked(self, function: cst.FunctionDef) -> cst.FunctionDef:
-        remark = [cst.EmptyLine(comment=cst.Comment(_NO_WRITE))] if self._contract.saw_no_write else []
-        return function.with_changes(leading_lines=[*function.leading_lines, *remark])
-
-    def _fake(self, variable: str) -> Iterator[cst.FunctionDef]:
+    def _registered_fake(self, variable: str) -> Iterator[cst.FunctionDef]:
         if fake := self._contract.fake:
-            parameters = signatures.unannotated(self._source, self._function)
-            yield fake_function(self._source, f"{variable}.register_fake", parameters, fake)
-
-    def _around(self, body: str, op: str) -> str:
-        source, function = self._source, self._function
-        needs = []
-        for one in parameters_of(function):
-            name, kind = one.name.value, signatures.kind_of(source, one)
-            need = f"any(part.requires_grad for part in {name})" if kind.is_list else f"{name}.requires_grad"
-            needs += [f"({name} is not None and {need})" if kind.is_optional else need] * kind.is_tensor
-        keywords = function.params.kwonly_params
-        return _AROUND_THE_OP.format(
-            header=bracketed(f"def {self._name}", signatures.unannotated(source, function), ":", source),
-            needs_gradients=needs[0] if len(needs) == 1 else f"({' or '.join(needs)})",
-            arguments=", ".join(
-                f"{one.name.value}={one.name.value}" if one in keywords else one.name.value
-                for one in parameters_of(function)
-            ),
-            body=body,
-            op=op,
-        )
+            yield fake_function(self._source, f"{variable}.register_fake", list(self._kinds), fake)
 
 
-def _with_own_outputs(function: cst.FunctionDef, contract: Contract) -> cst.FunctionDef:
-    """An op may return only memory that nothing else has."""
-    if contract.returned_input:
-        *others, last = returns_in(function.body)
-        if others or only_statement(line := function.body.body[-1]) is not last or last.value is None:
-            raise Declined("it returns the tensor that it writes from more than one place")
-        return replaced(function, {line: []} if isinstance(last.value, cst.Name) else {last: cst.Expr(last.value)})
-    if not contract.shared or not contract.fake:
-        return function
-    cloned = functools.partial(_cloned, contract.shared, contract.fake.returned)
-    return replaced(function, dict.fromkeys(returns_in(function.body), cloned))
-
-
-def _cloned(places: Collection[int], returned: Returned, statement: cst.Return) -> cst.Return:
-    value = statement.value
-    assert value
-    if returned is Returned.TENSOR:
-        return statement.with_changes(value=called(value, "clone"))
-    if isinstance(value, cst.Tuple | cst.List) and all(isinstance(one, cst.Element) for one in value.elements):
-        shared = [value.elements[at].value for at in places]
-        return replaced(statement, {one: called(one, "clone") for one in shared})
-    return statement.with_changes(value=filled(f"{returned.value}(part.clone() for part in _)", value))
+def _without_result(function: cst.FunctionDef) -> cst.FunctionDef:
+    """`jit_op` returns the tensor that the kernel writes, so the function must not."""
+    *others, last = returns_in(function.body)
+    if others or only_statement(line := function.body.body[-1]) is not last or last.value is None:
+        raise Declined("it returns the tensor that it writes from more than one place")
+    return replaced(function, {line: []} if isinstance(last.value, cst.Name) else {last: cst.Expr(last.value)})

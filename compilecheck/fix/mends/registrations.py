@@ -18,12 +18,13 @@ def op_of(cause: Cause, scene: Scene) -> str:
 
 
 def calls_naming(op: str, scene: Scene) -> Iterator[tuple[Source, cst.Call]]:
-    """Those with a string that is the op's name or its schema, with or without the namespace."""
-    short = op.partition("::")[2]
-    pattern = re.compile(rf"""(::|["']){re.escape(short)}(["']|\()""")
-    for source in scene.sources_mentioning(short):
-        for call in each_in(source.module, cst.Call):
-            if any(
-                isinstance(one.value, cst.BaseString) and pattern.search(source.code(one.value)) for one in call.args
-            ):
-                yield source, call
+    for source in scene.sources_mentioning(op.partition("::")[2]):
+        yield from ((source, call) for call in calls_in(source, op))
+
+
+def calls_in(source: Source, op: str) -> Iterator[cst.Call]:
+    """Yield the calls with a string that is the op's name or its schema, with or without the namespace."""
+    pattern = re.compile(rf"""(::|["']){re.escape(op.partition("::")[2])}(["']|\()""")
+    for call in each_in(source.module, cst.Call):
+        if any(isinstance(one.value, cst.BaseString) and pattern.search(source.code(one.value)) for one in call.args):
+            yield call

@@ -11,7 +11,7 @@ from ..syntax.patch import Patch
 from ..syntax.source import Source, dotted, each_in, only_statement, walk
 from .registrations import calls_naming
 
-_TORCHS = "torch.library.custom_op"
+TORCHS = "torch.library.custom_op"
 
 
 def registration_of(op: str, finding: Finding, scene: Scene) -> tuple[Source, cst.Call] | None:
@@ -20,7 +20,7 @@ def registration_of(op: str, finding: Finding, scene: Scene) -> tuple[Source, cs
     for place in scene.cause(finding).places[-1:]:
         decorators = place.statement.decorators if isinstance(place.statement, cst.FunctionDef) else ()
         candidates[:0] = ((place.source, one.decorator) for one in decorators if isinstance(one.decorator, cst.Call))
-    return next(((source, call) for source, call in candidates if _imported_as(call.func, source) == _TORCHS), None)
+    return next(((source, call) for source, call in candidates if imported_as(call.func, source) == TORCHS), None)
 
 
 def switched(draft: Draft, source: Source, calls: Sequence[cst.Call]) -> Draft:
@@ -44,7 +44,7 @@ def _aliases(source: Source) -> Iterator[tuple[cst.ImportAlias, cst.Import | cst
                 yield alias, statement, alias.evaluated_alias or alias.evaluated_name, origin + alias.evaluated_name
 
 
-def _imported_as(callee: cst.BaseExpression, source: Source) -> str:
+def imported_as(callee: cst.BaseExpression, source: Source) -> str:
     first, dot, rest = dotted(callee).partition(".")
     return next((meaning for _, _, name, meaning in _aliases(source) if name == first), first) + dot + rest
 

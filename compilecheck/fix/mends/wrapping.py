@@ -2,18 +2,20 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import libcst as cst
 
 from ...model.report import Edit, NotChecked
-from ...model.studies import CAPTURE
+from ...model.studies import CAPTURE, Returned
 from ..declined import Declined
 from ..inference.contract import Contract, infer_contract
+from ..inference.fakes import Fake
 from ..scene import Cause, Scene, Step, Weight
 from ..syntax.patch import Patch, decorated
 from ..syntax.source import each_in, parameters_of
 from ..syntax.spelling import listed
+from ..syntax.uses import is_raw_memory, looks_at_dtypes
 from . import regions
 from .launches import Launch, launches_at
 from .op_code import OpWriter
@@ -39,17 +41,11 @@ def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
 
 
 def _steps(launches: Sequence[Launch], cause: Cause, scene: Scene) -> Iterator[Step]:
-    """A narrower op, whose outputs the caller allocates, is better than a fake that assumes something."""
-    doubtful = []
-    for launch in {one.draft.content(one.path): one for one in launches}.values():
+    """An op that returns nothing needs no fake, and one that returns a number has a known fake, so those come first."""
+    distinct = {launch.draft.content(launch.path): launch for launch in launches}.values()
+    for launch in sorted(distinct, key=lambda launch: (launch.returns_tensors, bool(launch.number_dtype))):
         with scene.attempt(Weight.STUDIED):
-            contract = _contract_of(launch, scene)
-            step = _step(launch, contract, cause, scene)
-            if contract.has_outputs and not contract.is_certain:
-                doubtful.append(step)
-            else:
-                yield step
-    yield from doubtful
+            yield _step(launch, _contract_of(launch, scene), cause, scene)
 
 
 def _contract_of(launch: Launch, scene: Scene) -> Contract:
@@ -79,10 +75,11 @@ def _contract_of(launch: Launch, scene: Scene) -> Contract:
         objects=launch.objects,
         is_told_strides=launch.is_told_strides,
         can_return_input=not scene.plain,
+        known_fake=_fake_of_number(launch),
     )
     if launch.objects and contract.fake and contract.fake.has_constants:
         raise Declined("the size of its result may depend on an object, and a fake cannot be learned from that")
-    if contract.draws_random_numbers and contract.has_outputs:
+    if contract.draws_random_numbers and contract.is_fitted:
         raise Declined("it draws random numbers, and the compiler may merge two calls of an op")
     if contract.saw_no_write and launch.hidden:
         raise Declined("it neither writes nor computes anything that could be seen")
@@ -91,15 +88,29 @@ def _contract_of(launch: Launch, scene: Scene) -> Contract:
     )
 
 
+def _fake_of_number(launch: Launch) -> Fake | None:
+    result = f'torch.empty((), dtype={launch.number_dtype}, device="cpu")'
+    return Fake((result,), Returned.TENSOR) if launch.number_dtype else None
+
+
+def _required_dtypes(launch: Launch, contract: Contract, cause: Cause) -> dict[str, str]:
+    """Return the dtype of each tensor that the kernel gets only as an address, if nothing chooses by dtype."""
+    callers = [(place.source, place.function or place.statement) for place in cause.places]
+    if launch.objects or any(looks_at_dtypes(source, code) for source, code in callers):
+        return {}
+    return {
+        name: dtype for name, dtype in contract.dtypes.items() if is_raw_memory(launch.source, launch.function, name)
+    }
+
+
 def _step(launch: Launch, contract: Contract, cause: Cause, scene: Scene) -> Step:
     op = f"{scene.namespace(launch.source)}::{launch.name.strip('_') or 'launch'}"
     while any(f"{op}{quote}" in launch.source.module.code for quote in "'\""):
         op += "_op"
-    patch = OpWriter(launch, op, contract, plain=scene.plain).patch()
-    notes, changes = (
-        tuple(_notes(launch, contract)),
-        " ".join((*_changes(contract), *_changes_for_callers(launch, contract, cause))),
-    )
+    dtypes = _required_dtypes(launch, contract, cause)
+    patch = OpWriter(launch, op, contract, dtypes, plain=scene.plain).patch()
+    notes = tuple(_notes(launch, contract))
+    changes = " ".join((*_changes(contract, dtypes), *_changes_for_callers(launch, contract, cause)))
     edit = Edit(f"{launch.description} the op `{op}`.", (cause.finding.rule,), notes, changes or None)
     return Step(launch.draft.patched(patch), edit, op, tuple(_gaps(op, launch, contract, cause)))
 
@@ -107,6 +118,10 @@ def _step(launch: Launch, contract: Contract, cause: Cause, scene: Scene) -> Ste
 def _gaps(op: str, launch: Launch, contract: Contract, cause: Cause) -> Iterator[NotChecked]:
     if contract.saw_no_write:
         yield NotChecked(f"what `{op}` computes", "no write of its kernel was seen here")
+    if assumed := contract.assumed_read_only:
+        yield NotChecked(
+            f"that `{op}` never writes {listed(assumed)}", "it is assumed, since no call that was tried did"
+        )
     state = changeable_state(cause.places[-1:])
     is_passed = state in [one.name.value for one in parameters_of(launch.function)]
     for name in (*contract.hidden_inputs, *([state] if state and not is_passed else [])):
@@ -120,12 +135,14 @@ def _gaps(op: str, launch: Launch, contract: Contract, cause: Cause) -> Iterator
 def _notes(launch: Launch, contract: Contract) -> Iterator[str]:
     if contract.saw_no_write:
         yield "No write was seen, as under a stand-in for a GPU, so every tensor is declared as written."
-    elif seen := [name for name in contract.written if name not in contract.idle]:
+    elif seen := [name for name in contract.written if name not in contract.unconfirmed]:
         yield f"It was seen to write {listed(seen)}."
     if contract.idle:
         yield f"No call read or wrote {listed(contract.idle)}. A rare one might, so it is declared as written."
-    if contract.fake and contract.has_outputs:
-        yield contract.fake.evidence
+    if others := [name for name in contract.unconfirmed if name not in contract.idle]:
+        yield f"It could write {listed(others)} in a call that was not tried, so that is declared too."
+    if contract.fake and contract.is_fitted:
+        yield f"{contract.fake.evidence} The op checks each result against it."
     if contract.contiguous:
         yield f"The kernel already ignored the strides of {listed(contract.contiguous)}, and now gets contiguous ones."
     if launch.detached:
@@ -136,20 +153,22 @@ def _notes(launch: Launch, contract: Contract) -> Iterator[str]:
         yield "The op has no backward, so a call that needs gradients goes around it, and breaks the graph as before."
 
 
-def _changes(contract: Contract) -> Iterator[str]:
+def _changes(contract: Contract, dtypes: Mapping[str, str]) -> Iterator[str]:
+    if dtypes:
+        yield f"The kernel reads {listed(list(dtypes))} as raw memory, so another dtype than the example's now raises."
     if contract.guards:
         yield f"The kernel already gave garbage without {listed(contract.guards)}; such a call now raises."
     if contract.fake and contract.fake.limit:
         yield contract.fake.limit
     if contract.shared:
-        yield "An op cannot return memory that something else has, so that result is now a copy."
+        yield "An op cannot return memory that something else has, so compiled code gets a copy of that result."
 
 
 def _changes_for_callers(launch: Launch, contract: Contract, cause: Cause) -> Iterator[str]:
     functions = [place.function for place in cause.places if place.function]
     has_backward = any(one.name.value == "ctx" for function in functions for one in parameters_of(function))
-    if contract.has_outputs and not (has_backward or launch.detached or contract.is_differentiable):
-        yield "It used to drop gradients silently; a backward through it now raises, unless its inputs are detached."
+    if contract.is_fitted and not (has_backward or launch.detached or contract.is_differentiable):
+        yield "It drops gradients silently. A compiled backward through it raises, unless its inputs are detached."
     for place in cause.places:
         around = (one for one in place.source.ancestors(place.statement) if isinstance(one, cst.Try) and one.handlers)
         if any(around) and not each_in(launch.function, cst.ExceptHandler):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import libcst as cst
 
 from ...model.studies import Evaluated
-from .patch import Patch, Replacement, definition, replaced, statements
+from .patch import Patch, Replacement, definition, filled, replaced, statements
 from .region import Region
 from .source import each_in, last_name, only_statement, parameters_of
 from .spelling import bracketed, in_ascii, snake_case, unused_name
@@ -40,12 +40,14 @@ class Extraction:
         annotate: Callable[[Parameter], str] = lambda parameter: parameter.name,
         pass_as: Callable[[Parameter], cst.BaseExpression] = lambda parameter: parameter.argument,
         opening: str = "",
+        packed: tuple[str, str] = ("_", "_"),
     ) -> Patch:
+        """`packed` has the templates that the result goes through, in the new function and then in its caller."""
         region, patch = self.region, Patch(self._source)
-        body = cst.IndentedBlock([*statements(opening), *self._body()])
+        body = cst.IndentedBlock([*statements(opening), *self._body(packed[0])])
         header = bracketed(f"def {name}", list(map(annotate, self.parameters)), ":\n    pass", self._source)
         patch.define_before(region.parts[0], [definition(header).with_changes(body=body)])
-        call = cst.Call(cst.Name(name), [cst.Arg(pass_as(parameter)) for parameter in self.parameters])
+        call = filled(packed[1], cst.Call(cst.Name(name), [cst.Arg(pass_as(one)) for one in self.parameters]))
         for statement in region.statements:
             patch.replace(statement, [])
         if region.expression:
@@ -58,16 +60,19 @@ class Extraction:
         patch.replace(region.statements[-1], line)
         return patch
 
-    def _body(self) -> list[cst.BaseStatement]:
+    def _body(self, packing: str) -> list[cst.BaseStatement]:
         region = self.region
         body = [replaced(statement, self._renamed) for statement in region.statements]
         if body:
             comments = [one for one in getattr(body[0], "leading_lines", ()) if one.comment]
             body[0] = body[0].with_changes(leading_lines=comments)
         if region.expression:
-            body.append(cst.SimpleStatementLine([cst.Return(replaced(region.expression, self._renamed))]))
+            body.append(
+                cst.SimpleStatementLine([cst.Return(filled(packing, replaced(region.expression, self._renamed)))])
+            )
         elif region.outputs and not region.returns:
-            body += statements(f"return {', '.join(self._variables_inside.get(one, one) for one in region.outputs)}")
+            outputs = cst.parse_expression(", ".join(self._variables_inside.get(one, one) for one in region.outputs))
+            body.append(cst.SimpleStatementLine([cst.Return(filled(packing, outputs))]))
         declared = (item.name.value for one in each_in(region.function or cst.Pass(), cst.Global) for item in one.names)
         assigned = {
             node.value for node in region.nodes if isinstance(node, cst.Name) and self._source.is_assigned(node)

@@ -9,8 +9,8 @@ import libcst as cst
 
 from ...model.studies import Evaluated, Sort
 from ..declined import Declined
-from .region import ALLOCATES, Region, is_momentary, returns_in
-from .source import each_in, last_name, only_statement
+from .region import Region, is_momentary, returns_in
+from .source import each_in, only_statement
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,6 @@ class Border:
     can_leave: Callable[[Evaluated], bool]
     companions: Collection[cst.BaseStatement] = ()
     """Statements with other causes. They come along when they lie next to the region."""
-    takes_allocations: bool = False
 
 
 def what_is(seen: Evaluated | None) -> str:
@@ -75,17 +74,11 @@ class _Growth:
             if not earlier:
                 raise Declined(f"it needs `{name}`, which is {what_is(seen)}")
             return earlier[-1]
+        if Sort.TENSOR in seen.sorts:  # the caller goes on allocating, so that Dynamo traces and guards the sizes
+            return None
         if len(earlier) != 1 or not isinstance(assignment := only_statement(earlier[0]), cst.Assign):
             return None
         wider = self._with(earlier[0])
-        if Sort.TENSOR in seen.sorts:
-            is_fresh = isinstance(assignment.value, cst.Call) and ALLOCATES.match(last_name(assignment.value))
-            is_untouched = all(self._source.span(one).start.line > line for one in wider.reads_outside)
-            return (
-                earlier[0]
-                if self._border.takes_allocations and is_fresh and is_untouched and not region.expression
-                else None
-            )
         is_drawn = re.search("rand|seed", self._source.code(assignment))  # two calls of an op may be merged
         return earlier[0] if self._adds_nothing(wider) and not is_drawn else None
 

@@ -29,9 +29,8 @@ def definition(code: str) -> cst.FunctionDef:
 def filled(template: str, value: cst.BaseExpression) -> cst.BaseExpression:
     """The expression, with the value for each `_` in it."""
     expression = cst.parse_expression(template)
-    return replaced(
-        expression, {name: value.deep_clone() for name in each_in(expression, cst.Name) if name.value == "_"}
-    )
+    blanks = (name for name in each_in(expression, cst.Name) if name.value == "_")
+    return replaced(expression, {name: value.deep_clone() for name in blanks})
 
 
 def replaced(node: N, replacements: Mapping[Any, Replacement]) -> N:

@@ -11,7 +11,6 @@ from ...model.studies import Evaluated, Sort
 from .facts import Facts
 from .source import Source, each_in, last_name, only_statement, parameters_of, walk
 
-ALLOCATES = re.compile(r"(new_)?empty(_like|_strided)?$")
 _COMPUTES_NOTHING = re.compile(
     r"(new_)?empty(_like|_strided)?$|(contiguous|view|view_as|reshape|flatten|detach|from_numpy|from_dlpack|"
     r"as_tensor|frombuffer)$"
@@ -21,7 +20,7 @@ METADATA = (
     "is_contiguous", "get_device",
 )  # fmt: skip
 _SCOPES = (cst.FunctionDef, cst.Lambda, cst.ClassDef)
-_CONDITIONAL = (
+CONDITIONAL = (
     cst.IfExp,
     cst.BooleanOperation,
     cst.BaseComp,
@@ -75,6 +74,13 @@ class Region:
     @functools.cached_property
     def returns(self) -> list[cst.Return]:
         return [one for statement in self.statements for one in returns_in(cst.IndentedBlock([statement]))]
+
+    @property
+    def result(self) -> Evaluated | None:
+        """The value that the region hands to the code around it, if there is exactly one."""
+        if self.expression:
+            return self.facts.of(self.expression)
+        return self.seen(self.outputs[0], self.reads_outside) if len(self.outputs) == 1 and not self.returns else None
 
     def variables(self, node: cst.CSTNode) -> list[cst.Name]:
         """The mentions of variables that live outside the region, and are no globals."""
@@ -206,7 +212,7 @@ class Region:
             Sort.TORCH in self.facts.sorts(getattr(one.item, "func", None)) for one in node.items
         )
         for child in node.children:
-            yield from self._tensors_in(child, is_sure and not changes_mode and not isinstance(node, _CONDITIONAL))
+            yield from self._tensors_in(child, is_sure and not changes_mode and not isinstance(node, CONDITIONAL))
 
     def _can_lift(self, node: cst.BaseExpression, is_sure: bool) -> bool:
         names = [one for one in each_in(node, cst.Name) if self.source.is_read(one)]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from .patch import definition, replaced
-from .source import Source, each_in, parameters_of
+from .patch import definition
+from .source import Source, each_in
 from .spelling import bracketed
 
 _NO_SPACE = cst.SimpleWhitespace("")
@@ -21,15 +21,6 @@ class Kind(NamedTuple):
 def kind_of(source: Source, parameter: cst.Param) -> Kind:
     words = set(re.findall(r"\w+", source.code(parameter.annotation.annotation) if parameter.annotation else ""))
     return Kind("Tensor" in words, bool(words & {"list", "List", "Sequence"}), bool(words & {"None", "Optional"}))
-
-
-def unannotated(source: Source, function: cst.FunctionDef) -> list[str]:
-    tight = cst.AssignEqual(_NO_SPACE, _NO_SPACE)
-    bare = {
-        one: one.with_changes(annotation=None, equal=tight if one.default else one.equal)
-        for one in parameters_of(function)
-    }
-    return _spelled(source, replaced(function.params, bare))
 
 
 def returning(source: Source, function: cst.FunctionDef, annotation: str) -> cst.FunctionDef:

@@ -1,6 +1,7 @@
 """Whether the target gives the audit anything to do."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -22,11 +23,12 @@ from .exercise import exercise, summary
 class Census(Interceptor):
     def __init__(self) -> None:
         super().__init__()
-        self.ops: dict[str, None] = {}
+        self.ops: Counter[str] = Counter()
         self.is_inside_op = False
 
     def on_custom_op(self, op: Overload, arguments: Arguments) -> Any:
-        self.ops[op.name()], self.is_inside_op = None, True
+        self.ops[op.name()] += 1
+        self.is_inside_op = True
         try:
             return super().on_custom_op(op, arguments)
         finally:

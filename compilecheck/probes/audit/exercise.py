@@ -9,8 +9,6 @@ from ..calls import Call
 from ..gradients import backward
 from ..subject import Subject, invoke
 
-_UNWATCHED = contextlib.nullcontext()
-
 
 class OwnError(BaseException):
     """Carries a fault of the audit's out through the target, which might swallow or be blamed for an `Exception`."""
@@ -19,11 +17,14 @@ class OwnError(BaseException):
 def exercise(
     subject: Subject,
     call: Call,
-    watcher: contextlib.AbstractContextManager[object] = _UNWATCHED,
+    watcher: contextlib.AbstractContextManager[object] | None = None,
     finish: Callable[[Any], object] = backward,
 ) -> BaseException | None:
     """Returns what the forward pass raised. `finish` gets its output."""
-    with subject.fresh(call) as twin, isolation.uncompiled(), watcher:
+    with subject.fresh(call) as twin, isolation.uncompiled(), contextlib.ExitStack() as stack:
+        if watcher is not None:
+            stack.enter_context(isolation.on_compiled_branches())
+            stack.enter_context(watcher)
         try:
             output = invoke(subject.target, twin)
         except (Exception, SystemExit) as error:

@@ -123,7 +123,7 @@ class _Study:
         outputs = [value for value in run.outputs.values() if isinstance(value, torch.Tensor) and is_plain(value)]
         is_faulty = bool(run.overruns or self._differing(specimen, run, again) - self._unsettled)
         itself = {f"`{label}`"} if alteration is Alteration.VALUES else set()
-        is_compared = bool(label) and alteration in (Alteration.LAYOUT, Alteration.VALUES, Alteration.FRACTION)
+        is_compared = bool(label) and alteration in (Alteration.LAYOUT, Alteration.VALUES)
         tensors = tensors_among(specimen.arguments)
         self._emit(
             Sample(

@@ -9,7 +9,8 @@ import torch
 from ..._torch import custom_ops, entry, isolation
 from ...model.events import Emit
 from ...model.studies import Launched, Replayed, Study
-from ..audit.exercise import summary
+from ..audit.census import Census
+from ..audit.exercise import exercise, summary
 from ..audit.memory import ZEROS
 from ..observation import Observation
 from ..subject import Subject
@@ -35,9 +36,9 @@ def replay_compiled(subject: Subject, study: Study, emit: Emit, scratch: str) ->
         if any(result.difference for result in results):
             return
         compiled_calls = _ops_called_by(compiled, subject)
-    with isolation.uncompiled():
-        for op, count in _ops_called_by(subject.target, subject).items():
-            emit(Launched(op, count, compiled_calls[op]))
+    exercise(subject, example, census := Census(), finish=lambda output: None)
+    for op, count in census.ops.items():
+        emit(Launched(op, count, compiled_calls[op]))
 
 
 def _ops_called_by(function: Callable[..., object], subject: Subject) -> Counter[str]:

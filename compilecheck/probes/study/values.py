@@ -53,10 +53,12 @@ class ValueLog:
         setattr(builtins, NOTICE, self._notice)
 
     def events(self, subject: Subject, remade: Callable[[], Sequence[Call]]) -> Iterator[Evaluated]:
-        """Cold, warm, with other values, and after the inputs' factory, which may move state on, has run again."""
+        """Run cold, warm, with other values, with inputs that are made anew, and with other float arguments."""
         varied = [dataclasses.replace(call, change=with_new_values, seed=call.seed + 1) for call in subject.calls]
-        for number, make in enumerate((lambda: subject.calls, lambda: subject.calls, lambda: varied, remade)):
-            for call in make()[:MOST_CALLS_SURVEYED]:
+        floats = [_with_other_floats(call) for call in subject.calls if float in map(type, call.values)]
+        passes = subject.calls, subject.calls, varied, None, floats
+        for number, calls in enumerate(passes):
+            for call in (remade() if calls is None else calls)[:MOST_CALLS_SURVEYED]:
                 self._pass = number
                 exercise(subject, call)
                 self._pass = None
@@ -74,6 +76,7 @@ class ValueLog:
                 repeats=len(warm) > 1 and outlives_call,
                 is_steady=len(warm) > 1 and all(values == warm[0] for values in warm),
                 is_first_pass_only=not warm,
+                follows_floats=bool(warm) and not warm[0].issuperset(site.passes[4]),
             )
 
     def _notice(self, number: int, value: Any) -> Any:
@@ -121,6 +124,13 @@ class ValueLog:
             return self._identity((value.__self__, value.__func__), 1)
         self._alive.append(value)  # or a later object could get its id
         return id(value)
+
+
+def _with_other_floats(call: Call) -> Call:
+    def changed(value: object) -> object:
+        return 0.75 * value or 0.25 if type(value) is float else value
+
+    return Call(tuple(map(changed, call.args)), {name: changed(value) for name, value in call.kwargs.items()})
 
 
 def _is_torchs(value: Any) -> bool:

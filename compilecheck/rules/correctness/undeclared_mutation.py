@@ -43,6 +43,10 @@ RULE = Rule(
     """,
 )
 
+_STALE_GRAPHS = (
+    "torch's caches know an op only by name and would go on serving the old graph, so also delete inductor's cache "
+    "folder or change `torch.compiler.config.cache_key_tag`."
+)
 _SCRIPT = """
 args, before = arguments(), arguments()
 op(**args)
@@ -77,7 +81,10 @@ def _verdict(seen: Mutated, of_op: list[Mutated]) -> Verdict:
 
 
 def _remedy(op: Op, undeclared: list[str], written: list[str]) -> str:
-    if op.has_mutates_args:
-        return f"Declare `mutates_args={as_tuple(written)}`, or let the kernel work on a clone."
     marks = (f"`Tensor({chr(ord('a') + written.index(name) % 26)}!) {name}`" for name in undeclared)
-    return f"Write {' and '.join(marks)} in its schema, or let the kernel work on a clone."
+    change = (
+        f"Declare `mutates_args={as_tuple(written)}`"
+        if op.has_mutates_args
+        else f"Write {' and '.join(marks)} in its schema"
+    )
+    return f"{change}, or let the kernel work on a clone. {_STALE_GRAPHS}"

@@ -1,6 +1,7 @@
 """What the audit builds on, for arbitrary shapes, strides and values."""
 
 import torch
+from compilecheck.probes.tensors import same_bytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,7 +13,6 @@ from compilecheck.probes.audit.slopes import Slopes
 from compilecheck.probes.audit.variations import LAYOUTS, with_new_values
 from compilecheck.probes.calls import Call
 from compilecheck.probes.literals import source_of
-from compilecheck.probes.tensors import same_bytes
 
 from .kit import raw
 
