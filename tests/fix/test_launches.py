@@ -21,7 +21,7 @@ def test_only_the_launch_becomes_an_op_and_a_second_run_changes_nothing(fix):
     module = fixed.holds()
     assert 'def double(x, by=2.0):\n    """Stays first."""\n    out = torch.empty_like(x)  # stays too\n' in fixed.code
     assert "fake" not in fixed.code
-    assert "never writes `x` (it is assumed" in fixed.report
+    assert "never writes `x`: it is assumed" in fixed.report
     assert "The changed code imports compilecheck" in fixed.report
     x = torch.randn(8, 6)[:, ::2]
     assert torch.equal(module.double(x), x * 2)
