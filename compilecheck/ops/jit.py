@@ -13,6 +13,7 @@ import torch
 from .._torch.wrapping.definition import DeviceTypes
 from .._torch.wrapping.frames import never_a_frame
 from .._torch.wrapping.schemas import as_dispatched
+from .._torch.wrapping.trace import is_being_traced
 from . import builder_tensors, constants, device_kernels, like, pickling, tensors
 from .body import Body
 from .builds import Builds
@@ -21,6 +22,8 @@ from .custom import Function, Op, homes_of
 from .hooks import Hook
 from .keys.code_state import CodeState
 from .keys.kinds import MISSING
+from .keys.state import State
+from .keys.trees import holds_a_tensor
 from .keys.uses import WHOLE, Uses, uses_in, uses_of_parameter
 from .links import Link
 from .parameters import Parameter
@@ -122,7 +125,14 @@ class JitOp(Op):
         def on_values(ctx: Any, inputs: tuple[Any, ...], **others: Any) -> None:
             assert setup_context
             inputs = _converted(places, constants.value_of, inputs, others.get("keyword_only_inputs", {}))
-            setup_context(ctx=ctx, inputs=inputs, **others)
+            try:
+                setup_context(ctx=ctx, inputs=inputs, **others)
+            except AssertionError as error:  # which is how a fake mode refuses a real tensor
+                given = {**dict(zip(self._names(), inputs, strict=False)), **others.get("keyword_only_inputs", {})}
+                for _, name in places if is_being_traced() else ():
+                    if State().add(given.get(name), WHOLE).tensors:
+                        raise holds_a_tensor(constants.subject_of(self._qualname, name)) from error
+                raise
 
         super().register_autograd(backward, setup_context=setup_context and on_values)
         self._autograd = (setup_context, backward) if setup_context else ()

@@ -62,14 +62,14 @@ def test_the_report_is_a_patch_for_several_files_and_nothing_is_written(fix, tmp
     assert all(finding.fixable for finding in fixed.result.findings)
     assert (fixed.path.read_bytes(), helper.read_bytes()) == (fixed.before, before)
     subprocess.run(["git", "apply", "--whitespace=nowarn"], input=fixed.report.encode(), cwd=tmp_path, check=True)
-    assert b'"parts_kernels::double"' in helper.read_bytes()
+    assert b'"parts_kernels::scaled"' in helper.read_bytes()
     assert fix(fixed.path).result.outcome.value == "pass"
 
 
 def test_an_ignored_line_is_left_alone_when_lines_move(fix):
     fixed = fix("\ndef fn(x):\n    print(1)  # compilecheck: ignore[side-effect]\n    return vendor.scaled(x)\n")
     assert "custom_op" in fixed.code
-    assert "is_compiling" not in fixed.code
+    assert "\n    print(1)  # compilecheck" in fixed.code
     assert fixed.result.outcome.value == "pass"
 
 

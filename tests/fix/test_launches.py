@@ -332,7 +332,7 @@ def test_a_branch_on_data_is_left_and_the_rest_is_mended(fix):
     assert torch.equal(module.fn(x := torch.randn(3)), original.fn(x))
 
 
-def test_an_optional_tensor_that_no_example_gives_is_not_assumed_to_be_left_alone(fix):
+def test_a_branch_that_no_example_takes_is_left_as_it_is(fix):
     fixed = fix(
         """
         def launch(x, out, total=None):
@@ -346,7 +346,9 @@ def test_an_optional_tensor_that_no_example_gives_is_not_assumed_to_be_left_alon
             return out
         """
     )
-    fixed.holds((torch.ones(3),), (torch.ones(2), torch.ones(2)))
+    module, total = fixed.holds(), torch.ones(2)
+    torch.compile(module.fn, backend="aot_eager")(torch.ones(2), total)
+    assert total.tolist() == [2, 2]
 
 
 def test_inputs_that_no_seed_repeats_are_still_compared(fix):

@@ -191,10 +191,10 @@ def test_logging_and_timing_are_skipped_only_while_compiling(fix, capsys):
         """
     )
     module = fixed.holds()
-    assert module.TIMES == []
+    assert len(module.TIMES) == 1  # from the one uncompiled call
     capsys.readouterr()
     module.fn(torch.ones(1))
-    assert (len(module.TIMES), "largest" in capsys.readouterr().out) == (1, True)
+    assert (len(module.TIMES), "largest" in capsys.readouterr().out) == (2, True)
     assert "+        # Changes behaviour" in fixed.result.fix.diff
 
 

@@ -1,12 +1,12 @@
 """What the audit builds on, for arbitrary shapes, strides and values."""
 
 import torch
-from compilecheck.probes.tensors import same_bytes
+from compilecheck.values.tensors import same_bytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compilecheck.engine.repro_helpers import HELPERS
-from compilecheck.probes import tensors
+from compilecheck.values import tensors
 from compilecheck.probes.audit.memory import ONES, Damage, Guarded, copy_into
 from compilecheck.probes.audit.sizes import Agreements, Strain, sizes_fixed_by_indices
 from compilecheck.probes.audit.slopes import Slopes
