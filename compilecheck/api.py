@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from ._torch.version import require_supported
-from .engine.audit import patience, with_audit
+from .engine.audit import with_audit
 from .engine.blame import faults_of_environment
 from .engine.ignores import without_ignored
 from .engine.judge import judge
@@ -22,6 +22,7 @@ from .model.events import CheckerFailed, Event, InputsChosen, Unchecked
 from .model.report import Finding, Outcome, Report, Result
 from .model.request import BACKENDS, CompileOptions
 from .render import json_, text
+from .runner.trials import trial_timeout
 
 if TYPE_CHECKING:
     from .probes.calls import Call
@@ -115,12 +116,12 @@ def check_from(
     require_supported()
     # Before our own modules: loading it wakes the pytest plugin, which would find them half imported.
     importlib.import_module("torch._dynamo")
+    from ._torch.gpu import gpu_works
     from ._torch.onlooker import unwatched
-    from .engine.live_audit import run_trials
+    from .engine.live_audit import start_trials
     from .probes.calls import spelled
     from .probes.describe import Describer, find_roots
     from .probes.interpreter import environment
-    from .probes.subject import gpu_works
     from .probes.trace import subject_for, trace
 
     options = CompileOptions.validated(_several(backends), dynamic, mode, quick)
@@ -137,8 +138,8 @@ def check_from(
         with unwatched():
             subject = subject_for(fn, name, calls, describer, events.append)
             trace(subject, options, events.append)
-            trials = functools.partial(run_trials, subject, dynamic)
-            events = with_audit(events, options, trials, patience(time.monotonic() - began))
+            trials = functools.partial(start_trials, subject, dynamic)
+            events = with_audit(events, options, trials, trial_timeout(time.monotonic() - began))
             if gpu_works():
                 subject.state.first.restore()
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Keeping a CUDA stream busy."""
+"""Waits for the GPU, and keeps a CUDA stream busy."""
 
 import torch
 
@@ -8,3 +8,16 @@ _CYCLES_PER_SECOND = 2e9
 
 def hold_up_stream(seconds: float) -> None:
     torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+
+
+def synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def gpu_works() -> bool:
+    try:
+        synchronize()
+    except RuntimeError:
+        return False
+    return True

@@ -23,6 +23,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 
 from ..model.breaks import Action, Complaint, Role
 from . import errors
+from .dispatch import is_failed_check
 from .operands import UNAVAILABLE, Operand, flattened, live_value, operand, source_text
 
 _ACTIONS = (
@@ -71,6 +72,7 @@ class TracedBreak:
     explanation: str
     dynamo_id: str | None
     error: str
+    failed_check: bool = False
 
 
 @dataclass
@@ -122,6 +124,7 @@ class Watch:
         return TracedBreak(
             frames=tuple(map(_traced_frame, self._origin[1])),
             complaint=errors.complaint(error),
+            failed_check=any(map(is_failed_check, errors.chain(error))),
             explanation=errors.explanation(error),
             dynamo_id=errors.break_id(error),
             error=errors.full_text(error),

@@ -13,6 +13,7 @@ from .bench import bench
 from .env import env
 from .explain import explain
 from .fix import fix
+from .options import default_map
 from .run import run
 from .trace import trace
 
@@ -23,7 +24,7 @@ app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,  # plain help starts twice as fast, and leaves brackets such as f32[4,8] alone
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "default_map": default_map()},
 )
 app.command()(env)
 app.command()(trace)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..model.request import BACKENDS, DEFAULT_BENCH_SECONDS, BenchPlan
+from ..model.request import BACKENDS, DEFAULT_BENCH_SECONDS, BenchTask, Limits
 from . import options, terminal
 from .reporting import Destination
 
@@ -15,7 +15,7 @@ def bench(
     target: options.Target,
     specs: options.Specs = None,
     inputs: options.Inputs = None,
-    grad: options.Grad = None,
+    grad: options.Grad = True,
     seconds: Annotated[
         float,
         Option(
@@ -45,9 +45,9 @@ def bench(
     max_memory: options.MaxMemory = None,
     fail_on: options.FailOn = None,
     ignore: options.Ignore = None,
-    report_format: options.Format = None,
+    report_format: options.Format = "text",
     output: options.Output = None,
-    verbose: options.Verbose = False,
+    verbose: options.Verbose = 0,
 ) -> None:
     """Time the target uncompiled and compiled, and say where the time goes.
 
@@ -56,20 +56,17 @@ def bench(
     """
     # Imported here so that --help does not wait for them.
     from ..engine.bench import bench as time_target
-    from ..engine.config import load_config
     from . import jobs
 
-    config = load_config(Path.cwd())
-    destination = Destination(report_format or config.format, output or config.output, verbose)
-    limits, policy = config.limits(timeout, max_memory), config.policy(fail_on, ignore)
+    config = options.settings()
+    destination = Destination(report_format, output, verbose > 0)
+    limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore)
     compiling = jobs.compile_options(
         config, backends or [max(config.backends, key=BACKENDS.index, default="inductor")], dynamic, mode
     )
-    job = jobs.job_for(config, jobs.named_target(config, target, specs, inputs), Path.cwd(), compiling, device, grad)
-    job = dataclasses.replace(job, bench=BenchPlan.validated(seconds, cuda_graphs, limits))
+    job = jobs.job_for(jobs.named_target(config, target, specs, inputs), Path.cwd(), compiling, device, grad)
+    job = dataclasses.replace(job, task=BenchTask.validated(seconds, cuda_graphs, limits))
 
     with terminal.status_line() as show:
-        report = time_target(
-            job, python or config.python, limits, policy, lambda job, entered: show(jobs.doing(job, entered))
-        )
+        report = time_target(job, python, limits, policy, lambda job, entered: show(jobs.doing(job, entered)))
     destination.finish(report)

@@ -1,11 +1,11 @@
 """`compilecheck env`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from ..model.errors import UsageError
+from ..model.request import Limits
 from . import options, terminal
 from .reporting import Destination
 
@@ -23,24 +23,23 @@ def env(
     max_memory: options.MaxMemory = None,
     fail_on: options.FailOn = None,
     ignore: options.Ignore = None,
-    report_format: options.Format = None,
+    report_format: options.Format = "text",
     output: options.Output = None,
-    verbose: options.Verbose = False,
+    verbose: options.Verbose = 0,
 ) -> None:
     """Find what stops this environment from compiling, and the command that mends it.
 
     Nothing is changed. The exit status is 0 for a pass, 1 for findings, and 2 if it could not be checked.
     """
     from ..engine import env as engine
-    from ..engine.config import load_config
     from ..environment.described import LARGEST_LISTING
     from ..environment.interpreter import find_interpreter
     from ..render.literal import one_line
     from . import pasting
 
-    config = load_config(Path.cwd())
-    destination = Destination(report_format or config.format, output or config.output, verbose, config.baseline)
-    limits, policy = config.limits(timeout, max_memory), config.policy(fail_on, ignore)
+    config = options.settings()
+    destination = Destination(report_format, output, verbose > 0, config.baseline)
+    limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore)
     chosen = python or config.python
     if source is not None:
         if python is not None:

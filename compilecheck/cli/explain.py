@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -22,14 +21,13 @@ def explain(
     ] = None,
     fail_on: options.FailOn = None,
     ignore: options.Ignore = None,
-    report_format: options.Format = None,
+    report_format: options.Format = "",
     output: options.Output = None,
 ) -> None:
     """Show a rule's page, or diagnose a pasted log.
 
     For a log, the exit status is 1 for findings, and 0 if there are none that compilecheck recognises.
     """
-    from ..engine.config import load_config
     from ..engine.explain import diagnose
     from ..environment.log import LARGEST_LOG
     from ..rules.catalog import RULES
@@ -40,7 +38,7 @@ def explain(
         return
     if re.fullmatch(r"\w[\w-]*", subject) and not os.path.exists(subject):
         raise UsageError(f"unknown rule `{subject}`, and no file has that name. {advice(subject, RULES, most=20)}")
-    config = load_config(Path.cwd())
+    config = options.settings()
     destination = Destination(report_format or config.format, output or config.output, baseline_file=config.baseline)
     policy = config.policy(fail_on, ignore)
     with pasting.opened(subject, LARGEST_LOG, destination.output) as chunks:

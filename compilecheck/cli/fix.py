@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from ..model.request import Limits
 from . import options, terminal
 from .reporting import Destination
 
@@ -21,7 +22,7 @@ def fix(
     ] = False,
     specs: options.Specs = None,
     inputs: options.Inputs = None,
-    grad: options.Grad = None,
+    grad: options.Grad = True,
     backends: options.Backends = None,
     device: options.Device = None,
     dynamic: options.Dynamic = None,
@@ -30,9 +31,9 @@ def fix(
     max_memory: options.MaxMemory = None,
     fail_on: options.FailOn = None,
     ignore: options.Ignore = None,
-    report_format: options.Format = None,
+    report_format: options.Format = "text",
     output: options.Output = None,
-    verbose: options.Verbose = False,
+    verbose: options.Verbose = 0,
 ) -> None:
     """Show, or apply, a proved change that makes the target compile.
 
@@ -40,21 +41,20 @@ def fix(
     1 if there is a change to apply or findings remain, and 2 if it could not be checked.
     """
     # Imported here so that --help does not wait for them.
-    from ..engine.config import load_config
     from ..fix.run import fix as mend
     from ..render.literal import one_line
     from . import jobs
 
-    config = load_config(Path.cwd())
-    destination = Destination(report_format or config.format, output or config.output, verbose)
-    limits, policy = config.limits(timeout, max_memory), config.policy(fail_on, ignore)
+    config = options.settings()
+    destination = Destination(report_format, output, verbose > 0)
+    limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore)
     compiling = jobs.compile_options(config, backends, dynamic)
-    job = jobs.job_for(config, jobs.named_target(config, target, specs, inputs), Path.cwd(), compiling, device, grad)
+    job = jobs.job_for(jobs.named_target(config, target, specs, inputs), Path.cwd(), compiling, device, grad)
 
     with terminal.status_line() as show:
         report = mend(
             job,
-            python or config.python,
+            python,
             limits,
             policy,
             lambda doing: show(one_line(f"{target}: {doing}")),

@@ -1,4 +1,4 @@
-"""From a command line and `[tool.compilecheck]` to what a worker is given."""
+"""Makes the jobs for a worker from a command's options."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,32 +13,22 @@ from ..render.literal import one_line
 def compile_options(
     config: Config, backends: Sequence[str] | None, dynamic: bool | None, mode: str | None = None, quick: bool = False
 ) -> CompileOptions:
-    backends = backends or config.backends
-    mode = config.mode if mode is None and "inductor" in backends else mode
-    return CompileOptions.validated(backends, config.dynamic if dynamic is None else dynamic, mode, quick)
+    """The settings' `mode` is for inductor, so it counts only when that is among the backends."""
+    mode = config.mode if mode is None and "inductor" in (backends or ()) else mode
+    return CompileOptions.validated(backends or (), dynamic, mode, quick)
 
 
 def named_target(config: Config, target: str, specs: Sequence[str] | None, inputs: str | None) -> Target:
-    """Given no inputs, a target that the configuration lists keeps those it has there."""
+    """Given no inputs, a target that the settings list keeps those it has there."""
     given = Target(target, tuple(specs or ()), inputs)
     if specs or inputs or config.folder != Path.cwd():
         return given
-    return next((one for one in config.targets if one.target == target), given)
+    return next((listed for listed in config.targets if listed.target == target), given)
 
 
-def job_for(
-    config: Config, target: Target, start: Path, options: CompileOptions, device: str | None, grad: bool | None
-) -> Job:
-    device = config.device if device is None else parse_device(device)
-    return Job(
-        target.target,
-        str(start),
-        options,
-        target.input,
-        target.inputs,
-        device,
-        no_grad=not (config.grad if grad is None else grad),
-    )
+def job_for(target: Target, start: Path, options: CompileOptions, device: str | None, grad: bool) -> Job:
+    device = None if device is None else parse_device(device)
+    return Job(target.target, str(start), options, target.input, target.inputs, device, no_grad=not grad)
 
 
 def doing(job: Job, entered: Entered) -> str:

@@ -1,11 +1,55 @@
-"""The options that several commands share. `None` leaves the choice to `[tool.compilecheck]`."""
+"""The options that several commands share, and their defaults from `[tool.compilecheck]`."""
 
+import functools
+import logging
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from ..model.request import BACKENDS, DEFAULT_TIMEOUT, FORMATS, MODES
+
+if TYPE_CHECKING:
+    from ..engine.config import Config
+
+_OF_A_REPORT = ("report_format", "output")
+_OF_A_WORKER = ("timeout", "max_memory")
+_OF_A_TARGET = (*_OF_A_REPORT, *_OF_A_WORKER, "python", "device", "dynamic", "grad")
+_FROM_SETTINGS = {
+    "env": (*_OF_A_REPORT, *_OF_A_WORKER),
+    "trace": (*_OF_A_TARGET, "backends", "quick", "baseline_file"),
+    "fix": (*_OF_A_TARGET, "backends"),
+    "bench": _OF_A_TARGET,
+    "run": (*_OF_A_REPORT, "python", "baseline_file"),
+}
+
+
+@functools.cache
+def settings() -> "Config":
+    from ..engine.config import load_config
+
+    return load_config(Path.cwd())
+
+
+def default_map() -> dict[str, dict[str, Callable[[], object]]]:
+    """Return Click's defaults for each command. They are functions, so that `--help` reads no settings."""
+
+    def setting(option: str) -> object:
+        return getattr(settings(), {"report_format": "format", "baseline_file": "baseline"}.get(option, option))
+
+    return {
+        name: {option: functools.partial(setting, option) for option in options}
+        for name, options in _FROM_SETTINGS.items()
+    }
+
+
+def _start_logging(verbosity: int) -> int:
+    if verbosity > 1:
+        logging.basicConfig(format="%(relativeCreated)7.0f ms  %(name)s: %(message)s")
+        logging.getLogger("compilecheck").setLevel(logging.DEBUG)
+    return verbosity
+
 
 Target = Annotated[
     str, Argument(metavar="TARGET", help="path/file.py:fn, package.module:fn, module:Class.method or an nn.Module.")
@@ -31,12 +75,22 @@ Ignore = Annotated[
 Baseline = Annotated[Path | None, Option("--baseline", metavar="FILE", help="Let the findings in this file pass.")]
 UpdateBaseline = Annotated[bool, Option("--update-baseline", help="Write the findings to the baseline.")]
 Format = Annotated[
-    str | None, Option("--format", metavar="FORMAT", help=f"One of {', '.join(FORMATS)}. Default: text.")
+    str, Option("--format", metavar="FORMAT", show_default=False, help=f"One of {', '.join(FORMATS)}. Default: text.")
 ]
 Output = Annotated[
     Path | None, Option("-o", "--output", metavar="FILE", help="Write the report here instead of to standard output.")
 ]
-Verbose = Annotated[bool, Option("-v", "--verbose", help="Show torch's own errors too.")]
+Verbose = Annotated[
+    int,
+    Option(
+        "-v",
+        "--verbose",
+        count=True,
+        show_default=False,
+        callback=_start_logging,
+        help="Show torch's own errors too. -vv adds a debug log.",
+    ),
+]
 Specs = Annotated[
     list[str] | None,
     Option(
@@ -64,6 +118,10 @@ Dynamic = Annotated[
 ]
 Python = Annotated[str | None, Option(metavar="PATH", help="Check with this interpreter, which needs only torch.")]
 Grad = Annotated[
-    bool | None,
-    Option("--grad/--no-grad", help="Run backward too, if there is one, or under torch.no_grad(). Default: --grad."),
+    bool,
+    Option(
+        "--grad/--no-grad",
+        show_default=False,
+        help="Run backward too, if there is one, or under torch.no_grad(). Default: --grad.",
+    ),
 ]

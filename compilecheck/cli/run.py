@@ -31,12 +31,12 @@ def run(
     ignore: options.Ignore = None,
     baseline_file: options.Baseline = None,
     update_baseline: options.UpdateBaseline = False,
-    report_format: options.Format = None,
+    report_format: options.Format = "text",
     output: Annotated[
         Path | None,
         Option("-o", "--output", metavar="FILE", help="Write the report here instead of to standard error."),
     ] = None,
-    verbose: options.Verbose = False,
+    verbose: options.Verbose = 0,
 ) -> None:
     """Run a program unchanged, then report the graph breaks and recompiles of its own torch.compile calls.
 
@@ -44,23 +44,20 @@ def run(
     """
     from ..engine import run as engine
     from ..engine.baseline import Baseline
-    from ..engine.config import load_config
     from ..environment.interpreter import find_interpreter
     from ..runner.gathering import Launch
     from ..runner.signals import HeldSignals
 
-    config, launch = load_config(Path.cwd()), Launch.current()
-    output = output or config.output
+    config, launch = options.settings(), Launch.current()
     if launch and launch.machines > 1:
         if update_baseline:
             raise UsageError("--update-baseline needs all the ranks on one machine.")
         if output and launch.machine:  # the machines may share a disk
             output = output.with_stem(f"{output.stem}-node{launch.machine}")
-    baseline_file = baseline_file or config.baseline
-    destination = Destination(report_format or config.format, output, verbose, baseline_file, on_stderr=True)
+    destination = Destination(report_format, output, verbose > 0, baseline_file, on_stderr=True)
     policy, limits = config.policy(fail_on, ignore), Limits.validated(timeout, max_memory)
     baseline = Baseline.opened(baseline_file, Path.cwd(), command[1:], updating=update_baseline)
-    program = engine.Program(find_interpreter(python or config.python), command[0], is_module, tuple(command[1:]))
+    program = engine.Program(find_interpreter(python), command[0], is_module, tuple(command[1:]))
     with HeldSignals() as signals:
         report = engine.run(program, launch, limits, policy, signals)
         if isinstance(report, int):

@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from ..model.errors import UsageError
-from ..model.request import Job
+from ..model.request import Job, Limits
 from . import options, terminal
 from .reporting import Destination
 
@@ -23,14 +23,17 @@ def trace(
     ] = None,
     specs: options.Specs = None,
     inputs: options.Inputs = None,
-    grad: options.Grad = None,
+    grad: options.Grad = True,
     backends: options.Backends = None,
     device: options.Device = None,
     dynamic: options.Dynamic = None,
     mode: options.Mode = None,
     quick: Annotated[
-        bool | None, Option("--quick/--audit", help="Skip the audit of custom ops, or run it. Default: --audit.")
-    ] = None,
+        bool,
+        Option(
+            "--quick/--audit", show_default=False, help="Skip the audit of custom ops, or run it. Default: --audit."
+        ),
+    ] = False,
     repro: Annotated[
         Path | None, Option(metavar="DIR", help="Write a script there for each silently wrong result, to show it.")
     ] = None,
@@ -41,9 +44,9 @@ def trace(
     ignore: options.Ignore = None,
     baseline_file: options.Baseline = None,
     update_baseline: options.UpdateBaseline = False,
-    report_format: options.Format = None,
+    report_format: options.Format = "text",
     output: options.Output = None,
-    verbose: options.Verbose = False,
+    verbose: options.Verbose = 0,
 ) -> None:
     """Compile each target with fullgraph=True and name every cause of failure.
 
@@ -52,27 +55,24 @@ def trace(
     """
     # Imported here so that --help does not wait for them.
     from ..engine.baseline import Baseline
-    from ..engine.config import Target, load_config
+    from ..engine.config import Target
     from ..engine.repro import ScriptFolder
     from ..engine.trace import trace as check_targets
     from ..model.events import Entered
     from .jobs import compile_options, doing, job_for
 
-    config = load_config(Path.cwd())
+    config = options.settings()
     start, chosen = (Path.cwd(), tuple(map(Target, targets))) if targets else (config.folder, config.targets)
     if not chosen:
         raise UsageError("give a TARGET, such as `kernels.py:fn`, or list `targets` in [tool.compilecheck].")
     if specs or inputs:
         chosen = tuple(Target(one.target, tuple(specs or ()), inputs) for one in chosen)
-    baseline_file = baseline_file or config.baseline
-    destination = Destination(
-        report_format or config.format, output or config.output, verbose, baseline_file, start=start
-    )
-    limits, policy = config.limits(timeout, max_memory), config.policy(fail_on, ignore)
+    destination = Destination(report_format, output, verbose > 0, baseline_file, start=start)
+    limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore)
     baseline = Baseline.opened(baseline_file, start, updating=update_baseline)
-    compiling = compile_options(config, backends, dynamic, mode, config.quick if quick is None else quick)
+    compiling = compile_options(config, backends, dynamic, mode, quick)
     scripts = ScriptFolder(repro) if repro else None
-    jobs = [job_for(config, one, start, compiling, device, grad) for one in chosen]
+    jobs = [job_for(one, start, compiling, device, grad) for one in chosen]
 
     with terminal.status_line() as show:
 
@@ -80,5 +80,5 @@ def trace(
             position = f"[{jobs.index(job) + 1}/{len(jobs)}] " if len(jobs) > 1 else ""
             show(position + doing(job, entered))
 
-        report = check_targets(jobs, python or config.python, limits, policy, progress, scripts)
+        report = check_targets(jobs, python, limits, policy, progress, scripts)
     destination.finish(report, policy, baseline)

@@ -9,16 +9,14 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ..model.audit import GPU_TRIALS, WHOLE_AUDIT
 from ..model.errors import UsageError
 from ..model.files import require_writable
-from ..model.report import BaselineEntry, BaselineUse, Finding, Report, Result, Severity
+from ..model.report import BaselineEntry, BaselineUse, Finding, Report, Result, Scope, Severity
 from ..rules import correctness
 from . import baseline_file
 from .config import project_folder
 from .policy import Policy
 from .source_files import canonical, source_file
-from .watched import CHILD_PROCESS, COMPILED_NOTHING, UNCOMPILED_CALLS
 
 _INSTALLED = "site-packages/"
 _MOST_WITNESSES = 5
@@ -145,15 +143,13 @@ class Baseline:
 
 
 def _tells(result: Result, rule: str) -> bool:
-    """Whether a finding of this rule would have shown."""
-    gaps = {gap.what for gap in result.not_checked}
-    if WHOLE_AUDIT in gaps and any(rule == audited.id for audited in correctness.RULES):
+    """Return whether a finding of this rule would have shown in the result."""
+    skipped = {gap.scope for gap in result.not_checked}
+    if Scope.AUDIT in skipped and any(rule == audited.id for audited in correctness.RULES):
         return False
-    if GPU_TRIALS in gaps and rule == correctness.wrong_stream.RULE.id:
+    if Scope.GPU in skipped and rule == correctness.wrong_stream.RULE.id:
         return False
-    if gaps & {CHILD_PROCESS, UNCOMPILED_CALLS}:
-        return False
-    return result.problem is None and COMPILED_NOTHING not in result.not_checked
+    return result.problem is None and Scope.EVERYTHING not in skipped
 
 
 def _is_in_project(file: str) -> bool:

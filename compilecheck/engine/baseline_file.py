@@ -6,7 +6,9 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..model.codec import decode, encode
+import msgspec
+
+from ..model.codec import encode
 from ..model.errors import UsageError
 from ..model.files import read_text, write_atomically
 from ..model.report import BaselineEntry
@@ -15,7 +17,10 @@ from .policy import known_rule
 VERSION = 1
 LARGEST_BASELINE = 64 * 2**20
 _LOCK_SECONDS = 120
-_FIELDS = {"file": str, "function": str, "code": str, "copy": int, "rule": str, "severity": str, "seen_in": list}
+
+
+class _Document(msgspec.Struct):
+    entries: list[BaselineEntry]
 
 
 def read(path: Path) -> list[BaselineEntry]:
@@ -70,18 +75,12 @@ def _entries(document: object) -> list[BaselineEntry]:
     version = document.get("baseline_version") if isinstance(document, dict) else None
     if type(version) is int and version > VERSION:
         raise UsageError(f"its version is {version}, and this release reads up to {VERSION}. Upgrade compilecheck.")
-    if not isinstance(document, dict) or version != VERSION or not isinstance(document.get("entries"), list):
+    if version != VERSION:
         raise UsageError("it is some other file, without a `baseline_version` and `entries`.")
-    return [_entry(fields, number) for number, fields in enumerate(document["entries"], 1)]
-
-
-def _entry(fields: object, number: int) -> BaselineEntry:
-    if not isinstance(fields, dict) or fields.keys() != _FIELDS.keys():
-        raise UsageError(f"entry {number} should have exactly the fields {', '.join(_FIELDS)}.")
-    wrong = [name for name, kind in _FIELDS.items() if type(fields[name]) is not kind]
-    if not wrong and not all(type(name) is str for name in fields["seen_in"]):
-        wrong = ["seen_in"]
-    if wrong or fields["severity"] not in ("error", "warning"):
-        raise UsageError(f"entry {number} has a wrong value for `{wrong[0] if wrong else 'severity'}`.")
-    known_rule(fields["rule"])
-    return decode(BaselineEntry, fields)
+    try:
+        entries = msgspec.convert(document, _Document).entries
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{error}.") from None
+    for entry in entries:
+        known_rule(entry.rule)
+    return entries

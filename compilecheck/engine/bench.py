@@ -3,14 +3,25 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from ..model.audit import TrialBegun
-from ..model.events import BackendRaised, BackendRan, CheckerFailed, Died, Entered, Event, Phase, Unchecked, each, last
+from ..model.events import (
+    BackendRaised,
+    BackendRan,
+    CheckerFailed,
+    Died,
+    Entered,
+    Event,
+    Phase,
+    TrialBegun,
+    Unchecked,
+    each,
+    last,
+)
 from ..model.phrases import counted, duration
 from ..model.report import Bench, Pace, Report, Result
-from ..model.request import Job, Limits
+from ..model.request import BenchTask, Job, Limits
 from ..model.timings import CUDA_GRAPHS, CaptureFailed, EntryTimed, WarmedUp
-from .audit import why_stopped
 from .policy import Policy
+from .problems import why_stopped
 from .timings import summarised
 from .trace import Progress, Tracer, tracer_for
 
@@ -24,11 +35,11 @@ def bench(job: Job, python: str | None, limits: Limits, policy: Policy, progress
 
 
 def bench_with(tracer: Tracer, job: Job) -> tuple[Result, list[Event]]:
-    assert job.bench
+    assert isinstance(job.task, BenchTask)
     events = tracer.observe(job)
     if failure := _failed_capture(events):
-        plan = dataclasses.replace(job.bench, cuda_graphs=False)
-        events = [*tracer.observe(dataclasses.replace(job, bench=plan)), failure]
+        plan = dataclasses.replace(job.task, cuda_graphs=False)
+        events = [*tracer.observe(dataclasses.replace(job, task=plan)), failure]
     events = _with_timing_kept(events)
     result, timed = tracer.judged(job, events), summarised(events)
     return dataclasses.replace(result, bench=timed, notes=(*result.notes, *_notes(events, timed))), events

@@ -1,21 +1,33 @@
 """`[tool.compilecheck]` in pyproject.toml. What is given on a command line comes first."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ..model.errors import UsageError, choose
 from ..model.files import read_text
-from ..model.request import BACKENDS, DEFAULT_TIMEOUT, FORMATS, MODES, Limits
+from ..model.request import BACKENDS, DEFAULT_TIMEOUT, FORMATS, MODES, Limits, parse_size
 from ..model.specs import parse_device, parse_specs
 from .policy import Policy
 
 LARGEST_PYPROJECT = 4 * 2**20
 _PROJECT_MARKS = ("pyproject.toml", "setup.py", "setup.cfg", "pytest.ini", "tox.ini", ".git")
-T = TypeVar("T")
+_NAMES = ("backends", "mode", "fail-on", "ignore", "format", "device")
+_CHECKS: dict[str, Callable[[Any], object]] = {
+    "targets": lambda targets: [parse_specs(target.input) for target in targets],
+    "backends": lambda names: [choose("backend", name, BACKENDS) for name in names],
+    "device": parse_device,
+    "mode": lambda name: choose("mode", name, MODES),
+    "timeout": lambda seconds: Limits.validated(seconds, None),
+    "max_memory": parse_size,
+    "fail_on": lambda name: Policy.validated(name, ()),
+    "ignore": lambda rules: Policy.validated("error", rules),
+    "format": lambda name: choose("format", name, FORMATS),
+}
 
 
 @dataclass(frozen=True)
@@ -47,10 +59,6 @@ class Config:
     def policy(self, fail_on: str | None = None, ignore: Iterable[str] | None = None) -> Policy:
         return Policy.validated(self.fail_on if fail_on is None else fail_on, (*self.ignore, *(ignore or ())))
 
-    def limits(self, timeout: float | None, max_memory: str | None) -> Limits:
-        seconds = self.timeout if timeout is None else timeout
-        return Limits.validated(seconds, self.max_memory if max_memory is None else max_memory)
-
 
 def project_folder(start: Path) -> Path:
     folders = (folder for folder in (start, *start.parents) if any((folder / mark).exists() for mark in _PROJECT_MARKS))
@@ -65,7 +73,7 @@ def load_config(start: Path) -> Config:
         try:
             # Another tool's mistake, in a file that does not speak to us, is none of our business.
             if "compilecheck" in text.lower() and (table := _our_table(text)) is not None:
-                return Config(folder, **_fields(table, _readers(folder)))
+                return _config(folder, table)
         except UsageError as error:
             raise UsageError(f"{os.path.relpath(path)}: {error}") from None
         if (folder / ".git").exists():
@@ -89,82 +97,45 @@ def _our_table(text: str) -> object:
     return table
 
 
-def _fields(table: object, readers: dict[str, Callable[[Any], object]]) -> dict[str, Any]:
+def _config(folder: Path, table: object) -> Config:
+    import msgspec  # most projects have no table, and `env --quick` would feel the import
+
+    fields = _respelled(table, Config)
+    targets = (target if isinstance(target, dict) else {"target": target} for target in fields.get("targets", ()))
+    fields |= {"folder": ".", "targets": [_respelled(target, Target) for target in targets]}
+    try:
+        config = msgspec.convert(fields, Config, dec_hook=lambda _, text: folder / os.path.expanduser(text))
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{error}.".replace("_", "-")) from None
+    for key, check in _CHECKS.items():
+        try:
+            if (value := getattr(config, key)) is not None:
+                check(value)
+        except UsageError as error:
+            raise UsageError(f"in `{key.replace('_', '-')}`: {error}") from None
+    # A bare name, such as `python3.12`, is looked up on PATH.
+    if config.python and (os.path.dirname(config.python) or (folder / config.python).exists()):
+        return dataclasses.replace(config, python=str(folder / os.path.expanduser(config.python)))
+    return config
+
+
+def _respelled(table: object, kind: type[Config | Target]) -> dict[str, Any]:
+    """Return the table under the fields' names. Letter case is ignored, and one item may stand for a list."""
     if not isinstance(table, dict):
         raise UsageError(f"expected a table of settings, and found {table!r}.")
+    keys = {field.name.replace("_", "-"): field for field in dataclasses.fields(kind) if field.name != "folder"}
     fields = {}
     for spelling, value in table.items():
-        key = choose("key", spelling.lower().replace("_", "-"), readers)
-        if (field := key.replace("-", "_")) in fields:
+        field = keys[key := choose("key", spelling.lower().replace("_", "-"), keys)]
+        if field.name in fields:
             raise UsageError(f"`{key}` is given twice.")
-        try:
-            fields[field] = readers[key](value)
-        except UsageError as error:
-            raise UsageError(f"in `{spelling}`: {error}") from None
+        if "\\x00" in repr(value):
+            raise UsageError(f"`{key}` holds a null character.")
+        items = [item.lower() if key in _NAMES and isinstance(item, str) else item for item in _listed(value)]
+        is_list = isinstance(value, list) or isinstance(field.default, tuple)
+        fields[field.name] = items if is_list else items[0]
     return fields
 
 
-def _readers(folder: Path) -> dict[str, Callable[[Any], object]]:
-    def path(value: object) -> Path:
-        return folder / os.path.expanduser(_text(value))
-
-    def interpreter(value: object) -> str:
-        """A bare name, such as `python3.12`, is looked up on PATH."""
-        return str(path(value)) if os.path.dirname(_text(value)) or path(value).exists() else _text(value)
-
-    return {
-        "targets": lambda value: tuple(map(_target, _list(value))),
-        "backends": lambda value: tuple(choose("backend", name, BACKENDS) for name in _names(value)),
-        "device": lambda value: parse_device(_text(value)),
-        "dynamic": lambda value: _of_type(value, (bool,), "true or false"),
-        "mode": lambda value: choose("mode", _text(value).lower(), MODES),
-        "quick": lambda value: _of_type(value, (bool,), "true or false"),
-        "grad": lambda value: _of_type(value, (bool,), "true or false"),
-        "python": interpreter,
-        "timeout": lambda value: Limits.validated(_of_type(value, (int, float), "a number"), None).seconds,
-        "max-memory": lambda value: _accepted(_text(value), lambda size: Limits.validated(DEFAULT_TIMEOUT, size)),
-        "fail-on": lambda value: Policy.validated(_text(value).lower(), ()).fail_on.value,
-        "ignore": lambda value: tuple(Policy.validated("error", _names(value)).ignored),
-        "baseline": path,
-        "format": lambda value: choose("format", _text(value).lower(), FORMATS),
-        "output": path,
-    }
-
-
-def _target(value: object) -> Target:
-    if not isinstance(value, dict):
-        return Target(_text(value))
-    readers: dict[str, Callable[[Any], object]] = {
-        "target": _text,
-        "input": lambda specs: _accepted(tuple(map(_text, _list(specs))), parse_specs),
-        "inputs": _text,
-    }
-    fields = _fields(value, readers)
-    if "target" not in fields:
-        raise UsageError('a table needs a `target`, as in { target = "ops.py:fn", input = ["f32[4,8]"] }.')
-    return Target(**fields)
-
-
-def _accepted(value: T, parse: Callable[[T], object]) -> T:
-    parse(value)
-    return value
-
-
-def _of_type(value: Any, kinds: tuple[type, ...], wanted: str) -> Any:
-    if type(value) not in kinds:
-        raise UsageError(f"expected {wanted}, and found {value!r}.")
-    return value
-
-
-def _text(value: object) -> str:
-    if "\0" in (text := str(_of_type(value, (str,), "text in quotes"))):
-        raise UsageError(f"{text!r} holds a null character.")
-    return text
-
-
-def _list(value: object) -> list[object]:
+def _listed(value: object) -> list[object]:
     return value if isinstance(value, list) else [value]
-
-
-def _names(value: object) -> list[str]:
-    return [_text(name).lower() for name in _list(value)]

@@ -7,12 +7,7 @@ from collections.abc import Sequence
 from ..model.code import Owner, is_inside
 from ..model.events import Event, Imported, RootsFound, last
 from ..model.report import Change, Finding, Location, Result
-
-LAUNCH_OR_SET_UP = (
-    "native-call", "ctypes", "buffer-packing", "source-inspection", "subprocess", "file-io", "lock", "data-pointer",
-)  # fmt: skip
-CONTRACT = ("missing-fake", "undeclared-mutation", "assumes-contiguous", "fake-mismatch")
-OTHERS = ("side-effect", "compiler-disable", "shared-wrapper")
+from ..rules.catalog import RULES
 
 
 class Project:
@@ -60,7 +55,7 @@ def with_fixable_marked(result: Result, events: Sequence[Event]) -> Result:
 
     def marked(finding: Finding) -> Finding:
         goes_with_launch = finding.boundary is not None and finding.boundary.action is Change.WRAP
-        has_change = finding.rule in (*LAUNCH_OR_SET_UP, *CONTRACT, *OTHERS) or goes_with_launch
+        has_change = bool(RULES[finding.rule].strategies) or goes_with_launch
         is_librarys_choice = finding.rule == "compiler-disable" and finding.library and not goes_with_launch
         if is_librarys_choice or finding.library in differentiable:
             has_change = False

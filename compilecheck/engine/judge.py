@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..model.audit import WHOLE_AUDIT, Merged
+from ..model.audit import Examined, Merged
 from ..model.events import (
     BackendRaised,
     BackendRan,
@@ -18,6 +18,7 @@ from ..model.events import (
     each,
     last,
 )
+from ..model.kernels import Varied
 from ..model.report import (
     BackendResult,
     Finding,
@@ -26,6 +27,7 @@ from ..model.report import (
     Outcome,
     Problem,
     Result,
+    Scope,
     Severity,
     Status,
 )
@@ -36,7 +38,6 @@ from ..rules.catalog import RULES
 from ..rules.compiling import backend_failure, recompile, shared_wrapper
 from ..rules.correctness import causes, out_of_bounds_write, wrong_result
 from ..rules.rule import Family
-from .audit import audited_ops
 from .policy import Policy
 from .problems import crashed_only_compiled, find_problem, how_it_died
 
@@ -142,11 +143,11 @@ def _implication(backend: str, finding: Finding) -> str:
 
 def _not_checked(events: Sequence[Event], options: CompileOptions, findings: Sequence[Finding]) -> Iterator[NotChecked]:
     if options.quick:
-        yield NotChecked(WHOLE_AUDIT, "a quick check skips the audit")
+        yield NotChecked("custom ops, new values and dangling pointers", "a quick check skips the audit", Scope.AUDIT)
     if any(map(_stops_capture, findings)):
         yield NotChecked("results and recompiles", "they need a graph without breaks")
     for event in each(events, Unchecked):
-        yield NotChecked(event.what, event.reason)
+        yield NotChecked(event.what, event.reason, event.scope)
 
 
 def _notes(events: Sequence[Event]) -> Iterator[str]:
@@ -157,3 +158,13 @@ def _notes(events: Sequence[Event]) -> Iterator[str]:
         yield f"A size or a number in it depends on a tensor's values. {data_dependent.CAPTURING}"
     if printed and printed.total_bytes > _MUCH_OUTPUT:
         yield f"The target printed {format_size(printed.total_bytes)}B, which was cut."
+
+
+def audited_ops(events: Sequence[Event], findings: Sequence[Finding]) -> dict[str, BackendResult]:
+    examined, results = each(events, Examined), {}
+    for op in dict.fromkeys(one.op for one in examined):
+        varied = {one.variation for one in examined if one.op == op and one.variation.kind is not Varied.NOTHING}
+        is_faulty = any(f.severity is Severity.ERROR and f.op == op for f in findings)
+        remark = f"audited on the example and {len(varied)} variation{'s' * (len(varied) != 1)} of it"
+        results[op] = BackendResult(Status.FAIL if is_faulty else Status.PASS, remark)
+    return results

@@ -64,6 +64,20 @@ def how_it_died(died: Died) -> str:
         return f"was killed by signal {-died.status}"
 
 
+def why_stopped(events: Sequence[Event]) -> str:
+    if raised := last(events, TargetRaised):
+        return f"loading the target a second time raised {raised.failure.kind}: {raised.failure.message}"
+    if refused := last(events, Refused):
+        return refused.message
+    if not (died := last(events, Died)):
+        return "the GPU reported a fault"
+    if died.out_of_seconds:
+        return f"it was stopped after {died.out_of_seconds:g} s"
+    if died.out_of_memory:
+        return f"it was stopped at the memory limit of {format_size(died.out_of_memory)}"
+    return f"the process {how_it_died(died)}"
+
+
 def _crashed_in(events: Sequence[Event], phase: Phase) -> bool:
     died = last(events, Died)
     return died is not None and died.status is not None and _phase(events) is phase

@@ -1,5 +1,6 @@
 """`--repro`: for each silently wrong result, a script that shows it with nothing but torch and the user's module."""
 
+import ast
 import dataclasses
 import keyword
 import os
@@ -16,9 +17,11 @@ from ..model.report import Finding, Result
 from ..model.request import Job
 from ..rules import correctness
 from ..rules.correctness.verdict import Verdict
-from .repro_helpers import HELPERS
 
 _HEADER = "# Written by compilecheck. It fails for as long as the fault is there.\n#\n"
+_SOURCES = ("values/tensors.py", "values/tolerance.py", "kernels/memory.py", "probes/audit/script_parts.py")
+"""The modules that a script's definitions are taken from. They are read as text, since they import torch."""
+_MODE_IMPORT = "from torch.utils._python_dispatch import TorchDispatchMode"
 _FACTORIES = ("arguments", "later_arguments")
 
 
@@ -89,28 +92,57 @@ def _script(verdict: Verdict, imported: Imported, job: Job, folder: Path) -> str
         *map(_factory, _FACTORIES, verdict.calls),
         "torch.set_grad_enabled(False)\n" * job.no_grad + verdict.script.strip(),
     ]
-    for name, helper in HELPERS.items():
-        if any(re.search(rf"\b{name}\(", part) for part in parts):
-            parts.insert(0, helper.strip())
+    imports, definitions = _needed_by("\n".join(parts))
     remarks = (f"{finding.rule}: {finding.message}.", *finding.evidence)
     comment = "".join(f"# {line}\n" for remark in remarks for line in textwrap.wrap(_printable(remark), 110))
-    needs_mode = any("TorchDispatchMode" in part for part in parts)
-    opening = _HEADER + comment + "\n".join(_imports(imported, folder, needs_mode))
-    return "\n\n\n".join([opening, *parts]) + '\nprint("The fault does not show.")\n'
+    opening = _HEADER + comment + "\n".join(_imports(imported, folder, imports))
+    return "\n\n\n".join([opening, *definitions, *parts]) + '\nprint("The fault does not show.")\n'
+
+
+def _needed_by(script: str) -> tuple[list[str], list[str]]:
+    """Return the imports and the definitions from `_SOURCES` that the script uses, directly or through others."""
+    statements = []
+    for name in _SOURCES:
+        text = (Path(__file__).parents[1] / name).read_text(encoding="utf-8")
+        statements += [(node, text.splitlines()) for node in ast.parse(text).body if not getattr(node, "level", 0)]
+    names, needed = _names_in(ast.parse(script), ast.Load) - _names_bound(*ast.parse(script).body), set()
+    while found := [node for node, _ in statements if node not in needed and _names_bound(node) & names]:
+        needed.update(found)
+        names |= {name for node in found for name in _names_in(node, ast.Load)}
+    imports, definitions = {_MODE_IMPORT} if "TorchDispatchMode" in names else set(), []
+    for node, lines in statements:
+        if node in needed and isinstance(node, ast.Import | ast.ImportFrom):
+            imports.add(ast.unparse(node))
+        elif node in needed:
+            first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+            definitions.append("\n".join(lines[first - 1 : node.end_lineno]))
+    return sorted(imports), definitions
+
+
+def _names_in(node: ast.AST, context: type[ast.expr_context]) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, context)}
+
+
+def _names_bound(*statements: ast.stmt) -> set[str]:
+    names = set()
+    for node in statements:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names |= {alias.name for alias in node.names}
+        else:
+            names |= {node.name} if isinstance(node, ast.FunctionDef | ast.ClassDef) else _names_in(node, ast.Store)
+    return names
 
 
 def _printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def _imports(imported: Imported, folder: Path, needs_mode: bool) -> Iterator[str]:
+def _imports(imported: Imported, folder: Path, needed: Sequence[str]) -> Iterator[str]:
     def beside(path: str) -> str:
         return f"str(HERE / {os.path.relpath(path, folder)!r})"
 
     yield from ("import importlib.machinery", "import importlib.util") if imported.file else ("import importlib",)
-    yield from ("import random", "import sys", "from pathlib import Path", "", "import torch")
-    if needs_mode:
-        yield "from torch.utils._python_dispatch import TorchDispatchMode"
+    yield from dict.fromkeys(("import random", "import sys", "from pathlib import Path", "import torch", *needed))
     yield from ("", "HERE = Path(__file__).resolve().parent")
     yield f"sys.path[:0] = [{', '.join(map(beside, imported.folders))}]"
     yield from ("random.seed(0)", "torch.manual_seed(0)")

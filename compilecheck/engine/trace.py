@@ -11,11 +11,12 @@ from ..model.checkups import Checkup, Step
 from ..model.errors import UsageError
 from ..model.events import Died, Entered, Event, Phase, Refused, Started, last
 from ..model.report import Report, Result
-from ..model.request import AuditPart, CompileOptions, Job, Limits
+from ..model.request import AuditTask, CompileOptions, Job, Limits, TraceTask
 from ..model.specs import parse_specs
 from ..model.targets import existing_file, names_saved_inputs, parse_reference
 from ..runner.supervisor import Supervisor
-from .audit import patience, with_audit
+from ..runner.trials import trial_timeout
+from .audit import with_audit
 from .blame import faults_of_environment
 from .checkups import run_checkup
 from .fixable import with_fixable_marked
@@ -68,7 +69,7 @@ class Tracer:
         began = time.monotonic()
         events = self.observe(job)
         spent = time.monotonic() - began
-        seconds = min(patience(spent), max(self._limits.seconds - spent, 1))
+        seconds = min(trial_timeout(spent), max(self._limits.seconds - spent, 1))
         events = with_audit(events, job.options, functools.partial(self._audit, job), seconds)
         return self.judged(job, events), events
 
@@ -84,10 +85,10 @@ class Tracer:
 
         on_event(Entered(Phase.START))
         events = self.supervisor.run(job, on_event)
-        if not crashed_before_reference(events):
+        if not crashed_before_reference(events) or job.task != TraceTask():
             return events
         # Whose fault the crash is shows only if the uncompiled run goes first.
-        retried = self.supervisor.run(dataclasses.replace(job, cold=False), on_event)
+        retried = self.supervisor.run(dataclasses.replace(job, task=TraceTask(cold=False)), on_event)
         compiling = Entered(Phase.COMPILED, job.options.backends[0])
         if compiling in retried and not last(retried, Died):
             return [*events, compiling]  # only tracing before the first call crashes it
@@ -100,10 +101,12 @@ class Tracer:
         result = judge(job.target, events, job.options, self._policy, faults)
         return with_fixable_marked(without_ignored(result, self._policy, job.start, job.copies), events)
 
-    def _audit(self, job: Job, part: AuditPart, seconds: float) -> list[Event]:
+    def _audit(self, job: Job, task: AuditTask, first: int, seconds: float) -> list[Event]:
         """A copy never changes, so its audit holds whichever backends it is then compiled with."""
         self._progress(job, Entered(Phase.AUDIT))
-        job = dataclasses.replace(job, audit=part, options=CompileOptions(dynamic=job.options.dynamic))
+        job = dataclasses.replace(
+            job, task=task, first_trial=first, options=CompileOptions(dynamic=job.options.dynamic)
+        )
         if not job.copies:
             return self.supervisor.run(job, seconds=seconds)
         if repr(job) not in self._audits:

@@ -5,14 +5,12 @@ from collections.abc import Iterable, Sequence
 
 from ..model.breaks import Complaint, Function
 from ..model.events import BreakSeen, CheckerFailed, Event, Surveyed, SwitchedOff, Unwatched, Visits, each, last
-from ..model.report import Finding, NotChecked, Problem, Severity
+from ..model.report import Finding, NotChecked, Problem, Scope, Severity
 from ..rules import breaks
 from ..rules.breaks.site import Site
 from ..rules.compiling import recompile, shared_wrapper
 
-COMPILED_NOTHING = NotChecked("breaks and recompiles", "it compiled nothing with torch.compile")
-CHILD_PROCESS = "a child process"
-UNCOMPILED_CALLS = "calls that ran uncompiled"
+COMPILED_NOTHING = NotChecked("breaks and recompiles", "it compiled nothing with torch.compile", Scope.EVERYTHING)
 
 
 def findings_in(events: Sequence[Event], most_recompiles: int | None = None) -> list[Finding]:
@@ -27,9 +25,14 @@ def gaps_in(events: Sequence[Event], advice_on_children: str) -> list[NotChecked
     switches = dict.fromkeys(event.switch for event in each(events, SwitchedOff))
     commands = dict.fromkeys(event.command for event in each(events, Unwatched))
     return [
-        *(NotChecked(UNCOMPILED_CALLS, f"{switch.value} turns Dynamo off") for switch in switches),
         *(
-            NotChecked(CHILD_PROCESS, f"`{name}` loaded torch, but was not watched. {advice_on_children}")
+            NotChecked("calls that ran uncompiled", f"{switch.value} turns Dynamo off", Scope.EVERYTHING)
+            for switch in switches
+        ),
+        *(
+            NotChecked(
+                "a child process", f"`{name}` loaded torch, but was not watched. {advice_on_children}", Scope.EVERYTHING
+            )
             for name in commands
         ),
     ]

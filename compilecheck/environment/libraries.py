@@ -4,7 +4,6 @@ import glob
 import itertools
 import os
 import re
-import struct
 from collections.abc import Iterator, Sequence
 
 from packaging.utils import canonicalize_name
@@ -22,9 +21,6 @@ _KERNEL_LIBRARIES = {
 }  # fmt: skip
 _BINARY = re.compile(r"\.so(\.\d+)*$")
 _USES_TORCH = re.compile(rb"\0(?:libc10|libtorch|_ZNK?(?:3c10|2at|5torch))")
-_ELF64 = b"\x7fELF\x02\x01"
-_SECTION = struct.Struct("<4xI16xQQI20x")  # type, offset, size, link
-_DYNAMIC_SYMBOLS = 11
 
 
 def find_libraries(distributions: Sequence[Distribution]) -> Iterator[Library]:
@@ -70,17 +66,13 @@ def _importers(binary: str, dynamic_names: bytes, distribution: Distribution) ->
 
 
 def _dynamic_names(path: str) -> bytes:
-    """An ELF file's table of the libraries and symbols that it links with."""
+    """Return an ELF file's table of the libraries and symbols that it links with."""
+    from elftools.common.exceptions import ELFError  # `env --quick` reads no binaries, and would feel the import
+    from elftools.elf.elffile import ELFFile
+
     try:
         with open(path, "rb") as file:
-            header = file.read(64)
-            if not header.startswith(_ELF64):
-                return b""
-            table, count = struct.unpack("<40xQ12xH2x", header)
-            file.seek(table)
-            sections = list(_SECTION.iter_unpack(file.read(count * _SECTION.size)))
-            _, offset, size, _ = next(sections[link] for kind, _, _, link in sections if kind == _DYNAMIC_SYMBOLS)
-            file.seek(offset)
-            return file.read(min(size, os.path.getsize(path)))
-    except (OSError, OverflowError, ValueError, struct.error, IndexError, StopIteration):
+            section = ELFFile(file).get_section_by_name(".dynstr")
+            return bytes(section.data()) if section else b""
+    except (OSError, ValueError, ELFError):
         return b""

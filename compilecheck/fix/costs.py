@@ -9,10 +9,10 @@ import libcst as cst
 from ..model.phrases import duration, joined
 from ..model.report import Edit, Finding, Result
 from ..rules.cost.dispatch_overhead import RULE
-from .declined import Declined
+from .declined import Declined, Reason, left_as_it_is
 from .lab import Diagnosis, Lab
 from .mends import wrappers
-from .proof import Proof, Prover
+from .proof import Proof, Prover, require_no_errors
 from .scene import Scene, Step
 from .search import Stage
 from .syntax.source import Source
@@ -34,21 +34,22 @@ def cut_dispatch(lab: Lab, original: Diagnosis, stage: Stage, *, plain: bool) ->
         return Saving(note="No op spends a noticeable share of the call in dispatch.")
     try:
         if plain:
-            raise Declined("the faster wrapper is compilecheck's, and the change is to need only torch")
+            raise Declined(Reason.NEEDS_COMPILECHECK)
         step, ops = _switch(found, Scene(stage.diagnosis, lab, plain=plain))
         after = lab.bench(step.draft)
-        if not after.bench or ops & {_op(one) for one in _overheads(after)}:
-            raise Declined(after.problem.message if after.problem else "the change does not remove it")
+        require_no_errors(after, ())
+        if not after.bench or ops & {one.op for one in _overheads(after)}:
+            raise Declined(Reason.NOT_REMOVED)
         steps = (*stage.steps, step)
         proof = Prover(lab, original).prove(step.draft, steps)
     except Declined as declined:
-        return Saving(found, tuple(_left(one, str(declined)) for one in found))
+        return Saving(found, tuple(left_as_it_is(one, declined) for one in found))
     # Times from two processes differ by more than most savings, so only the dispatch itself is compared.
     saved = duration(sum(one.cost.seconds for one in found if one.cost and one.cost.op in ops))
     proof = dataclasses.replace(
         proof, proved=(*proof.proved, f"`bench` no longer finds {saved} of dispatch in a call.")
     )
-    left = tuple(_left(one, "it knows no change that this project can make to that op") for one in _overheads(after))
+    left = tuple(left_as_it_is(one, Declined(Reason.NOT_SWITCHABLE)) for one in _overheads(after))
     return Saving(found, left, (Stage(lab.trace(step.draft, lab.job.options), steps), proof))
 
 
@@ -56,23 +57,15 @@ def _overheads(result: Result) -> tuple[Finding, ...]:
     return tuple(finding for finding in result.findings if finding.rule == RULE.id)
 
 
-def _op(finding: Finding) -> str:
-    return finding.cost.op or "" if finding.cost else ""
-
-
-def _left(finding: Finding, reason: str) -> Finding:
-    return dataclasses.replace(finding, fixable=False, notes=(*finding.notes, f"`fix` leaves this: {reason}."))
-
-
 def _switch(findings: tuple[Finding, ...], scene: Scene) -> tuple[Step, set[str]]:
     calls: dict[Source, list[cst.Call]] = defaultdict(list)
     ops = set()
     for finding in findings:
-        if finding.fixable and (found := wrappers.registration_of(_op(finding), finding, scene)):
+        if finding.fixable and finding.op and (found := wrappers.registration_of(finding.op, finding, scene)):
             calls[found[0]].append(found[1])
-            ops.add(_op(finding))
+            ops.add(finding.op)
     if not ops:
-        raise Declined("no `torch.library.custom_op` in this project registers it in a way that could be switched")
+        raise Declined(Reason.NOT_SWITCHABLE)
     draft = scene.draft
     for source, of_source in calls.items():
         draft = wrappers.switched(draft, source, of_source)

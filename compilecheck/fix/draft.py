@@ -36,6 +36,11 @@ class Draft:
         matcher = difflib.SequenceMatcher(None, before, after, autojunk=False)
         return {n + 1 for kind, _, _, start, end in matcher.get_opcodes() if kind != "equal" for n in range(start, end)}
 
+    def changed_text(self, earlier: "Draft") -> frozenset[bytes]:
+        """Return the lines that only one of the two drafts has. They identify an edit, wherever it is applied."""
+        added = (set(self.content(path).splitlines()) ^ set(earlier.content(path).splitlines()) for path in self.edited)
+        return frozenset().union(*added)
+
     def diff(self, names: Mapping[str, str]) -> str:
         return "".join(line for path in sorted(self.edited) for line in self._diff_of(path, names[path]))
 

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..engine.audit import patience, resumed, why_stopped
 from ..engine.bench import bench_with
+from ..engine.problems import why_stopped
 from ..engine.trace import Tracer
-from ..model.audit import TrialBegun
 from ..model.events import CheckerFailed, Died, Event, Failure, Refused, TargetRaised, Unchecked, each, last
 from ..model.report import Result
-from ..model.request import BenchPlan, CompileOptions, Job
-from ..model.studies import Declared, Entangled, Sample, Study, Topic
-from .declined import Declined
+from ..model.request import BenchTask, CompileOptions, Job, SampleTask, Task, TraceTask
+from ..model.studies import Declared, Entangled, Sample
+from ..runner.trials import Trials, run_trials, trial_timeout
+from .declined import Declined, Reason
 from .draft import Draft
 
 _BENCH_SECONDS = 1.0
@@ -47,12 +47,12 @@ class Experiments:
 class Lab:
     def __init__(self, tracer: Tracer, job: Job, folder: str, announce: Callable[[str], None]) -> None:
         self.tracer, self.job, self.folder, self.announce = tracer, job, folder, announce
-        self._studied: dict[str, list[Event]] = {}
+        self._studied: dict[str, Trials] = {}
         self._traced: dict[str, Diagnosis] = {}
         self._slowest = 0.0
 
-    def trace(self, draft: Draft, options: CompileOptions, study: Study | None = None) -> Diagnosis:
-        job = dataclasses.replace(self._job_for(draft, study), options=options)
+    def trace(self, draft: Draft, options: CompileOptions, task: Task | None = None) -> Diagnosis:
+        job = dataclasses.replace(self._job_for(draft, task or TraceTask()), options=options)
         if repr(job) not in self._traced:
             began = time.monotonic()
             self._traced[repr(job)] = Diagnosis(draft, *self.tracer.check(job))
@@ -63,46 +63,43 @@ class Lab:
     def bench(self, draft: Draft) -> Result:
         self.announce("timing")
         options = dataclasses.replace(self.job.options, backends=self.job.options.backends[-1:])
-        plan = BenchPlan(_BENCH_SECONDS, cuda_graphs=False)
-        return bench_with(self.tracer, dataclasses.replace(self._job_for(draft, None), options=options, bench=plan))[0]
+        job = self._job_for(draft, BenchTask(_BENCH_SECONDS, cuda_graphs=False))
+        return bench_with(self.tracer, dataclasses.replace(job, options=options))[0]
 
     def experiment(self, draft: Draft, name: str) -> Experiments:
         """On the op of that name or, for a plain name, on the function that the draft captures."""
         self.announce(f"learning the contract of `{name}`")
-        events = self.study(draft, Study(Topic.CONTRACT, op=name if "::" in name else None))
+        events = self.study(draft, SampleTask(name if "::" in name else None))
         samples, entangled, gap = each(events, Sample), last(events, Entangled), last(events, Unchecked)
         if gap or not samples or not entangled:
-            raise Declined(gap.reason if gap else "it could not be run on copies of its arguments")
+            raise Declined(Reason.NOT_SAMPLED, cause=gap.reason if gap else "no call of it returned")
         return Experiments(samples, entangled, last(events, Declared))
 
-    def study(self, draft: Draft, study: Study) -> list[Event]:
-        """A trial that crashes or hangs is passed over. Raises `Declined` if none could begin."""
-        if (key := repr(self._job_for(draft, study))) not in self._studied:
-            self._studied[key] = self._trials(draft, study)
-        return self._studied[key]
+    def study(self, draft: Draft, task: Task) -> list[Event]:
+        """Return the events of a task. A trial that crashes or hangs is passed over."""
+        job = self._job_for(draft, task)
 
-    def _trials(self, draft: Draft, study: Study) -> list[Event]:
-        def run_from(first: int) -> list[Event]:
-            job = self._job_for(draft, dataclasses.replace(study, first=first))
-            return self.tracer.supervisor.run(job, seconds=round(patience(self._slowest)))
+        def start(first: int, seconds: float) -> list[Event]:
+            return self.tracer.supervisor.run(dataclasses.replace(job, first_trial=first), seconds=seconds)
 
-        events: list[Event] = []
-        for seen in resumed(run_from):
-            events += seen
-            _require_no_internal_error(seen)
-            if raised := last(seen, TargetRaised):
-                raise Declined(f"the changed code raises {raised.failure.kind}: {raised.failure.message}")
-            if last(seen, Refused) or (last(seen, Died) and not last(seen, TrialBegun)):
-                raise Declined(why_stopped(seen))
-        return events
+        if repr(job) not in self._studied:
+            self._studied[repr(job)] = run_trials(start, trial_timeout(self._slowest))
+        trials = self._studied[repr(job)]
+        _require_no_internal_error(trials.events)
+        if raised := last(trials.events, TargetRaised):
+            raise Declined(Reason.DOES_NOT_RUN, problem=f"it raises {raised.failure.kind}: {raised.failure.message}")
+        for trial, events in trials.stopped:
+            if not trial and (last(events, Refused) or last(events, Died)):
+                raise Declined(Reason.DOES_NOT_RUN, problem=why_stopped(events))
+        return trials.events
 
-    def _job_for(self, draft: Draft, study: Study | None) -> Job:
+    def _job_for(self, draft: Draft, task: Task) -> Job:
         copies = {}
         for path, content in draft.edited.items():
             copies[path] = os.path.join(self.folder, f"{hashlib.sha256(content).hexdigest()[:24]}.py")
             if not os.path.exists(copies[path]):
                 Path(copies[path]).write_bytes(content)
-        return dataclasses.replace(self.job, study=study, copies=copies, for_fix=True)
+        return dataclasses.replace(self.job, task=task, copies=copies)
 
 
 def _require_no_internal_error(events: list[Event]) -> None:

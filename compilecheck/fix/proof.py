@@ -7,17 +7,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..model.audit import Varied
-from ..model.events import Event, each
+from ..model.events import BreakSeen, Event, each
+from ..model.kernels import Varied
 from ..model.phrases import joined
 from ..model.report import Finding, NotChecked, Result, Severity, Status
-from ..model.studies import Launched, Recorded, Replayed, Study, Topic
+from ..model.request import RecordTask, ReplayTask, TraceRecordedTask
+from ..model.studies import Launched, Recorded, Replayed
 from ..rules.catalog import RULES
 from ..rules.rule import Family
-from .declined import Declined
+from .declined import Declined, Reason
 from .draft import Draft
 from .lab import Diagnosis, Lab
-from .mends.fake_code import UNCONFIRMED
 from .scene import Step
 
 KERNELS_OWN = ("out-of-bounds-write", "uninitialized-output", "wrong-stream", "wrong-gradient", "assumes-contiguous")
@@ -26,7 +26,7 @@ _MOST_SHAPES_COMPILED = 2
 _NOUNS = {
     Varied.SHAPE: "other shape",
     Varied.LAYOUT: "other layout",
-    Varied.FLAG: "flipped flag",
+    Varied.SETTING: "flipped flag",
 }
 Key = tuple[str, str, str]
 
@@ -51,12 +51,14 @@ def compiles(result: Result) -> bool:
     return all(backend.status is Status.PASS for backend in result.backends.values())
 
 
-def complaint(result: Result, findings: Sequence[Finding]) -> str:
+def require_no_errors(result: Result, errors: Sequence[Finding]) -> None:
+    """Decline an edit with which the target cannot be checked, or has these errors."""
     if result.problem:
-        return f"with the change, {result.problem.message}"
-    if RULES[findings[0].rule].family is Family.ENVIRONMENT:
-        return f"no change can be proved while {findings[0].message}. Run `compilecheck env`, or choose a `--backend`"
-    return f"the change leads to {findings[0].rule}: {findings[0].message}"
+        raise Declined(Reason.DOES_NOT_RUN, problem=result.problem.message)
+    for error in errors:
+        if RULES[error.rule].family is Family.ENVIRONMENT:
+            raise Declined(Reason.BROKEN_ENVIRONMENT, fault=error.message)
+        raise Declined(Reason.NEW_FINDING, rule=error.rule, message=error.message, op=error.op)
 
 
 @dataclass(frozen=True)
@@ -75,33 +77,37 @@ class Prover:
     def _recorded(self) -> list[Recorded]:
         self._lab.announce("recording what the original does")
         os.makedirs(self._folder, exist_ok=True)
-        return each(self._lab.study(self._original.draft, Study(Topic.RECORD, folder=self._folder)), Recorded)
+        return each(self._lab.study(self._original.draft, RecordTask(self._folder)), Recorded)
 
     def require_same_results(self, draft: Draft, steps: Sequence[Step], *, compiled: bool) -> list[Launched]:
         """Uncompiled on every recorded call and, with `compiled`, from a cold start on the example."""
         if not any(one.trial == 1 and not one.is_undefined for one in self._recorded):
-            raise Declined("two equal calls of the original give different results, so a change could not be proved")
-        self._replay(draft, Topic.REPLAY, "with the change")
-        events = self._replay(draft, Topic.COMPILED_REPLAY, "compiled with the change") if compiled else []
+            raise Declined(Reason.NOT_REPRODUCIBLE)
+        self._replay(draft, compiled=False)
+        events = self._replay(draft, compiled=True) if compiled else []
         launches = [one for one in each(events, Launched) if any(step.op == one.op for step in steps)]
         if dropped := next((one for one in launches if not one.compiled), None):
-            raise Declined(f"compiled code leaves out the call of `{dropped.op}`")
+            raise Declined(Reason.CALL_DROPPED, op=dropped.op)
         return launches
 
-    def _replay(self, draft: Draft, topic: Topic, how: str) -> list[Event]:
+    def _replay(self, draft: Draft, *, compiled: bool) -> list[Event]:
+        how = "compiled with the change" if compiled else "with the change"
         recorded = {one.trial: one for one in self._recorded}
-        events = self._lab.study(draft, Study(topic, folder=self._folder, trials=tuple(recorded)))
+        events = self._lab.study(draft, ReplayTask(self._folder, tuple(recorded), compiled))
         if failed := next((one for one in each(events, Replayed) if one.difference), None):
-            raise Declined(f"{how}, on {recorded[failed.trial].description or 'the example'}, {failed.difference}")
+            raise Declined(
+                Reason.RESULTS_DIFFER,
+                how=how,
+                call=recorded[failed.trial].description or "the example",
+                difference=failed.difference,
+            )
         return events
 
     def prove(self, draft: Draft, steps: Sequence[Step]) -> Proof:
         options = self._lab.job.options
         self._lab.announce("proving the change")
         final = self._lab.trace(draft, options).result
-        errors = new_errors(self._original.result, final)
-        if final.problem or errors:
-            raise Declined(complaint(final, errors))
+        require_no_errors(final, new_errors(self._original.result, final))
         launches = self.require_same_results(draft, steps, compiled=compiles(final))
         results = (
             "Results, written inputs and gradients" if self._recorded[0].has_gradients else "Results and written inputs"
@@ -123,7 +129,7 @@ class Prover:
             for one in launches
         )
         faults = [one for one in final.findings if RULES[one.rule].family is Family.CORRECTNESS]
-        if clean := [f"`{op}`" for op in final.probes if not any(one.message.startswith(f"`{op}`") for one in faults)]:
+        if clean := [f"`{op}`" for op in final.probes if not any(one.op == op for one in faults)]:
             proved.append(f"The audit finds nothing in {joined(clean)}.")
         return Proof(final, tuple(proved), tuple(dict.fromkeys(gaps)))
 
@@ -144,7 +150,7 @@ class Prover:
         by_kind = {kind: [one for one in self._recorded if one.kind is kind] for kind in Varied}
         shapes = list({one.size: one for one in reversed(by_kind[Varied.SHAPE])}.values())[::-1]
         shapes += [one for one in by_kind[Varied.SHAPE] if one not in shapes]
-        others = [*shapes[:_MOST_SHAPES_COMPILED], *by_kind[Varied.LAYOUT][:1], *by_kind[Varied.FLAG][:1]]
+        others = [*shapes[:_MOST_SHAPES_COMPILED], *by_kind[Varied.LAYOUT][:1], *by_kind[Varied.SETTING][:1]]
         base = [self._recorded[0], *by_kind[Varied.VALUES]]
         if not self._obstacle(draft, [*base, *others]):
             return [*by_kind[Varied.NOTHING], *base[1:], *others], []
@@ -155,15 +161,12 @@ class Prover:
     def _obstacle(self, draft: Draft, calls: Sequence[Recorded]) -> str | None:
         """Why these calls do not compile, if that is not the change's fault."""
         options = dataclasses.replace(self._lab.job.options, quick=True)
-        result = self._lab.trace(
-            draft, options, Study(Topic.VARIANTS, folder=self._folder, trials=tuple(one.trial for one in calls))
-        ).result
-        errors = [finding for finding in result.findings if finding.severity is Severity.ERROR]
-        if any(UNCONFIRMED in f"{one.message}{one.torch_error}" for one in errors):
+        traced = self._lab.trace(draft, options, TraceRecordedTask(self._folder, tuple(call.trial for call in calls)))
+        errors = [finding for finding in traced.result.findings if finding.severity is Severity.ERROR]
+        if any(seen.found.failed_check for seen in each(traced.events, BreakSeen)):
             return "a `torch._check` in the fake refuses it"
         ours = [one for one in errors if RULES[one.rule].family is not Family.BREAKS or self.is_in_new_code(one, draft)]
-        if result.problem or ours:
-            raise Declined(f"on other inputs, {complaint(result, ours)}")
+        require_no_errors(traced.result, ours)
         return (
             f"it takes another path, on which {errors[0].message}. Add such a call to the examples" if errors else None
         )

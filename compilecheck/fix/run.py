@@ -16,6 +16,7 @@ from ..model.report import Finding, Fix, Outcome, Report, Result
 from ..model.request import Job, Limits
 from ..model.studies import Hosted
 from .costs import Saving, cut_dispatch
+from .declined import left_as_it_is
 from .draft import Draft
 from .lab import Diagnosis, Lab, WorkerFailed
 from .proof import key_of
@@ -66,9 +67,7 @@ def _fixed(lab: Lab, original: Diagnosis, write: bool, plain: bool, cost: bool) 
     found, about_cost = saving.proved or found, (saving.note,) if saving.note else ()
 
     def explained(finding: Finding) -> Finding:
-        reason = search.reasons.get(identity(finding))
-        added = (f"`fix` leaves this: {reason.rstrip('.')}.",) if reason else ()
-        return dataclasses.replace(finding, fixable=False, notes=(*finding.notes, *added))
+        return left_as_it_is(finding, search.reasons.get(identity(finding)))
 
     if found is None:
         remaining = (*map(explained, original.result.findings), *saving.left)

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import functools
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ from ..engine.fixable import Project
 from ..model.code import Frame
 from ..model.events import BreakSeen, each, last
 from ..model.report import Edit, Finding, Location, NotChecked, Severity
-from ..model.studies import Evaluated, Hosted, Sort, Study, Topic
+from ..model.request import ValuesTask
+from ..model.studies import Evaluated, Hosted, Sort
 from ..rules.breaks.site import Site
 from .declined import Declined
 from .draft import Draft
@@ -35,6 +37,8 @@ _TAKEN_NAMESPACES = (
     "onnx",
 )
 _HARMLESS_BUILTINS = ("len", "int", "float", "bool", "range", "tuple", "list", "min", "max", "isinstance", "zip")
+
+_log = logging.getLogger(__name__)
 
 
 class Weight(enum.IntEnum):
@@ -96,14 +100,15 @@ class Scene:
         self._project = project = Project(self.events)
         imported = hosted.modules if (hosted := last(self.events, Hosted)) else {}
         self._modules = {project.path_of(file): name for file, name in imported.items() if project.holds(file)}
-        self.reasons: list[tuple[Weight, str]] = []
+        self.reasons: list[tuple[Weight, Declined]] = []
 
     @contextlib.contextmanager
     def attempt(self, weight: Weight = Weight.PLANNED) -> Iterator[None]:
         try:
             yield
         except Declined as declined:
-            self.reasons.append((weight, str(declined)))
+            _log.debug("An edit is declined: %s", declined)
+            self.reasons.append((weight, declined))
 
     def cause(self, finding: Finding) -> Cause:
         return Cause(finding, tuple(filter(None, map(self._place, self._project.lines_to(finding)))))
@@ -145,7 +150,7 @@ class Scene:
         places = [place for cause in self.causes for place in cause.places]
         outermost = ((place.source, _outermost_code(place)) for place in places)
         facts = Facts(sorted(outermost, key=lambda pair: not isinstance(pair[1], cst.FunctionDef)))
-        facts.learn(each(self.lab.study(self.draft.patched(*facts.instruments), Study(Topic.VALUES)), Evaluated))
+        facts.learn(each(self.lab.study(self.draft.patched(*facts.instruments), ValuesTask()), Evaluated))
         return facts
 
     def culprits(self, place: Place) -> list[cst.BaseExpression]:

@@ -1,23 +1,24 @@
 """One cause after another, each with the first change that holds up, until a whole draft is proved."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..model.report import Finding, Severity
 from ..rules.catalog import RULES
 from ..rules.rule import Family
-from .declined import Declined
+from .declined import Declined, Reason
 from .lab import Diagnosis, Lab
-from .proof import Proof, Prover, census, compiles, complaint, key_of, new_errors
+from .proof import Proof, Prover, census, compiles, key_of, new_errors, require_no_errors
 from .scene import Scene, Step, Weight
-from .strategies import is_mendable, proposals, urgency
+from .strategies import proposals, strategies_for, urgency
 
 MOST_STEPS = 50
 _MOST_TRIED = 8
 """Changes for one cause."""
 _MOST_PROOFS = 4
-_NONE_KNOWN = Weight.PLANNED, "no safe change is known for it"
+_NONE_KNOWN = Weight.PLANNED, Declined(Reason.UNKNOWN)
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Stage:
 def identity(finding: Finding) -> tuple[str, ...]:
     """Tells the findings in one function apart, wherever their lines move."""
     place = finding.location if RULES[finding.rule].family is not Family.CORRECTNESS else None
-    return *key_of(finding), place.source.strip() if place else finding.message
+    return *key_of(finding), place.source.strip() if place else finding.op or finding.message
 
 
 class Search:
@@ -37,9 +38,9 @@ class Search:
         self._lab, self._original, self._plain = lab, original, plain
         self._prover = Prover(lab, original)
         self._stages = [Stage(original)]
-        self._refuted: dict[str, str] = {}
-        """By an edit's description, why a draft with it could not be proved."""
-        self.reasons: dict[tuple[str, ...], str] = {}
+        self._refuted: dict[frozenset[bytes], Declined] = {}
+        """By the lines that an edit changes, why a draft with it could not be proved."""
+        self.reasons: dict[tuple[str, ...], Declined] = {}
         """By a finding's identity, why it stays."""
         # AOTAutograd shows most faults of an op, in a fraction of inductor's time.
         backends = lab.job.options.backends
@@ -51,30 +52,40 @@ class Search:
         for _ in range(_MOST_PROOFS):
             while len(self._stages) <= MOST_STEPS and (stage := self._advance(self._stages[-1])):
                 self._stages.append(stage)
-            while errors := new_errors(self._original.result, self._stages[-1].diagnosis.result):
-                self._retract(len(self._stages) - 2, complaint(self._stages[-1].diagnosis.result, errors))
+            self._retract_new_errors()
             if not (stage := self._stages[-1]).steps:
                 return None
             try:
                 return stage, self._prover.prove(stage.diagnosis.draft, stage.steps)
             except Declined as declined:
-                named = (at for at, step in enumerate(stage.steps) if step.op and step.op in str(declined))
-                self._retract(next(named, len(stage.steps) - 1), str(declined))
+                named = (at for at, step in enumerate(stage.steps) if step.op and step.op == declined.fields.get("op"))
+                self._retract(next(named, len(stage.steps) - 1), declined)
                 self.reasons.clear()
         self._retract(0, next(reversed(self._refuted.values())))
         return None
 
-    def _retract(self, at: int, reason: str) -> None:
-        for earlier, later in zip(self._stages[at:], self._stages[at + 1 :], strict=False):
-            kept = set(map(identity, later.diagnosis.result.findings))
-            self.reasons |= {key: reason for key in map(identity, earlier.diagnosis.result.findings) if key not in kept}
-        self._refuted |= {step.edit.description: reason for step in self._stages[-1].steps[at : at + 1]}
+    def _retract_new_errors(self) -> None:
+        """Take steps back, the last one first, until the draft has no error that the original lacks."""
+        while True:
+            result = self._stages[-1].diagnosis.result
+            try:
+                return require_no_errors(result, new_errors(self._original.result, result))
+            except Declined as declined:
+                self._retract(len(self._stages) - 2, declined)
+
+    def _retract(self, at: int, reason: Declined) -> None:
+        """Take back the step at this position and all later ones."""
+        diagnoses = [stage.diagnosis for stage in self._stages[at:]]
+        for earlier, later in itertools.pairwise(diagnoses):
+            kept = set(map(identity, later.result.findings))
+            self.reasons |= {key: reason for key in map(identity, earlier.result.findings) if key not in kept}
+        self._refuted |= {later.draft.changed_text(diagnoses[0].draft): reason for later in diagnoses[1:2]}
         del self._stages[at + 1 :]
 
     def _advance(self, stage: Stage) -> Stage | None:
         scene = Scene(stage.diagnosis, self._lab, plain=self._plain)
         findings = (one for one in stage.diagnosis.result.findings if one.severity is not Severity.NOTE)
-        for finding in sorted(filter(is_mendable, findings), key=urgency):
+        for finding in sorted(filter(strategies_for, findings), key=urgency):
             if identity(finding) not in self.reasons:
                 scene.reasons.clear()
                 if found := next(self._stages_without(finding, stage, scene), None):
@@ -86,28 +97,27 @@ class Search:
         with scene.attempt():
             cause = scene.cause(finding)
             if not cause.places:
-                raise Declined("no line of this project leads to it, and installed packages are never edited")
+                raise Declined(Reason.INSTALLED)
             self._lab.announce(f"mending {finding.rule} in `{cause.places[-1].location.function}`")
             for _, step in zip(range(_MOST_TRIED), proposals(cause, scene), strict=False):
                 with scene.attempt(Weight.TRIED):
                     yield self._tried(step, finding, stage)
 
     def _tried(self, step: Step, finding: Finding, stage: Stage) -> Stage:
-        if reason := self._refuted.get(step.edit.description):
-            raise Declined(reason)
+        if reason := self._refuted.get(step.draft.changed_text(stage.diagnosis.draft)):
+            raise reason
         before, after = stage.diagnosis, self._lab.trace(step.draft, self._options)
         errors = [
             one
             for one in new_errors(before.result, after.result)
             if one.rule == "data-dependent"
-            or not is_mendable(one)
+            or not strategies_for(one)
             or self._prover.is_in_new_code(one, step.draft, before.draft)
         ]
-        if after.result.problem or errors:
-            raise Declined(complaint(after.result, errors))
+        require_no_errors(after.result, errors)
         gone = census(before.result) - census(after.result)
         if key_of(finding) not in gone:
-            raise Declined("the change does not remove it")
+            raise Declined(Reason.NOT_REMOVED)
         self._prover.require_same_results(step.draft, [step], compiled=compiles(after.result))
         edit = dataclasses.replace(step.edit, rules=tuple(dict.fromkeys(rule for rule, _, _ in gone)))
         return Stage(after, (*stage.steps, dataclasses.replace(step, edit=edit)))

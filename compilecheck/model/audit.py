@@ -4,30 +4,7 @@ import enum
 from dataclasses import dataclass
 
 from .code import Frame
-
-WHOLE_AUDIT = "custom ops, new values and dangling pointers"
-GPU_TRIALS = "streams and CUDA graphs"
-"""What is listed as not checked by a quick check, and without a GPU."""
-
-
-class Varied(enum.Enum):
-    NOTHING = "nothing"
-    LAYOUT = "layout"
-    VALUES = "values"
-    FLAG = "flag"
-    SHAPE = "shape"
-    OP_ARGUMENT = "op-argument"
-    """One of the op's own arguments, to a value that the target may never pass."""
-
-
-@dataclass(frozen=True)
-class Variation:
-    """How a run departs from the example inputs."""
-
-    kind: Varied = Varied.NOTHING
-    description: str = ""
-    size: int | None = None
-    """The one size of the example that was changed, if only one was."""
+from .kernels import Alias, Label, Variation
 
 
 @dataclass(frozen=True)
@@ -69,17 +46,6 @@ class AuditWanted:
 
 
 @dataclass(frozen=True)
-class TrialBegun:
-    number: int
-    what: str
-
-
-@dataclass(frozen=True)
-class AuditEnded:
-    pass
-
-
-@dataclass(frozen=True)
 class Examined:
     op: str
     variation: Variation
@@ -102,28 +68,20 @@ class ComputesNothing:
 @dataclass(frozen=True)
 class Mutated:
     call: OpCall
-    argument: str
+    argument: Label
     detail: str
-
-
-class Sharing(enum.Enum):
-    INPUT = "input"
-    OUTPUT = "output"
-    EARLIER_CALL = "earlier-call"
 
 
 @dataclass(frozen=True)
 class Aliased:
     call: OpCall
-    output: str
-    sharing: Sharing
-    other: str = ""
+    alias: Alias
 
 
 @dataclass(frozen=True)
 class FakeDiffered:
     call: OpCall
-    output: str
+    output: Label
     aspect: str
     real: str
     fake: str
@@ -146,7 +104,7 @@ class FakeRaised:
 @dataclass(frozen=True)
 class LayoutMattered:
     call: OpCall
-    argument: str
+    argument: Label
     strides: tuple[int, ...]
     detail: str
     may_be_required: bool
@@ -156,7 +114,7 @@ class LayoutMattered:
 @dataclass(frozen=True)
 class Overran:
     call: OpCall
-    tensor: str
+    tensor: Label
     spelling: str
     before: int
     after: int
@@ -166,7 +124,7 @@ class Overran:
 @dataclass(frozen=True)
 class Unwritten:
     call: OpCall
-    output: str
+    output: Label
     detail: str
     is_argument: bool = False
     is_computed: bool = False
@@ -187,7 +145,7 @@ class Gap(enum.Enum):
 @dataclass(frozen=True)
 class BackwardMissing:
     call: OpCall
-    argument: str
+    argument: Label
     gap: Gap
 
 
@@ -196,7 +154,7 @@ class GradientDiffered:
     call: OpCall
     outputs: tuple[int, ...]
     """Which of the returned tensors were given a gradient."""
-    argument: str
+    argument: Label
     index: tuple[int, ...]
     given: float
     measured: float
@@ -211,21 +169,21 @@ class GradientDiffered:
 class GradientLayoutMattered:
     call: OpCall
     outputs: tuple[int, ...]
-    argument: str
+    argument: Label
     detail: str
 
 
 @dataclass(frozen=True)
 class StreamIgnored:
     call: OpCall
-    output: str
+    output: Label
     detail: str
 
 
 @dataclass(frozen=True)
 class ReplayDiffered:
     call: OpCall
-    output: str
+    output: Label
     detail: str
 
 
@@ -270,7 +228,7 @@ class Merged:
 
 
 AuditEvent = (
-    AuditWanted | TrialBegun | AuditEnded | Examined | ChecksSizes | ComputesNothing | Mutated | Aliased
+    AuditWanted | Examined | ChecksSizes | ComputesNothing | Mutated | Aliased
     | FakeDiffered | LayoutMattered | Overran | Unwritten | BackwardMissing | GradientDiffered
     | GradientLayoutMattered | StreamIgnored | ReplayDiffered | PointerDangled | Diverged | FakeRaised | Merged
 )  # fmt: skip

@@ -105,6 +105,8 @@ class Break:
     footing: Footing = Footing.ENTRY
     statement_breaks: bool = True
     """Whether a trace without placeholders also broke under the user's statement."""
+    failed_check: bool = False
+    """A `torch._check` in a fake refused the call."""
     abandons: str | None = None
     """What Dynamo gave up on because of it, in a real compile: all of a function, or the rest of one."""
 

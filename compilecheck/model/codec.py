@@ -10,9 +10,14 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+class Tagged:
+    """A dataclass that is encoded with the name of its class, so that it can be part of a union."""
+
+
 def encode(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        fields = {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return [type(value).__name__, fields] if isinstance(value, Tagged) else fields
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, tuple):
@@ -33,7 +38,9 @@ def _decode(kind: Any, data: Any) -> Any:
     if data is None:
         return None
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):  # only ever `X | None`
+    if origin in (types.UnionType, typing.Union):
+        if type(None) not in arguments:
+            return _decode(next(member for member in arguments if member.__name__ == data[0]), data[1])
         return _decode(arguments[0], data)
     if origin is tuple:
         return tuple(_decode(arguments[0], item) for item in data)

@@ -13,6 +13,7 @@ from .breaks import Break, Function
 from .checkups import Gpu
 from .code import Frame, Roots
 from .codec import decode, encode
+from .report import Scope
 from .studies import StudyEvent
 from .timings import BenchEvent
 
@@ -258,6 +259,18 @@ class BackendRan:
 class Unchecked:
     what: str
     reason: str
+    scope: Scope | None = None
+
+
+@dataclass(frozen=True)
+class TrialBegun:
+    number: int
+    what: str
+
+
+@dataclass(frozen=True)
+class TrialsEnded:
+    pass
 
 
 @dataclass(frozen=True)
@@ -321,7 +334,8 @@ Event = (
     Spawned | Started | RootsFound | Entered | Imported | TargetLoaded | InputsChosen | Refused | TargetRaised
     | BreakSeen | Compiled | Surveyed | Recompiled | LimitReached | FrameSkipped | BackendRaised | Differed
     | BackendRan | Unchecked | GpusFound | CheckedUp | CheckerFailed | Finished | Exited
-    | Interrupted | Died | Printed | SwitchedOff | Unwatched | AuditEvent | StudyEvent | BenchEvent
+    | Interrupted | Died | Printed | SwitchedOff | Unwatched | TrialBegun | TrialsEnded
+    | AuditEvent | StudyEvent | BenchEvent
 )  # fmt: skip
 Emit = Callable[[Event], None]
 E = TypeVar("E")

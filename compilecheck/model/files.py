@@ -1,6 +1,5 @@
 """The files that users name: settings to read, and places for results."""
 
-import codecs
 import os
 import shutil
 from pathlib import Path
@@ -8,16 +7,12 @@ from pathlib import Path
 from .errors import UsageError
 from .request import format_size
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
 
 def encoding_of(head: bytes) -> str:
-    return next((encoding for mark, encoding in _MARKS if head.startswith(mark)), "utf-8-sig")
+    """Return the encoding that a byte order mark names, or else UTF-8."""
+    import webencodings  # the worker imports this module too, and has only torch
+
+    return str(webencodings.decode(head, "utf-8")[1].codec_info.name)
 
 
 def require_within(size: int, name: str, limit: int) -> None:
@@ -32,7 +27,9 @@ def read_text(path: Path, limit: int) -> str:
     except OSError as error:
         raise UsageError(f"cannot read `{path}`: {error.strerror}.") from None
     require_within(len(content), f"`{path}`", limit)
-    return content.decode(encoding_of(content), "replace").replace("\r\n", "\n").replace("\r", "\n")
+    return (
+        content.decode(encoding_of(content), "replace").removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    )
 
 
 def require_writable(output: Path | None, option: str = "--output") -> None:

@@ -104,6 +104,10 @@ class Finding:
     fixable: bool = False
     """From `trace`: `fix` has a change to try. From `fix`: the diff mends it."""
     cost: Cost | None = None
+    op: str | None = None
+    """The op or `autograd.Function` that it is about."""
+    declined: str | None = None
+    """The id of the reason why `fix` leaves it."""
 
     @property
     def advice(self) -> str:
@@ -120,10 +124,19 @@ class BackendResult:
     compared: bool = False
 
 
+class Scope(str, enum.Enum):
+    """Says which findings a skipped check could have shown."""
+
+    AUDIT = "audit"
+    GPU = "gpu"
+    EVERYTHING = "everything"
+
+
 @dataclass(frozen=True)
 class NotChecked:
     what: str
     reason: str
+    scope: Scope | None = None
 
 
 @dataclass(frozen=True)

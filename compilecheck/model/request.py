@@ -3,10 +3,10 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from .codec import Tagged
 from .errors import UsageError, choose
-from .studies import Study
 
 BACKENDS = ("eager", "aot_eager", "inductor")
 """In the order of torch.compile's stages: each runs the ones before it."""
@@ -41,36 +41,78 @@ class CompileOptions:
 
 
 @dataclass(frozen=True)
-class AuditPart:
-    """Which of the audit's trials to run."""
-
-    addresses: bool = False
-    """Whether to follow raw addresses across graph breaks."""
-    first: int = 0
-    """The number to begin at, after a crash in the one before."""
-    safe: bool = True
-    risky: bool = True
-    """Those that could corrupt memory."""
-    after_crash: bool = False
-    """Only look whether an op's overrun explains the target's crash."""
+class TraceTask(Tagged):
+    cold: bool = True
+    """Whether to trace before the first uncompiled call as well as after it."""
 
 
 @dataclass(frozen=True)
-class BenchPlan:
+class AuditTask(Tagged):
+    addresses: bool = False
+    """Whether to follow raw addresses across graph breaks."""
+    safe: bool = True
+    risky: bool = True
+    """Whether to run the trials that could corrupt memory."""
+    after_crash: bool = False
+    """Only find out whether an op's overrun explains the target's crash."""
+
+
+@dataclass(frozen=True)
+class BenchTask(Tagged):
     seconds: float = DEFAULT_BENCH_SECONDS
-    """For the timed rounds together."""
+    """The time for all the timed rounds together."""
     cuda_graphs: bool = True
 
     @classmethod
-    def validated(cls, seconds: float, cuda_graphs: bool, limits: "Limits") -> "BenchPlan":
+    def validated(cls, seconds: float, cuda_graphs: bool, limits: "Limits") -> "BenchTask":
         if not 0 < seconds < limits.seconds:
             raise UsageError(f"--seconds must be above 0, and below the --timeout of {limits.seconds:g}.")
         return cls(seconds, cuda_graphs)
 
 
 @dataclass(frozen=True)
+class ValuesTask(Tagged):
+    """Report what the expressions of an instrumented copy evaluate to."""
+
+
+@dataclass(frozen=True)
+class SampleTask(Tagged):
+    """Call one kernel on varied arguments, and report the contract that each call shows."""
+
+    op: str | None = None
+    """The name of an existing op. Otherwise the kernel is the function that `CAPTURE` decorates."""
+
+
+@dataclass(frozen=True)
+class RecordTask(Tagged):
+    """Save what the original code returns for the examples and their variations."""
+
+    folder: str
+
+
+@dataclass(frozen=True)
+class ReplayTask(Tagged):
+    """Compare an edited copy with some of the saved results."""
+
+    folder: str
+    trials: tuple[int, ...]
+    compiled: bool
+
+
+@dataclass(frozen=True)
+class TraceRecordedTask(Tagged):
+    """Trace the target with some of the recorded calls as its examples."""
+
+    folder: str
+    trials: tuple[int, ...]
+
+
+Task = TraceTask | AuditTask | BenchTask | ValuesTask | SampleTask | RecordTask | ReplayTask | TraceRecordedTask
+
+
+@dataclass(frozen=True)
 class Job:
-    """One target, as it is handed to a worker."""
+    """One target and what to do with it, as it is handed to a worker."""
 
     target: str
     start: str
@@ -78,17 +120,12 @@ class Job:
     specs: tuple[str, ...] = ()
     inputs: str | None = None
     device: str | None = None
-    cold: bool = True
-    """Whether to trace before the first uncompiled call as well as after it."""
-    audit: AuditPart | None = None
-    """Given to the worker that audits the target's ops instead of compiling it."""
-    study: Study | None = None
-    copies: dict[str, str] = field(default_factory=dict)
-    """For the real path of a file, that of an edited copy to run in its place."""
-    for_fix: bool = False
-    """Whether to list the files that the target imports."""
-    bench: BenchPlan | None = None
     no_grad: bool = False
+    task: Task = TraceTask()
+    first_trial: int = 0
+    """The trial to begin at, after a crash in the one before."""
+    copies: dict[str, str] | None = None
+    """Maps the real path of a file to an edited copy that runs in its place. Only `fix` gives it."""
 
 
 @dataclass(frozen=True)

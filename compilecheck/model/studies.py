@@ -3,7 +3,8 @@
 import enum
 from dataclasses import dataclass
 
-from .audit import Op, Varied
+from .audit import Op
+from .kernels import Contract, Label, Layout, Variation, Varied
 
 NOTICE = "__compilecheck_notice__"
 """A built-in of the worker's. An instrumented copy passes a site's number and its value through it."""
@@ -11,28 +12,6 @@ CAPTURE = "__compilecheck_capture__"
 """Another: the decorator that marks the function to experiment on."""
 DEVICE = "device "
 """Begins a setting that is a device. Its type follows."""
-
-
-class Topic(enum.Enum):
-    VALUES = "values"
-    CONTRACT = "contract"
-    RECORD = "record"
-    REPLAY = "replay"
-    COMPILED_REPLAY = "compiled-replay"
-    VARIANTS = "variants"
-
-
-@dataclass(frozen=True)
-class Study:
-    topic: Topic
-    first: int = 0
-    """The trial to begin at, after a crash in the one before."""
-    op: str | None = None
-    """The op to experiment on, if not the function under `CAPTURE`."""
-    folder: str = ""
-    """Where the original's results are kept."""
-    trials: tuple[int, ...] = ()
-    """Which of those to repeat."""
 
 
 class Sort(enum.Enum):
@@ -79,77 +58,25 @@ class Evaluated:
         return Sort.TENSOR in (*self.sorts, *self.item_sorts)
 
 
-class Alteration(enum.Enum):
-    NONE = "none"
-    VALUES = "values"
-    SIZE = "size"
-    """Sizes that agree in the example still do."""
-    HELD_OUT = "held-out"
-    """The same, with sizes that nothing may be learned from."""
-    ONE_SIZE = "one-size"
-    SETTING = "setting"
-    FRACTION = "fraction"
-    """An integer, and a half."""
-    RANK = "rank"
-    DTYPE = "dtype"
-    LAYOUT = "layout"
-
-
-@dataclass(frozen=True)
-class Layout:
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: str
-    device: str
-
-    @property
-    def order(self) -> tuple[int, ...]:
-        """The axes, from the one with the largest stride."""
-        return tuple(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
-
-    def is_dense_in(self, order: tuple[int, ...]) -> bool:
-        step = 1
-        for axis in reversed(order):
-            if self.shape[axis] > 1 and self.strides[axis] != step:
-                return 0 in self.shape
-            step *= self.shape[axis]
-        return True
-
-    @property
-    def is_contiguous(self) -> bool:
-        return self.is_dense_in(tuple(range(len(self.shape))))
-
-
-class Returned(enum.Enum):
-    NOTHING = "nothing"
-    TENSOR = "tensor"
-    TUPLE = "tuple"
-    LIST = "list"
-    OTHER = "other"
-
-
 @dataclass(frozen=True)
 class Sample:
-    """One call that returned. Arguments go by the expressions that reach them, such as `x` and `parts[0]`."""
+    """One call of a kernel that returned. Arguments go by the expressions that reach them, such as `parts[0]`."""
 
-    alteration: Alteration
+    variation: Variation
     tensors: dict[str, Layout]
     settings: dict[str, str]
-    """The other arguments and the length of each list, as source. An object is `...`."""
-    returned: Returned = Returned.NOTHING
-    outputs: tuple[Layout, ...] = ()
-    altered: str = ""
-    written: tuple[str, ...] = ()
-    shared: tuple[int, ...] = ()
-    """The outputs whose memory is also an input's, another output's or an earlier call's."""
-    returned_input: str | None = None
+    """The source of each other argument, and the length of each list. An object is `...`."""
+    contract: Contract
     is_blank: bool = False
     """Each output holds one value throughout."""
     is_faulty: bool = False
     """It overran a tensor, or depends on memory that the example's result does not."""
     differs: bool = False
-    """Altering this one argument, in its layout or its values, gave other results."""
-    draws_random_numbers: bool = False
+    """Changing the layout or the values of this one argument gave other results."""
+
+    @property
+    def kind(self) -> Varied:
+        return self.variation.kind
 
 
 @dataclass(frozen=True)
@@ -181,10 +108,10 @@ class Recorded:
     description: str
     size: int | None = None
     has_gradients: bool = False
-    undefined: tuple[str, ...] = ()
-    """The results that are so only in part, or not at all."""
+    undefined: tuple[Label, ...] = ()
+    """The results that two equal calls do not wholly agree on."""
     is_undefined: bool = False
-    """Nothing that it returns or writes is."""
+    """No output is reproducible."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from ..model.events import Differed, Emit, Occasion, Unchecked
+from ..model.kernels import Label
 from ..values.compare import Difference, can_compare, elements_of
 from ..values.tolerance import LAST_DIGITS, Tolerance
 from ..values.walk import MOST_PARTS
@@ -33,7 +34,7 @@ def with_other_values(example: Call, round_: int = 0) -> Call:
 class Agreement:
     def __init__(self, backend: str, subject: Subject, emit: Emit) -> None:
         self._backend, self._subject, self._emit = backend, subject, emit
-        self._unsteady: set[str] = set()
+        self._unsteady: set[Label] = set()
         self._has_warned = False
         self.is_open = True
         """Whether another comparison could tell anything."""
@@ -102,7 +103,7 @@ class Agreement:
         first = self._subject.calls[0]
         calls = [first] if call is first else [first, call.made()]
         spelled = tuple(as_arguments(self._subject.named_arguments(one), one.kwargs) for one in calls)
-        self._emit(Differed(self._backend, found.what, found.detail, spelled, occasion, may_be_deliberate))
+        self._emit(Differed(self._backend, str(found.what), found.detail, spelled, occasion, may_be_deliberate))
 
     def _list_unreadable(self, reference: Observation, seen: Observation) -> None:
         outputs = reference.outputs.items()
@@ -123,9 +124,9 @@ class Agreement:
             self._unsteady.update([what] * (elements is None or 2 * count > elements.numel()))
         self.met_randomness |= bool(unsteady)
 
-    def _list(self, labels: list[str], reason: str) -> None:
+    def _list(self, labels: list[Label], reason: str) -> None:
         for what in labels[:_MOST_LISTED]:
-            self._emit(Unchecked(what, reason))
+            self._emit(Unchecked(str(what), reason))
         if more := len(labels[_MOST_LISTED:]):
             self._emit(Unchecked(f"{more:,} more value{'s' * (more > 1)}", reason))
         self.is_whole &= not labels

@@ -1,8 +1,7 @@
 """The arguments of one call, and how they are named and spelled."""
 
 import inspect
-import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +9,8 @@ import torch
 
 from .._torch.custom_ops import implementation
 from .._torch.entry import uncompiled
-from ..model.specs import TensorSpec
 from ..values.snapshots import Snapshot
+from .literals import spell
 from .randomness import SEED
 
 
@@ -45,19 +44,3 @@ def signature_of(target: Callable[..., Any], *, follow_wrapped: bool = True) -> 
 def spelled(call: Call) -> tuple[str, ...]:
     """The arguments as `-i` would take them, as far as it can."""
     return (*map(spell, call.args), *(f"{name}={spell(value)}" for name, value in call.kwargs.items()))
-
-
-def spell(value: object) -> str:
-    if isinstance(value, torch.Tensor) and not value.is_nested:
-        return spell_tensor(value.dtype, value.shape, value.device, value.requires_grad)
-    if isinstance(value, int | float | str | bytes | torch.dtype | None):
-        return reprlib.repr(value)
-    if type(value) in (list, tuple):
-        assert isinstance(value, list | tuple)
-        return f"[{', '.join(map(spell, value[:4]))}{', ...' if len(value) > 4 else ''}]"
-    return f"<{type(value).__name__}>"
-
-
-def spell_tensor(dtype: torch.dtype, shape: Iterable[int], device: object = "cpu", requires_grad: bool = False) -> str:
-    place = None if str(device) == "cpu" else str(device)
-    return str(TensorSpec(str(dtype).removeprefix("torch."), tuple(shape), place, requires_grad))

@@ -11,6 +11,7 @@ from .._torch import dispatch, entry, isolation
 from .._torch.dispatch import Arguments, Interceptor, Overload
 from ..model.audit import Diverged, Merged, Parting
 from ..model.code import Frame
+from ..model.kernels import Label, Part
 from ..values.compare import first_difference
 from ..values.tensors import is_plain, pieces, readable
 from ..values.tolerance import EXACT, Tolerance
@@ -29,8 +30,8 @@ _MOST_ELEMENTS = 4096
 class _Record:
     op: str
     stack: tuple[Frame, ...]
-    received: dict[str, Any]
-    produced: dict[str, Any]
+    received: dict[Label, Any]
+    produced: dict[Label, Any]
     returns: bool
 
 
@@ -55,8 +56,9 @@ class _Log(Interceptor):
         return result
 
 
-def _sampled(arguments: Arguments) -> dict[str, Any]:
-    return {f"`{label}`": _sample(one) for name, value in arguments.items() for label, one in leaves(value, name)}
+def _sampled(arguments: Arguments) -> dict[Label, Any]:
+    parts = (part for name, value in arguments.items() for part in leaves(value, name))
+    return {Label(Part.ARGUMENT, path): _sample(value) for path, value in parts}
 
 
 def _sample(value: Any) -> Any:
@@ -148,9 +150,9 @@ def _compare(plain: list[_Record], compiled: list[_Record], tolerance: Tolerance
             unused = unused or dropped  # harmless, if nothing wanted its result
         elif twin is None:
             found = first_difference(record.received, candidates[0].received, tolerance)
-            return Diverged(record.op, record.stack, Parting.RECEIVES, found.what if found else "", agreed)
+            return Diverged(record.op, record.stack, Parting.RECEIVES, str(found.what) if found else "", agreed)
         elif found := first_difference(record.produced, twin.produced, tolerance):
-            return Diverged(record.op, record.stack, Parting.PRODUCES, found.what, agreed)
+            return Diverged(record.op, record.stack, Parting.PRODUCES, str(found.what), agreed)
         else:
             agreed = record.op
     return unused or (Diverged(plain[-1].op, plain[-1].stack, Parting.AFTERWARDS) if plain else None)

@@ -1,14 +1,15 @@
-"""Values as Python source, for a script that shows a finding."""
+"""Writes a value down: as `-i` would take it, and as Python source for a script that shows a finding."""
 
 import math
+import reprlib
 import textwrap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 
 from ..model.audit import Argument
+from ..model.specs import TensorSpec
 from ..values.tensors import is_plain, readable
-from .calls import spell
 
 _MOST_FLOATS = 4096
 _MOST_INTEGERS = 65536
@@ -21,6 +22,22 @@ class _NoLiteral(Exception):
 
 def as_arguments(values: Mapping[str, object], keywords: Collection[str]) -> tuple[Argument, ...]:
     return tuple(Argument(name, spell(value), source_of(value), name in keywords) for name, value in values.items())
+
+
+def spell(value: object) -> str:
+    if isinstance(value, torch.Tensor) and not value.is_nested:
+        return spell_tensor(value.dtype, value.shape, value.device, value.requires_grad)
+    if isinstance(value, int | float | str | bytes | torch.dtype | None):
+        return reprlib.repr(value)
+    if type(value) in (list, tuple):
+        assert isinstance(value, list | tuple)
+        return f"[{', '.join(map(spell, value[:4]))}{', ...' if len(value) > 4 else ''}]"
+    return f"<{type(value).__name__}>"
+
+
+def spell_tensor(dtype: torch.dtype, shape: Iterable[int], device: object = "cpu", requires_grad: bool = False) -> str:
+    place = None if str(device) == "cpu" else str(device)
+    return str(TensorSpec(str(dtype).removeprefix("torch."), tuple(shape), place, requires_grad))
 
 
 def source_of(value: object) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..model.kernels import Label
 from ..values import compare
 from ..values.compare import Difference, Values
 from ..values.snapshots import Snapshot
@@ -28,17 +29,15 @@ class Ending:
 
 @dataclass
 class Observation:
-    """Values go by the name that a user would give them."""
-
-    outputs: dict[str, Any] = field(default_factory=dict)
-    afterwards: dict[str, torch.Tensor] = field(default_factory=dict)
+    outputs: dict[Label, Any] = field(default_factory=dict)
+    afterwards: dict[Label, torch.Tensor] = field(default_factory=dict)
     """The tensors among the arguments and in the state, after the call and its backward."""
-    numbers: dict[str, float] = field(default_factory=dict)
+    numbers: dict[Label, float] = field(default_factory=dict)
     """The Python numbers there."""
-    gradients: dict[str, torch.Tensor] = field(default_factory=dict)
-    untouched: set[str] = field(default_factory=set)
+    gradients: dict[Label, torch.Tensor] = field(default_factory=dict)
+    untouched: set[Label] = field(default_factory=set)
     """Those of `afterwards` that are as they were before the call."""
-    too_large: list[str] = field(default_factory=list)
+    too_large: list[Label] = field(default_factory=list)
     """The containers that were not opened."""
     ran_backward: bool = False
     backward_error: Exception | None = None
@@ -48,7 +47,7 @@ class Observation:
     is_whole: bool = True
 
     @property
-    def values(self) -> dict[str, Any]:
+    def values(self) -> dict[Label, Any]:
         return self.outputs | self.afterwards
 
     def without_large_values(self) -> "Observation":

@@ -37,6 +37,7 @@ def describe_break(describer: Describer, traced: TracedBreak, places: Iterable[P
         dynamo_id=traced.dynamo_id,
         error=traced.error,
         footing=footing,
+        failed_check=traced.failed_check,
     )
 
 

@@ -160,11 +160,11 @@ class Rounding:
     def __init__(self, subject: Subject, call: Call, reference: Observation, seen: Observation) -> None:
         self._subject, self._call, self._reference = subject, call, reference
         self._expected, self._actual = paired(reference, seen)
-        self.excused: dict[str, torch.Tensor] = {}
-        self._widest: dict[str, float] = {}
-        self._jumps: Counter[str] = Counter()
+        self.excused: dict[object, torch.Tensor] = {}
+        self._widest: dict[object, float] = {}
+        self._jumps: Counter[object] = Counter()
 
-    def measure(self, labels: Sequence[str]) -> bool:
+    def measure(self, labels: Sequence[object]) -> bool:
         """Excuse what rounding explains in these values. Return false if the target does not run with the noise."""
         for what in filter(self._are_alike, labels):
             self._begin(what)
@@ -189,11 +189,11 @@ class Rounding:
                 self.excused[what].fill_(True)
         return has_run or not left
 
-    def _are_alike(self, what: str, values: Values | None = None) -> bool:
+    def _are_alike(self, what: object, values: Values | None = None) -> bool:
         first, second = (elements_of(side.get(what)) for side in (self._expected, values or self._actual))
         return first is not None and second is not None and (first.shape, first.dtype) == (second.shape, second.dtype)
 
-    def _begin(self, what: str) -> None:
+    def _begin(self, what: object) -> None:
         expected = self._elements(self._expected, what)
         self.excused[what] = torch.empty(expected.shape, dtype=torch.bool, device=expected.device)
         wrong = wrong_elements(what, self._expected[what], self._actual[what], LAST_DIGITS)
@@ -201,7 +201,7 @@ class Rounding:
             excused.copy_(gap == 0)
             self._widest[what] = max(self._widest.get(what, 0.0), float(gap.max()))
 
-    def _left(self) -> dict[str, int]:
+    def _left(self) -> dict[object, int]:
         counts = {what: mask.numel() - int(mask.count_nonzero()) for what, mask in self.excused.items()}
         return {what: count for what, count in counts.items() if count}
 
@@ -224,7 +224,7 @@ class Rounding:
             return None
         return None if seen.backward_error and not self._reference.backward_error else paired(self._reference, seen)[1]
 
-    def _excuse(self, what: str, noisy: object) -> None:
+    def _excuse(self, what: object, noisy: object) -> None:
         if not self._are_alike(what, {what: noisy}):
             return
         tensors = (self._elements(side, what) for side in (self._expected, self._actual, {what: noisy}))
@@ -238,7 +238,7 @@ class Rounding:
         self._jumps[what], self._widest[what] = max(jumps, self._jumps[what] * (widest == self._widest[what])), widest
 
     @staticmethod
-    def _elements(values: Values, what: str) -> torch.Tensor:
+    def _elements(values: Values, what: object) -> torch.Tensor:
         elements = elements_of(values[what])
         assert elements is not None
         return elements

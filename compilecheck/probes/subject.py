@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from .._torch.gpu import synchronize
 from ..model.code import Owner
+from ..model.kernels import Label, Part
 from ..values.classes import LITERALS, has_native_state
 from ..values.copying import copied, is_copied, kept
 from ..values.scopes import container_scopes, object_scopes
@@ -122,7 +124,7 @@ class Subject:
                 seen.untouched.add(_after(name))
         numbers = self.state.own_numbers(state) | {name: n for name, n in inputs.items() if type(n) in (int, float)}
         seen.numbers = {_after(name): number for name, number in numbers.items()}
-        seen.too_large += [f"`{name}`" for name in state.cut]
+        seen.too_large += [Label(Part.ARGUMENT, name) for name in state.cut]
         seen.changes_state = changes_inputs or state is not start
         if seen.changes_state:
             size = sum(tensor.nbytes for tensor in tensors.values() if changes_inputs and is_plain(tensor))
@@ -135,13 +137,13 @@ def _attached(label: str, tensor: torch.Tensor) -> Iterator[Root]:
     return ((f"{label}.{name}", value) for name, value in attributes if isinstance(value, torch.Tensor))
 
 
-def _after(name: str) -> str:
-    return f"`{name}` after the call"
+def _after(name: str) -> Label:
+    return Label(Part.AFTERWARDS, name)
 
 
 def _record_output(seen: Observation, output: object) -> None:
-    for node in walk([("output", output)], object_scopes, MOST_PARTS):
-        what = "the output" if node.label == "output" else f"`{node.label}`"
+    for node in walk([("", output)], object_scopes, MOST_PARTS):
+        what = Label(Part.OUTPUT, node.label)
         if node.is_cut:
             seen.too_large.append(what)
         elif _has_own_content(node):
@@ -171,28 +173,14 @@ def _record_gradients(seen: Observation, results: object, names: dict[int, str])
         return
     seen.ran_backward = bool(gradients)
     for leaf, gradient in gradients:
-        name = f"`{names[id(leaf)]}`" if id(leaf) in names else f"the tensor at {id(leaf):#x}"
         if gradient is not None:
-            seen.gradients[f"the gradient of {name}"] = gradient
+            seen.gradients[Label(Part.GRADIENT, names.get(id(leaf), str(id(leaf))))] = gradient
 
 
 def invoke(function: Callable[..., Any], call: Call) -> Any:
     output = function(*call.args, **call.kwargs)
     synchronize()  # a faulty launch is reported by whichever call comes next
     return output
-
-
-def synchronize() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-
-
-def gpu_works() -> bool:
-    try:
-        synchronize()
-    except RuntimeError:
-        return False
-    return True
 
 
 def came_from_target(error: BaseException) -> bool:

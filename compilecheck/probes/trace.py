@@ -19,6 +19,7 @@ from ..model.events import (
     TargetRaised,
     Unchecked,
 )
+from ..model.kernels import Label
 from ..model.phrases import joined
 from ..model.request import CompileOptions
 from . import randomness
@@ -73,7 +74,7 @@ class _Trace:
     def __init__(self, subject: Subject, options: CompileOptions, emit: Emit) -> None:
         self._subject, self._options, self._emit = subject, options, emit
         self._breaks = BreakProbe(subject, options.dynamic, emit)
-        self._vacuous: set[str] | None = None
+        self._vacuous: set[Label] | None = None
         """The results that prove nothing in any of the examples."""
 
     def run(self, cold: bool, scratch: str | None) -> None:
@@ -131,7 +132,7 @@ class _Trace:
                 any(probe.find_merged_calls() for probe in probes)
         if probes and self._vacuous and not any(probe.differed for probe in probes):
             reason = "only zeros, NaN or infinities are in it, whatever was tried, so its comparison proves nothing"
-            self._emit(Unchecked(joined(sorted(self._vacuous)[:_MOST_NAMED]), reason))
+            self._emit(Unchecked(joined(sorted(map(str, self._vacuous))[:_MOST_NAMED]), reason))
 
     def _try_telling_values(self, probes: list[BackendProbe], example: Call) -> None:
         for at, call in enumerate(telling_calls(self._subject, example, is_vacuous=bool(self._vacuous))):

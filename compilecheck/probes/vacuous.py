@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import torch
 
+from ..kernels.layouts import LARGEST_VARIED
+from ..model.kernels import Label
 from ..values.copying import like, map_tensors
 from ..values.tensors import has_arithmetic, is_plain, largest, readable
-from .audit.variations import LARGEST_VARIED
 from .calls import Call
 from .observation import Observation
 from .randomness import SEED
@@ -18,7 +19,7 @@ _FILLING = 0.5
 """For the state. Being one number, it keeps a fused weight equal to the weights that it was made from."""
 
 
-def vacuous_results(seen: Observation) -> set[str]:
+def vacuous_results(seen: Observation) -> set[Label]:
     """Return the outputs that hold only zeros, NaN and infinities, and the gradients that hold no finite number."""
     outputs = {what for what, value in seen.outputs.items() if _is_float(value) and not largest(value)}
     return outputs | {what for what, value in seen.gradients.items() if _is_float(value) and _has_no_number(value)}

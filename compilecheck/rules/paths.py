@@ -27,6 +27,7 @@ def location_in(stack: Sequence[Frame], otherwise: Frame | None = None) -> Locat
 
 def placed(finding: Finding, call: OpCall, *parts: Frame | None) -> Finding:
     """At the first of these parts of the op that the user can edit, or else at the call."""
+    finding = dataclasses.replace(finding, op=call.op.name)
     place = next((one for one in parts if one and one.owner is Owner.USER and not one.file.startswith("<")), None)
     if place:
         return dataclasses.replace(finding, location=Location.of(place), call_path=call_path((*call.stack, place)))

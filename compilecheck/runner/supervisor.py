@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 import os
 import signal
@@ -31,6 +32,8 @@ _FAMILY_REFRESH_SECONDS = 0.5
 _STARTUP_SECONDS = 300.0
 """For importing torch, which is not charged to the first target."""
 _GRACE_SECONDS = 2.0
+
+_log = logging.getLogger(__name__)
 
 
 class Supervisor:
@@ -64,6 +67,7 @@ class Supervisor:
 
     def run(self, job: Job | Checkup, on_event: Emit = lambda event: None, seconds: float = math.inf) -> list[Event]:
         """Everything that was observed, ending in `Died` if the job did not finish. `seconds` can lower the limit."""
+        _log.debug("Starting %s", job)
         mailbox = Mailbox(tempfile.mkdtemp(dir=self._folder.name))
         mailbox.put_job(job)
         Path(mailbox.events_file).touch()
@@ -93,6 +97,7 @@ class Supervisor:
                 status = server.poll()  # before reading, so that nothing written before its end is missed
                 *lines, unfinished = (unfinished + channel.read()).split(b"\n")
                 for event in events.from_lines(lines):
+                    _log.debug("%.400s", event)
                     seen.append(event)
                     on_event(event)
                     if isinstance(event, Spawned):

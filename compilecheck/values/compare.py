@@ -12,13 +12,13 @@ from .copying import kept
 from .tensors import is_array, is_plain, pieces, readable, same_bytes, unravel, widened
 from .tolerance import Tolerance
 
-Values = Mapping[str, Any]
+Values = Mapping[Any, Any]
 """Leaves, by their labels."""
 
 
 @dataclass(frozen=True)
 class Difference:
-    what: str
+    what: Any
     detail: str
     elements: int = 1
 
@@ -78,7 +78,7 @@ def is_inexact(tensor: torch.Tensor) -> bool:
 
 
 def wrong_elements(
-    what: str, expected: Any, actual: Any, tolerance: Tolerance
+    what: object, expected: Any, actual: Any, tolerance: Tolerance
 ) -> Iterator[tuple[list[int], torch.Tensor]]:
     """Yield pieces of the gaps between two values of one shape, with zeros wherever the tolerance allows the gap."""
     wanted, got = elements_of(expected), elements_of(actual)
@@ -95,7 +95,7 @@ def wrong_elements(
         yield origin, gap.where(is_wrong & ~excused[0].to(gap.device) if excused else is_wrong, 0)
 
 
-def _difference(what: str, expected: Any, actual: Any, tolerance: Tolerance) -> Difference | None:
+def _difference(what: object, expected: Any, actual: Any, tolerance: Tolerance) -> Difference | None:
     if expected is actual or (type(expected) in LITERALS and type(actual) in LITERALS and expected == actual):
         return None
     if isinstance(expected, numbers.Real) and isinstance(actual, numbers.Real) and type(expected) is not type(actual):

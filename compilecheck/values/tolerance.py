@@ -26,7 +26,7 @@ class Tolerance:
     floor: float = 0.0
     """A result that is zero on paper holds only the noise of its inputs, and has no scale of its own."""
     factor: float = 1.0
-    excused: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    excused: Mapping[object, torch.Tensor] = field(default_factory=dict)
     """For a tensor's label, the elements that may hold anything."""
 
     @classmethod

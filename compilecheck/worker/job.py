@@ -19,13 +19,28 @@ from ..model.events import (
     Started,
 )
 from ..model.mailbox import Mailbox
-from ..model.request import Job
+from ..model.request import (
+    AuditTask,
+    BenchTask,
+    Job,
+    RecordTask,
+    ReplayTask,
+    SampleTask,
+    TraceRecordedTask,
+    TraceTask,
+    ValuesTask,
+)
 from ..model.studies import Hosted
 from ..model.targets import parse_reference
 from ..probes import randomness
 from ..probes.audit.trials import audit
 from ..probes.describe import Describer, find_roots
 from ..probes.interpreter import environment
+from ..probes.study.capture import Capture
+from ..probes.study.contract import study_contract
+from ..probes.study.records import Recorder
+from ..probes.study.replay import replay, replay_compiled, trace_recorded
+from ..probes.study.values import ValueLog
 from ..probes.trace import raised, subject_for, trace
 from . import copies
 from .inputs import choose_inputs
@@ -53,11 +68,8 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
     has_compilecheck = importlib.util.find_spec("compilecheck") is not None
     if job.copies:
         copies.substitute(job.copies)
-    student = None
-    if job.study:
-        from .studying import Student
-
-        student = Student(job.study, job.options, emit, scratch)
+    # An instrumented copy calls into these as soon as it is imported.
+    values, capture = ValueLog(), Capture(job.task.op if isinstance(job.task, SampleTask) else None)
     folders = set(sys.path)
     loaded = load_target(parse_reference(job.target, job.start), job.start)
     emit(how_imported(loaded, [job.start, *(folder for folder in sys.path if folder not in folders)]))
@@ -69,21 +81,33 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
     subject = subject_for(loaded.target, loaded.name, calls, describer, emit)
 
     def list_modules() -> None:
-        if job.for_fix:
+        if job.copies is not None:
             emit(Hosted(has_compilecheck, _loose_modules(describer.roots)))
 
-    if job.audit:
-        audit(subject, job.audit, job.options.dynamic, emit)
-    elif student:
-        student.run(subject, lambda: choose_inputs(job, loaded)[0])
-    elif job.bench:
-        from ..probes.bench.run import bench
+    match job.task:
+        case TraceTask(cold):
+            list_modules()
+            trace(subject, job.options, emit, cold=cold, scratch=scratch)
+            list_modules()  # with what a call has imported
+        case AuditTask():
+            audit(subject, job.task, job.first_trial, job.options.dynamic, emit)
+        case BenchTask():
+            from ..probes.bench.run import bench  # it imports inductor, which other backends do without
 
-        bench(subject, job.options, job.bench, emit, scratch)
-    else:
-        list_modules()
-        trace(subject, job.options, emit, cold=job.cold, scratch=scratch)
-        list_modules()  # with what a call has imported
+            bench(subject, job.options, job.task, emit, scratch)
+        case ValuesTask():
+            for event in values.events(subject, lambda: choose_inputs(job, loaded)[0]):
+                emit(event)
+        case SampleTask():
+            study_contract(subject, capture, job.first_trial, emit)
+        case RecordTask(folder):
+            Recorder(subject, folder, emit).run(job.first_trial)
+        case ReplayTask(compiled=False):
+            replay(subject, job.task, emit)
+        case ReplayTask():
+            replay_compiled(subject, job.task, emit, scratch)
+        case TraceRecordedTask():
+            trace_recorded(subject, job.task, job.options, emit, scratch)
 
 
 def _loose_modules(roots: Roots) -> dict[str, str]:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ...model.studies import Alteration, Returned, Sample
+from ...model.kernels import Returned, Varied
+from ...model.studies import Sample
 from .fakes import Fake, infer_fake, layout_condition
 from .sizes import columns
 
@@ -51,8 +52,8 @@ def parameter_of(label: str) -> str:
 
 
 def without_faults(samples: Sequence[Sample]) -> list[Sample]:
-    whole = (one for one in samples if one.alteration is not Alteration.FRACTION)
-    return [one for one in whole if one.alteration is Alteration.NONE or not one.is_faulty]
+    whole = (one for one in samples if one.kind is not Varied.FRACTION)
+    return [one for one in whole if one.kind is Varied.NOTHING or not one.is_faulty]
 
 
 def infer_contract(
@@ -68,32 +69,30 @@ def infer_contract(
     samples = [replace(one, settings={**one.settings, **dict.fromkeys(objects, "...")}) for one in samples]
     example, given = samples[0], _parameters(label for sample in samples for label in sample.tensors)
     sound = without_faults(samples)
-    written = _parameters(label for one in sound if one.alteration is not Alteration.DTYPE for label in one.written)
-    saw_no_write = not written and all(one.is_blank for one in sound if one.alteration is not Alteration.DTYPE)
+    written = _parameters(label.path for one in sound if one.kind is not Varied.DTYPE for label in one.contract.written)
+    saw_no_write = not written and all(one.is_blank for one in sound if one.kind is not Varied.DTYPE)
 
-    refilled = [one for one in samples if one.alteration is Alteration.VALUES and one.altered]
-    read = _parameters(one.altered for one in refilled if one.differs)
+    refilled = [one for one in samples if one.kind is Varied.VALUES and one.variation.argument]
+    read = _parameters(one.variation.argument for one in refilled if one.differs)
     idle = (
         ()
         if saw_no_write
-        else tuple(name for name in _parameters(one.altered for one in refilled) if name not in (*read, *written))
+        else tuple(
+            name for name in _parameters(one.variation.argument for one in refilled) if name not in (*read, *written)
+        )
     )
 
     is_told_strides |= any(map(_NAMES_A_STRIDE.search, example.settings))
     sensitive = () if is_told_strides else _ignoring_strides(samples)
-    examples = [one for one in samples if one.alteration is Alteration.NONE]
+    examples = [one for one in samples if one.kind is Varied.NOTHING]
     contiguous = tuple(name for name in sensitive if all(_is_contiguous(one, name) for one in examples))
     valid = [one for one in sound if all(_is_contiguous(one, name) for name in contiguous)]
-    valid = [one for one in valid if one.alteration is not Alteration.LAYOUT or not one.differs]
+    valid = [one for one in valid if one.kind is not Varied.LAYOUT or not one.differs]
     guards = (*_layout_guards(examples, [one for one in sensitive if one not in contiguous]), *_size_guards(samples))
 
-    handed_back = {one.returned_input for one in valid}
-    returned_input = (
-        example.returned_input
-        if can_return_input and len(handed_back) == 1 and example.returned_input in written
-        else None
-    )
-    has_outputs = any(one.returned is not Returned.NOTHING for one in examples) and not returned_input
+    first, *others = {one.contract.returned_input for one in valid}
+    returned_input = first.path if first and can_return_input and not others and first.path in written else None
+    has_outputs = any(one.contract.returned is not Returned.NOTHING for one in examples) and not returned_input
     # A kernel may write labels or indices only for values that no trial had, such as a label of -100.
     integers = _parameters(label for label, layout in example.tensors.items() if "int" in layout.dtype)
     absent = [name for name in tensors if name not in given]
@@ -106,13 +105,13 @@ def infer_contract(
         contiguous,
         guards,
         known_fake or (infer_fake(valid) if has_outputs else None),
-        () if returned_input else tuple(sorted({place for one in valid for place in one.shared})),
+        () if returned_input else tuple(sorted({place for one in valid for place in one.contract.shared})),
         returned_input,
         idle,
         tuple(dict.fromkeys((*unconfirmed, *absent))),
-        tuple(one.altered for one in samples if one.alteration is Alteration.FRACTION),
+        tuple(one.variation.argument for one in samples if one.kind is Varied.FRACTION),
         {name: min(seen) for name, seen in dtypes.items() if len(seen) == 1},
-        any(one.draws_random_numbers for one in samples),
+        any(one.contract.draws_random_numbers for one in samples),
         assumed_read_only=tuple(name for name in given if name not in declared),
     )
 
@@ -122,8 +121,8 @@ def _parameters(labels: Iterable[str]) -> tuple[str, ...]:
 
 
 def _ignoring_strides(samples: Sequence[Sample]) -> tuple[str, ...]:
-    moved = (one for one in samples if one.alteration is Alteration.LAYOUT)
-    return _parameters(one.altered for one in moved if one.differs or one.is_faulty)
+    moved = (one for one in samples if one.kind is Varied.LAYOUT)
+    return _parameters(one.variation.argument for one in moved if one.differs or one.is_faulty)
 
 
 def _is_contiguous(sample: Sample, name: str) -> bool:
@@ -141,7 +140,7 @@ def _layout_guards(examples: Sequence[Sample], names: Sequence[str]) -> Iterator
 
 def _size_guards(samples: Sequence[Sample]) -> list[str]:
     """The weakest conditions of divisibility that let every sound call through and no faulty one."""
-    resized = [one for one in samples if one.alteration in (Alteration.NONE, Alteration.SIZE, Alteration.HELD_OUT)]
+    resized = [one for one in samples if one.kind in (Varied.NOTHING, Varied.TIED_SIZES, Varied.HELD_OUT)]
     faulty = {at for at, one in enumerate(resized) if one.is_faulty}
     refusals: dict[str, set[int]] = {}
     for name, values in sorted(columns(resized).items(), key=lambda column: ".numel()" not in column[0]):

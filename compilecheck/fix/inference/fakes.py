@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...model.studies import DEVICE, Alteration, Layout, Returned, Sample
-from ..declined import Declined
+from ...model.kernels import Layout, Returned, Varied
+from ...model.studies import DEVICE, Sample
+from ..declined import Declined, Reason
 from .sizes import Column, Formula, Solver, columns
 
 _RANKS, _LAYOUTS = "the ranks", "the layouts"
@@ -46,15 +47,15 @@ class Fake:
 def infer_fake(samples: Sequence[Sample]) -> Fake:
     """A setting that no formula accounts for is held at the example's value. The first sample is the example."""
     example = samples[0]
-    if any(sample.returned is Returned.OTHER for sample in samples if sample.alteration is Alteration.NONE):
-        raise Declined("it returns something other than tensors")
+    if any(sample.contract.returned is Returned.OTHER for sample in samples if sample.kind is Varied.NOTHING):
+        raise Declined(Reason.RESULT_TYPE, kind="something other than tensors")
     names = [*(name for name, value in example.settings.items() if value != "..."), _RANKS, _LAYOUTS]
     for held in (*(group for count in range(3) for group in itertools.combinations(names, count)), tuple(names)):
         kept = [one for one in samples if all(_setting(one, name) == _setting(example, name) for name in held)]
-        keeps_examples = all(one in kept for one in samples if one.alteration is Alteration.NONE)
+        keeps_examples = all(one in kept for one in samples if one.kind is Varied.NOTHING)
         if keeps_examples and (fake := _Fit(kept).fake(holds_layouts=_LAYOUTS in held)):
             return fake
-    raise Declined("the shapes, strides or dtypes of its results follow no rule that could be confirmed")
+    raise Declined(Reason.NO_SHAPE_RULE)
 
 
 def layout_condition(label: str, layout: Layout) -> str:
@@ -76,8 +77,8 @@ class _NoFit(Exception):
 
 class _Fit:
     def __init__(self, samples: Sequence[Sample]) -> None:
-        held_out = [one for one in samples if one.alteration is Alteration.HELD_OUT]
-        held_out = held_out or [one for one in samples if one.alteration is Alteration.SIZE][2::3]
+        held_out = [one for one in samples if one.kind is Varied.HELD_OUT]
+        held_out = held_out or [one for one in samples if one.kind is Varied.TIED_SIZES][2::3]
         learned = [one for one in samples if not any(one is other for other in held_out)]
         self._samples, self._learned, self._example = [*learned, *held_out], len(learned), samples[0]
         self._labels = [label for label in self._example.tensors if all(label in one.tensors for one in samples)]
@@ -87,17 +88,22 @@ class _Fit:
 
     def fake(self, *, holds_layouts: bool) -> Fake | None:
         example = self._example
-        if any((one.returned, len(one.outputs)) != (example.returned, len(example.outputs)) for one in self._samples):
+        if any(
+            (one.contract.returned, len(one.contract.outputs))
+            != (example.contract.returned, len(example.contract.outputs))
+            for one in self._samples
+        ):
             return None
         try:
             result = tuple(
-                self._output([one.outputs[at] for one in self._samples]) for at in range(len(example.outputs))
+                self._output([one.contract.outputs[at] for one in self._samples])
+                for at in range(len(example.contract.outputs))
             )
         except _NoFit:
             return None
         return Fake(
             result,
-            example.returned,
+            example.contract.returned,
             (*self._assumptions(), *(layout_condition(*one) for one in example.tensors.items() if holds_layouts)),
             tuple(map(self._located, self._unbacked)),
             any(formula.has_constants for formula in self._formulas),
@@ -108,11 +114,13 @@ class _Fit:
     def _located(self, column: Column) -> Unbacked:
         places = (
             (at, dim)
-            for at, output in enumerate(self._example.outputs)
+            for at, output in enumerate(self._example.contract.outputs)
             for dim in range(-1, -len(output.shape) - 1, -1)
         )
         at, dim = next(
-            (at, dim) for at, dim in places if tuple(one.outputs[at].shape[dim:][0] for one in self._samples) == column
+            (at, dim)
+            for at, dim in places
+            if tuple(one.contract.outputs[at].shape[dim:][0] for one in self._samples) == column
         )
         return Unbacked(self._unbacked[column], at, dim)
 
@@ -169,7 +177,7 @@ class _Fit:
         raise _NoFit
 
     def _size(self, column: Column) -> str:
-        with_other_values = (at for at, one in enumerate(self._samples) if one.alteration is Alteration.VALUES)
+        with_other_values = (at for at, one in enumerate(self._samples) if one.kind is Varied.VALUES)
         if any(column[at] != column[0] for at in with_other_values):
             return self._unbacked.setdefault(column, f"size{len(self._unbacked) + 1 if self._unbacked else ''}")
         return self._solved(column)

@@ -1,6 +1,6 @@
 """A branch on addresses that only decides whether to copy: compiled code always copies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
@@ -31,23 +31,25 @@ def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
 
 
 def _conditions(place: Place, scene: Scene) -> Iterator[tuple[cst.BaseExpression, bool]]:
-    source, statement = place.source, place.statement
-    for branch in (one for one in (statement, *place.expressions) if isinstance(one, cst.If | cst.IfExp)):
-        if (copies := _copies_if_true(branch, source)) is not None:
-            yield branch.test, copies
-    readers = regions.region_of(place, scene, statement).reads_outside
-    if isinstance(assignment := only_statement(statement), cst.Assign) and len(readers) == 1:
-        test: cst.CSTNode = readers[0]
-        is_negated = isinstance(parent := source.parent(test), cst.UnaryOperation) and isinstance(
-            parent.operator, cst.Not
-        )
-        user = source.parent(test := parent if is_negated else test)
-        if (
-            isinstance(user, cst.If | cst.IfExp)
-            and user.test is test
-            and (copies := _copies_if_true(user, source)) is not None
-        ):
-            yield assignment.value, copies != is_negated
+    """Yield each expression on the line whose value only chooses a copy, with the truth value that does."""
+    source, assignment = place.source, only_statement(place.statement)
+    tests = (node.test for node in (place.statement, *place.expressions) if isinstance(node, cst.If | cst.IfExp))
+    uses: dict[cst.BaseExpression, Sequence[cst.CSTNode]] = {test: [test] for test in tests}
+    if isinstance(assignment, cst.Assign):
+        uses[assignment.value] = regions.region_of(place, scene, place.statement).reads_outside
+    for expression, readers in uses.items():
+        match list({_value_that_copies(reader, source) for reader in readers}):
+            case [bool(value)]:
+                yield expression, value
+
+
+def _value_that_copies(node: cst.CSTNode, source: Source) -> bool | None:
+    match parent := source.parent(node):
+        case cst.UnaryOperation(operator=cst.Not()):
+            return None if (value := _value_that_copies(parent, source)) is None else not value
+        case cst.If() | cst.IfExp() if parent.test is node:
+            return _copies_if_true(parent, source)
+    return None
 
 
 def _copies_if_true(branch: cst.If | cst.IfExp, source: Source) -> bool | None:

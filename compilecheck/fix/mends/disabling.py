@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import libcst as cst
 
 from ...model.report import Edit
-from ..declined import Declined
+from ..declined import Declined, Reason
 from ..scene import Cause, Scene, Step
 from ..syntax.patch import Patch
 from ..syntax.source import Source, dotted, each_in, last_name
@@ -21,7 +21,7 @@ def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
     place = cause.places[-1]
     breaks = (one for one in scene.causes if one.finding.rule != cause.finding.rule)
     if any(step.statement is place.statement for one in breaks for step in one.places[:-1]):
-        raise Declined("what it hides could not be mended")
+        raise Declined(Reason.STILL_NEEDED)
     frames = (site.disabled for site in scene.sites(cause))
     found = next(filter(None, map(scene.definition, frames)), None)
     names = {last_name(one) for one in place.expressions if isinstance(one, cst.Call)}

@@ -8,7 +8,7 @@ import libcst as cst
 
 from ...model.report import Edit
 from ...model.studies import Sort
-from ..declined import Declined
+from ..declined import Declined, Reason
 from ..scene import Cause, Place, Scene, Step
 from ..syntax.patch import Patch
 from ..syntax.region import Region
@@ -47,7 +47,7 @@ def _skipped(cause: Cause, scene: Scene) -> dict[cst.BaseStatement, Place]:
     place = cause.places[-1]
     source, statement = place.source, place.statement
     if cause.finding.library and not any(_LOGS.match(last_name(one)) for one in scene.culprits(place)):
-        raise Declined(f"it happens inside {cause.finding.library}, as part of a call that cannot be skipped")
+        raise Declined(Reason.INSIDE_LIBRARY, library=cause.finding.library)
     members = [statement]
     for member in members:  # grows as it goes
         region = regions.region_of(place, scene, member)
@@ -70,7 +70,7 @@ def _require_idle(region: Region, statement: cst.BaseStatement) -> None:
         or each_in(statement, cst.Yield)
         or not region.function
     ):
-        raise Declined("the result depends on it, so it cannot be skipped")
+        raise Declined(Reason.AFFECTS_RESULT)
 
 
 def _fills_a_variable(region: Region) -> bool:

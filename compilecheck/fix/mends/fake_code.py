@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import libcst as cst
 
-from ...model.studies import Returned
+from ...model.kernels import Returned
 from ..inference.fakes import Fake
 from ..syntax.patch import definition, statements
 from ..syntax.source import Source
 from ..syntax.spelling import bracketed, check
 
-UNCONFIRMED = "confirmed only for "
 _NEW_SIZE = "torch.library.get_ctx().new_dynamic_size()"
 
 
@@ -29,7 +28,7 @@ def callable_fake(source: Source, name: str, parameters: Sequence[str], fake: Fa
 
 
 def _function(source: Source, header: str, sizes: Sequence[str], fake: Fake) -> cst.FunctionDef:
-    checks = [check(condition, UNCONFIRMED + condition, source) for condition in fake.assumptions]
+    checks = [check(condition, f"confirmed only for {condition}", source) for condition in fake.assumptions]
     body = statements("\n".join([*checks, *sizes, _return(source, fake) if fake.result else "pass"]))
     return definition(f"{header}\n    pass").with_changes(body=cst.IndentedBlock(body))
 

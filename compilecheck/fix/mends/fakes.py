@@ -6,7 +6,7 @@ import libcst as cst
 
 from ...model.report import Edit
 from ...model.studies import Declared
-from ..declined import Declined
+from ..declined import Declined, Reason
 from ..inference.contract import without_faults
 from ..inference.fakes import infer_fake
 from ..scene import Cause, Scene, Step
@@ -22,7 +22,7 @@ Statement = tuple[Source, cst.BaseStatement]
 
 def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
     if cause.finding.rule == "data-dependent" and cause.finding.library:
-        raise Declined("installed packages are never edited")
+        raise Declined(Reason.INSTALLED)
     name = op_of(cause, scene)
     studied = scene.lab.experiment(scene.draft, name)
     declared = studied.declared
@@ -35,7 +35,7 @@ def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
     variable = _variable(definition)
     existing = scene.definition(declared.op.fake) or (_one_liner(definition[0], variable) if definition else None)
     if declared.op.fake and not existing:
-        raise Declined(f"the fake of `{name}` is not in a file that may be edited")
+        raise Declined(Reason.FAKE_NOT_EDITABLE, op=name)
     known = existing or (definition if variable else None)
     for source, anchor in [known] if known else _after_registration(name, cause, scene):
         is_at_hand = variable and definition and definition[0] is source

@@ -1,11 +1,10 @@
 """Set-up that takes no tensors runs while compiling, instead of being traced."""
 
-import re
 from collections.abc import Iterator
 
 from ...model.report import Edit
 from ...model.studies import Sort
-from ..declined import Declined
+from ..declined import Declined, Reason
 from ..scene import Cause, Scene, Step, Weight
 from ..syntax.facts import SCALARS
 from ..syntax.patch import Patch, decorated
@@ -14,10 +13,6 @@ from .set_ups import SetUp, can_leave, is_cached, is_lazy, set_ups
 from .writers import changeable_state
 
 _DESCRIPTORS = ("staticmethod", "classmethod", "property", "cached_property")
-_ASKS_THE_MACHINE = re.compile(
-    r"uname|lscpu|nvcc|ptxas|hipcc|hipconfig|rocminfo|rocm_agent_enumerator|(amdgpu|offload)-arch|compute_cap|"
-    r"--version|-dump(version|machine)|/proc/cpuinfo"
-)
 _HOIST_IN_PLAIN_TORCH = '''
 _HOISTED = types.SimpleNamespace()
 
@@ -66,24 +61,22 @@ def _must_be_rechecked(set_up: SetUp, cause: Cause, *, runs_once: bool, can_rech
     """Raises `Declined` unless the result is fixed for the process, or can be looked at before each call."""
     if is_cached(set_up.function):
         if (is_cleared := "cache_clear" in set_up.source.names) and not can_recheck:
-            raise Declined("its cache can be cleared, and plain torch cannot follow that")
+            raise Declined(Reason.CLEARABLE_CACHE)
         return is_cleared
     results = [seen for seen in set_up.results if seen and seen.sorts != (Sort.NONE,)]
     if not (results or runs_once):
-        raise Declined("it runs for its effect, which has to happen at each call")
+        raise Declined(Reason.RUNS_FOR_EFFECT)
     if not all(map(can_leave, results)):
-        raise Declined("its result is another at each call")
+        raise Declined(Reason.NEW_RESULT_EACH_CALL)
     code = "\n".join(one.source.code(one.statement) for one in set_up.beneath)
     state, is_steady = changeable_state(set_up.beneath), all(seen.is_steady for seen in results)
-    if is_steady and not state and _ASKS_THE_MACHINE.search(code):
-        return False
     if can_recheck and all(seen.repeats for seen in results):
         return True
     rule = cause.finding.rule
     reads_anew = rule in ("file-io", "subprocess") and "import" not in code and not runs_once
     if state or reads_anew or not (is_steady or runs_once or rule == "source-inspection"):
         doubt = f"`{state}`, which can change" if state else "something that can change"
-        raise Declined(f"its result depends on {doubt}. If that is fixed for the process, cache the function")
+        raise Declined(Reason.CHANGING_STATE, state=doubt)
     return False
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import libcst as cst
 
 from ...model.studies import Sort
-from ..declined import Declined
+from ..declined import Declined, Reason
 from ..draft import Draft
 from ..scene import Place, Scene
 from ..syntax.extraction import Extraction, Parameter
@@ -130,14 +130,14 @@ def _is_changing_float(parameter: Parameter, region: Region) -> bool:
 def _require_fit(region: Region, parameters: Sequence[Parameter]) -> None:
     for result in filter(None, (region.facts.of(one.value) for one in region.returns)):
         if not schemas.can_leave(result):
-            raise Declined(f"it returns {what_is(result)}")
+            raise Declined(Reason.RESULT_TYPE, kind=what_is(result))
     for one in parameters:
         if not one.seen or not schemas.can_enter(one.seen):
-            raise Declined(f"it needs `{region.source.code(one.argument)}`, which is {what_is(one.seen)}")
+            raise Declined(Reason.ARGUMENT_TYPE, name=region.source.code(one.argument), kind=what_is(one.seen))
         if one.original and one.original.star and one.seen.has_tensors:
-            raise Declined(f"`*{one.name}` may hold the arguments of any kernel")
+            raise Declined(Reason.VARIADIC, name=one.name)
     if not any(one.seen and one.seen.has_tensors for one in parameters):
-        raise Declined("it takes no tensor")
+        raise Declined(Reason.NO_TENSOR)
 
 
 def _is_told_strides(region: Region, parameters: Sequence[Parameter]) -> bool:

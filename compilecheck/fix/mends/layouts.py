@@ -6,9 +6,9 @@ import libcst as cst
 
 from ...model.audit import LayoutMattered, Op
 from ...model.events import each
+from ...model.kernels import Varied
 from ...model.report import Edit
-from ...model.studies import Alteration
-from ..declined import Declined
+from ..declined import Declined, Reason
 from ..inference.contract import parameter_of
 from ..scene import Cause, Scene, Step
 from ..syntax import signatures
@@ -24,16 +24,16 @@ def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
     name = op_of(cause, scene)
     seen = [one for one in each(scene.events, LayoutMattered) if one.call.op.name == name]
     if any(one.may_be_required for one in seen):
-        raise Declined("the example passes this layout too, so it may be the one that the kernel is written for")
+        raise Declined(Reason.LAYOUT_MAY_BE_REQUIRED)
     op, schema = seen[0].call.op, [one.name for one in seen[0].call.arguments]
     # The audit stops at one argument, and the target may never pass the others in another layout.
     example, *others = scene.lab.experiment(scene.draft, name).samples
     labels = [
-        one.altered
+        one.variation.argument
         for one in others
-        if one.alteration is Alteration.LAYOUT and one.differs and example.tensors[one.altered].is_contiguous
+        if one.kind is Varied.LAYOUT and one.differs and example.tensors[one.variation.argument].is_contiguous
     ]
-    wanted = {parameter_of(label.strip("`")) for label in (*labels, *(one.argument for one in seen))}
+    wanted = {*map(parameter_of, labels), *(one.argument.parameter for one in seen)}
     for source, function in _kernels(op, scene):
         own = [one.name.value for one in parameters_of(function)]
         renamed = dict(zip(schema, schema if set(schema) <= set(own) else own, strict=False))

@@ -10,7 +10,6 @@ import libcst as cst
 from ...model.audit import Mutated
 from ...model.events import each
 from ...model.report import Edit
-from ..inference.contract import parameter_of
 from ..scene import Cause, Scene, Step
 from ..syntax.patch import Patch
 from ..syntax.source import Source, each_in, last_name
@@ -22,7 +21,7 @@ from .registrations import calls_naming, op_of
 def propose(cause: Cause, scene: Scene) -> Iterator[Step]:
     name = op_of(cause, scene)
     seen = [one for one in each(scene.events, Mutated) if one.call.op.name == name]
-    undeclared, call = {parameter_of(one.argument.strip("`")) for one in seen}, seen[0].call
+    undeclared, call = {one.argument.parameter for one in seen}, seen[0].call
     written = [one.name for one in call.arguments if one.name in {*undeclared, *call.op.mutates}]
     edit = Edit(f"Declared that `{name}` writes {listed(written)}.", (cause.finding.rule,))
     for source, registration in calls_naming(name, scene):

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 import libcst as cst
 
-from ...model.studies import Returned
-from ..declined import Declined
+from ...model.kernels import Returned
+from ..declined import Declined, Reason
 from ..inference.contract import Contract
 from ..inference.fakes import Fake
 from ..syntax import signatures
@@ -196,5 +196,5 @@ def _without_result(function: cst.FunctionDef) -> cst.FunctionDef:
     """`jit_op` returns the tensor that the kernel writes, so the function must not."""
     *others, last = returns_in(function.body)
     if others or only_statement(line := function.body.body[-1]) is not last or last.value is None:
-        raise Declined("it returns the tensor that it writes from more than one place")
+        raise Declined(Reason.SEVERAL_RETURNS)
     return replaced(function, {line: []} if isinstance(last.value, cst.Name) else {last: cst.Expr(last.value)})

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator
 
 import libcst as cst
 
-from ...engine.fixable import LAUNCH_OR_SET_UP
 from ...model.studies import Sort
+from ...rules.catalog import RULES
+from ...rules.rule import Strategy
 from ..scene import Place, Scene
 from ..syntax.growth import Border
 from ..syntax.region import Region
@@ -14,6 +15,7 @@ from ..syntax.source import dotted, is_docstring
 from ..syntax.spelling import in_ascii, snake_case, unused_name
 from .writers import settings_in
 
+LAUNCH_OR_SET_UP = tuple(rule.id for rule in RULES.values() if Strategy.WRAP in rule.strategies)
 _SAYS_LITTLE = re.compile(
     r"_*(run|launch|entry|start|issue|call|forward|backward|apply|fn|func|kernel|exe|main|op|.|)_*"
 )

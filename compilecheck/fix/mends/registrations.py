@@ -5,16 +5,16 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from ..declined import Declined
+from ..declined import Declined, Reason
 from ..scene import Cause, Scene
 from ..syntax.source import Source, each_in
 
 
 def op_of(cause: Cause, scene: Scene) -> str:
     called = (site.op.name for site in scene.sites(cause) if site.op)
-    if name := next(called, None) or next(iter(re.findall(r"^`(\w+::[\w.]+)`", cause.finding.message)), None):
+    if name := next(called, None) or cause.finding.op:
         return name
-    raise Declined("no safe change is known for it")
+    raise Declined(Reason.UNKNOWN)
 
 
 def calls_naming(op: str, scene: Scene) -> Iterator[tuple[Source, cst.Call]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import libcst as cst
 
 from ...model.studies import Evaluated, Sort
-from ..declined import Declined
+from ..declined import Declined, Reason
 from ..draft import Draft
 from ..scene import Cause, Place, Scene
 from ..syntax.extraction import Extraction
@@ -97,7 +97,7 @@ def _extracted(region: Region, places: Sequence[Place], scene: Scene) -> SetUp:
     extraction = Extraction(region)
     for one in extraction.parameters:
         if not one.seen or not _can_enter(one.seen, scene.plain):
-            raise Declined(f"it needs `{region.source.code(one.argument)}`, which is {what_is(one.seen)}")
+            raise Declined(Reason.ARGUMENT_TYPE, name=region.source.code(one.argument), kind=what_is(one.seen))
     name = regions.name_for(region, region.culprits, "_once")
     draft = scene.draft.patched(extraction.patch(name))
     source = draft.source(region.source.path)

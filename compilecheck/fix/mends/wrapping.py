@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import libcst as cst
 
+from ...model.kernels import Returned
 from ...model.report import Edit, NotChecked
-from ...model.studies import CAPTURE, Returned
-from ..declined import Declined
+from ...model.studies import CAPTURE
+from ..declined import Declined, Reason
 from ..inference.contract import Contract, infer_contract
 from ..inference.fakes import Fake
 from ..scene import Cause, Scene, Step, Weight
@@ -54,16 +55,13 @@ def _contract_of(launch: Launch, scene: Scene) -> Contract:
     studied = scene.lab.experiment(launch.draft.patched(patch), launch.name)
     entangled = studied.entangled
     if entangled.passes_gradients or (launch.detached and entangled.could_pass_gradients):
-        raise Declined("gradients flow through it, and an op would need a backward written by hand")
+        raise Declined(Reason.HAS_GRADIENTS)
     if entangled.writes:
-        raise Declined(f"it writes to `{entangled.writes[0]}`, which is not one of its arguments")
+        raise Declined(Reason.HIDDEN_WRITE, tensor=entangled.writes[0])
     for hidden in entangled.reads:
         name = re.findall(r"\w+", hidden.partition("[")[0])[-1]
         if writer := writer_of(name, scene.sources_mentioning(name)):
-            raise Declined(
-                f"it reads `{hidden}` without being given it, and `{writer}` may write that. Compiled code would not "
-                "keep the two in order, so pass it to the kernel as a tensor"
-            )
+            raise Declined(Reason.HIDDEN_READ, tensor=hidden, writer=writer)
     parameters = parameters_of(launch.function)
     contract = infer_contract(
         studied.samples,
@@ -78,11 +76,11 @@ def _contract_of(launch: Launch, scene: Scene) -> Contract:
         known_fake=_fake_of_number(launch),
     )
     if launch.objects and contract.fake and contract.fake.has_constants:
-        raise Declined("the size of its result may depend on an object, and a fake cannot be learned from that")
+        raise Declined(Reason.SIZE_FROM_OBJECT)
     if contract.draws_random_numbers and contract.is_fitted:
-        raise Declined("it draws random numbers, and the compiler may merge two calls of an op")
+        raise Declined(Reason.RANDOM)
     if contract.saw_no_write and launch.hidden:
-        raise Declined("it neither writes nor computes anything that could be seen")
+        raise Declined(Reason.WRITES_NOTHING)
     return dataclasses.replace(
         contract, is_differentiable=entangled.could_pass_gradients, hidden_inputs=entangled.reads
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import libcst as cst
 
 from ...model.studies import Evaluated, Sort
-from ..declined import Declined
+from ..declined import Declined, Reason
 from .region import Region, is_momentary, returns_in
 from .source import each_in, only_statement
 
@@ -36,7 +36,7 @@ def grown(seed: Region, anchor: cst.BaseStatement, border: Border) -> Region:
     region, block = seed, seed.source.block_of(anchor)
     while joining := next(filter(None, _Growth(region, anchor, block, border).candidates()), None):
         if region.expression and block.index(joining) >= block.index(anchor):
-            raise Declined("what it computes is used beside it")
+            raise Declined(Reason.RESULT_USED_BESIDE)
         members = sorted((*region.statements, joining), key=block.index)
         region = dataclasses.replace(region, statements=tuple(members))
     _require_movable(region)
@@ -72,7 +72,7 @@ class _Growth:
         )
         if seen is None or not self._border.can_enter(seen) or must_follow:
             if not earlier:
-                raise Declined(f"it needs `{name}`, which is {what_is(seen)}")
+                raise Declined(Reason.ARGUMENT_TYPE, name=name, kind=what_is(seen))
             return earlier[-1]
         if Sort.TENSOR in seen.sorts:  # the caller goes on allocating, so that Dynamo traces and guards the sizes
             return None
@@ -90,7 +90,7 @@ class _Growth:
         for statement in self._others:
             if self._block.index(statement) > self._first and self._source.is_within(readers[0], statement):
                 return statement
-        raise Declined(f"it would have to return `{name}`, which is {what_is(seen)}")
+        raise Declined(Reason.RESULT_TYPE, kind=what_is(seen))
 
     def _is_in_the_way(self, statement: cst.BaseStatement) -> bool:
         """The region's statements all move down to its last, and so past this one."""
@@ -126,20 +126,20 @@ def _require_movable(region: Region) -> None:
     source, function = region.source, region.function
     for node in region.nodes:
         if isinstance(node, cst.Yield | cst.Await | cst.Nonlocal):
-            raise Declined(f"`{type(node).__name__.lower()}` cannot move to another function")
+            raise Declined(Reason.CANNOT_MOVE, code=type(node).__name__.lower())
         if isinstance(node, cst.Break | cst.Continue):
             loop = next(one for one in source.ancestors(node) if isinstance(one, cst.For | cst.While))
             if loop not in region.nodes:
-                raise Declined("it leaves a loop")
+                raise Declined(Reason.CANNOT_MOVE, code=type(node).__name__.lower())
         if isinstance(node, cst.Name) and re.fullmatch(r"super|locals|__class__|__.*[^_]_?", node.value):
-            raise Declined(f"`{node.value}` would mean something else in another function")
+            raise Declined(Reason.CANNOT_MOVE, code=node.value)
     shared = (item.name.value for one in (each_in(function, cst.Nonlocal) if function else ()) for item in one.names)
     if name := next((name for name in shared if name in region.assigned), None):
-        raise Declined(f"it assigns `{name}`, which belongs to an enclosing function")
+        raise Declined(Reason.CANNOT_MOVE, code=name)
     if region.returns:
         ends_function = function and region.statements[-1] is function.body.body[-1]
         if region.expression or not (ends_function or _always_returns(region.statements[-1])):
-            raise Declined("it returns early")
+            raise Declined(Reason.RETURNS_EARLY)
 
 
 def _always_returns(statement: cst.CSTNode) -> bool:

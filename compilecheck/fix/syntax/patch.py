@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import libcst as cst
 
-from ..declined import Declined
+from ..declined import Declined, Reason
 from .source import Source, dotted, each_in, is_docstring, only_statement, walk
 
 N = TypeVar("N", bound=cst.CSTNode)
@@ -89,7 +89,7 @@ class Patch:
             if taken := next(
                 (name for name in re.findall(r"(?m)^(?:def )?(_\w+)", code) if self.source.is_global(name)), None
             ):
-                raise Declined(f"the name `{taken}` means something else in its file")
+                raise Declined(Reason.NAME_TAKEN, name=taken)
         elif body.index(present[-1]) < body.index(self.source.top_statement(node)):
             return
         self._replacements |= dict.fromkeys(present, ())
@@ -126,7 +126,7 @@ class Patch:
             if any(_imports(line, module) for line in head):
                 continue
             if self.source.is_global(module) and not _is_imported_anywhere(self.source, module):
-                raise Declined(f"the name `{module}` means something else in its file")
+                raise Declined(Reason.NAME_TAKEN, name=module)
             _insert_import(head, module)
         return head
 

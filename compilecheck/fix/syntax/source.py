@@ -19,7 +19,7 @@ from libcst.metadata import (
 )
 
 from ...model.request import format_size
-from ..declined import Declined
+from ..declined import Declined, Reason
 
 LARGEST_FILE = 2**20
 N = TypeVar("N", bound=cst.CSTNode)
@@ -70,13 +70,13 @@ def parsed(path: str, content: bytes) -> "Source":
 class Source:
     def __init__(self, path: str, content: bytes) -> None:
         if len(content) > LARGEST_FILE:
-            raise Declined(f"its file is larger than the limit of {format_size(LARGEST_FILE)}B")
+            raise Declined(Reason.FILE_TOO_LARGE, limit=format_size(LARGEST_FILE))
         try:
             self.module = cst.parse_module(content)
         except (cst.ParserSyntaxError, UnicodeError, RecursionError) as error:
-            raise Declined(f"libcst cannot read its file ({str(error).splitlines()[0]})") from None
+            raise Declined(Reason.UNREADABLE_FILE, error=str(error).splitlines()[0]) from None
         if self.module.bytes != content:
-            raise Declined("its file would not be written back byte for byte")
+            raise Declined(Reason.FILE_WOULD_CHANGE)
         self.path = path
         wrapper = MetadataWrapper(self.module, unsafe_skip_copy=True)
         self._positions, self._parents = wrapper.resolve(PositionProvider), wrapper.resolve(ParentNodeProvider)

@@ -9,8 +9,10 @@ import torch
 
 from ..._torch import autograd, dispatch
 from ..._torch.dispatch import Arguments, Overload
-from ...model.audit import BackwardMissing, Gap, Variation
+from ...kernels.intercept import Signatures
+from ...model.audit import BackwardMissing, Gap
 from ...model.events import Emit, Unchecked
+from ...model.kernels import Variation
 from ...values.tensors import is_plain
 from ...values.walk import tensors_in
 from ..calls import Call
@@ -18,10 +20,9 @@ from ..gradients import nodes_under, roots_of
 from ..subject import Subject
 from .derivatives import MOST_DIFFERENTIATED, Application, Derivatives, snapshot, too_large
 from .dossier import Dossiers
-from .exercise import OwnError, exercise
+from .exercise import OwnError, describe_call, exercise
 from .functions import Functions
-from .specimen import describe_call, labelled_tensors
-from .watcher import Signatures
+from .specimen import labelled_tensors
 
 Edge = tuple[Any, int]
 """A node of the autograd graph, and which of its outputs is meant."""

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from ...kernels.layouts import interleaved, transposed
 from ...model.audit import GradientDiffered, GradientLayoutMattered, OpCall
 from ...model.events import Event, Unchecked
+from ...model.kernels import Label
 from ...model.request import format_size
 from ...values.compare import first_difference
 from ...values.copying import map_tensors
@@ -20,7 +22,6 @@ from ..gradients import incoming_gradients
 from .exercise import summary
 from .slopes import Slopes
 from .specimen import labelled_tensors
-from .variations import interleaved, transposed
 
 MOST_DIFFERENTIATED = 2
 """Distinct calls of each op or function."""
@@ -86,7 +87,7 @@ class Derivatives:
         with randomness.preserved():
             return list(tensors_in(self._function(copies)).values())
 
-    def _backward(self, lay_out: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, torch.Tensor | None]:
+    def _backward(self, lay_out: Callable[[torch.Tensor], torch.Tensor]) -> dict[Label, torch.Tensor | None]:
         sources = {id(tensor): tensor.detach().requires_grad_() for tensor in self._inputs.values()}
         outputs = self._call(sources)
         differentiable = ((at, one) for at, one in enumerate(outputs) if one.grad_fn and _can_be_weighed(one))
@@ -153,7 +154,7 @@ class Derivatives:
         )
 
     def _ignores_an_output(self) -> bool:
-        def without(ignored: int) -> dict[str, torch.Tensor | None]:
+        def without(ignored: int) -> dict[Label, torch.Tensor | None]:
             numbers = itertools.count()
             return self._backward(lambda weight: weight * (next(numbers) != ignored))
 

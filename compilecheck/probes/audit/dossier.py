@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ...model.kernels import Label
 from .sizes import Agreements
 
 
@@ -27,12 +28,12 @@ class Dossier:
     """Equal calls have given different results."""
     precedents: dict[int, Precedent] = field(default_factory=dict)
     """By how many of its calls came before."""
-    _orders: set[tuple[str, tuple[int, ...]]] = field(default_factory=set)
+    _orders: set[tuple[Label, tuple[int, ...]]] = field(default_factory=set)
 
-    def note_layout(self, label: str, tensor: torch.Tensor) -> None:
+    def note_layout(self, label: Label, tensor: torch.Tensor) -> None:
         self._orders.add((label, _order(tensor)))
 
-    def is_usual_layout(self, label: str, tensor: torch.Tensor) -> bool:
+    def is_usual_layout(self, label: Label, tensor: torch.Tensor) -> bool:
         """Whether it is dense, with its dimensions in an order that the example has too."""
         return bool(order := _order(tensor)) and (label, order) in self._orders
 

@@ -16,11 +16,10 @@ from ...model.audit import (
     Examined,
     LayoutMattered,
     Overran,
-    Sharing,
     Unwritten,
-    Varied,
 )
 from ...model.events import Event, Unchecked
+from ...model.kernels import Alias, Label, Part, Sharing, Varied
 from ...values.compare import Difference, first_difference
 from ...values.tensors import is_plain, pieces, unravel
 from ...values.walk import tensors_in
@@ -29,7 +28,7 @@ from .dossier import Dossier, Precedent
 from .exercise import summary
 from .memory import ONES, ZEROS
 from .sizes import Agreements, Strain
-from .specimen import Run, Specimen
+from .specimen import KernelCall, Run
 
 _SEEDS = re.compile("seed|philox|rng|generator", re.IGNORECASE)
 _GPU_RUNTIMES = ("libamdhip64", "libcuda.so")
@@ -47,8 +46,8 @@ class _Cause(enum.Enum):
 
 
 class Examination:
-    def __init__(self, specimen: Specimen, dossier: Dossier) -> None:
-        self._specimen, self._dossier = specimen, dossier
+    def __init__(self, specimen: KernelCall, dossier: Dossier, describe: schema.Describe) -> None:
+        self._specimen, self._dossier, self._describe = specimen, dossier, describe
         self._is_example = specimen.variation.kind is Varied.NOTHING
 
     def events(self, place: int, is_reshaped: bool) -> Iterator[Event]:
@@ -64,7 +63,7 @@ class Examination:
             yield from self._refusal(error, strain)
             return
         # An op may refuse the NaN that it finds in its workspace.
-        self._second = attempt(specimen, ONES) or self._first
+        self._second = specimen.attempt(ONES) or self._first
         self._cause = self._find_cause()
         self._overran = bool(self._first.overruns or self._second.overruns)
         if self._computes_nothing():
@@ -81,7 +80,7 @@ class Examination:
     def _refusal(self, error: Exception, strain: Strain) -> Iterator[Event]:
         specimen = self._specimen
         if dispatch.is_refused_alias(error):
-            yield Aliased(specimen.call, "an output", Sharing.INPUT, "an argument or another output")
+            yield Aliased(self._describe(specimen), Alias(Label(Part.OUTPUT), Sharing.INPUT))
         elif self._is_example:
             yield Unchecked(f"`{specimen.name}`", f"on copies of its arguments it raises {summary(error)}")
         elif strain:
@@ -101,7 +100,7 @@ class Examination:
     def _output_shapes(self) -> list[torch.Size]:
         return [tensor.shape for tensor in tensors_in(self._first.result).values() if is_plain(tensor)]
 
-    def _is_usual_layout(self, label: str) -> bool:
+    def _is_usual_layout(self, label: Label) -> bool:
         return self._dossier.is_usual_layout(label, self._specimen.tensors[label])
 
     def _under_strain(self, strain: Strain, precedent: Precedent | None) -> Iterator[Event]:
@@ -110,23 +109,22 @@ class Examination:
         if is_doubtful and (precedent is None or precedent.output_shapes == self._output_shapes()):
             return  # the kernel has not looked at the size that changed
         if not self._overran and self._cause is _Cause.NONE:
-            yield from schema.broken_promises(self._specimen, self._first, doubtful=is_doubtful)
+            yield from schema.fake_mismatches(self._specimen, self._describe, self._first, doubtful=is_doubtful)
 
     def _in_full(self) -> Iterator[Event]:
         specimen, first, second = self._specimen, self._first, self._second
         is_reshaped = specimen.variation.kind is Varied.SHAPE
         if is_reshaped and len(specimen.tensors) > 1 and self._cause is _Cause.SURROUNDINGS:
             return  # one argument no longer fits another
-        yield from schema.undeclared_writes(specimen, first if first.written else second)
-        yield from schema.undeclared_aliases(specimen, first)
-        if second is not first:
-            yield from schema.reused_outputs(specimen, first, second)
-        yield from schema.broken_promises(specimen, first)
+        runs = [first] if second is first else [first, second]
+        yield from schema.undeclared_writes(specimen, self._describe, *runs)
+        yield from schema.undeclared_aliases(specimen, self._describe, *runs)
+        yield from schema.fake_mismatches(specimen, self._describe, first)
         if misread := self._ignored_strides():
             yield misread
             return  # any stray read or write follows from it
         for label, spelling, damage in max(second.overruns, first.overruns, key=len):
-            yield Overran(specimen.call, label, spelling, damage.before, damage.after)
+            yield Overran(self._describe(specimen), label, spelling, damage.before, damage.after)
         yield from self._unwritten()
         if self._is_example:
             yield from self._gaps()
@@ -152,24 +150,24 @@ class Examination:
         return first_difference(first.values, second.values, self._specimen.tolerance)
 
     def _repeats(self, run: Run, fresh: int, around: int | None = None) -> bool:
-        again = attempt(self._specimen, fresh, around)
+        again = self._specimen.attempt(fresh, around)
         return again is not None and not self._differ(run, again)
 
     def _ignored_strides(self) -> LayoutMattered | None:
         specimen = self._specimen
         strided = [label for label, tensor in specimen.tensors.items() if not tensor.is_contiguous()]
-        if not strided or (plain := attempt(specimen.contiguous(), ZEROS)) is None:
+        if not strided or (plain := specimen.contiguous().attempt(ZEROS)) is None:
             return None  # an op that refuses contiguous tensors does look at strides
         if not (detail := self._symptom(plain, self._first)):
             return None
         for label in sorted(strided, key=self._is_usual_layout) if len(strided) > 1 else ():
-            alone = attempt(specimen.contiguous(but=[label]), ZEROS)
+            alone = specimen.contiguous(but=[label]).attempt(ZEROS)
             if alone and (its_own := self._symptom(plain, alone)):
                 strided, detail = [label], its_own
                 break
         label = strided[0]
         strides = tuple(specimen.tensors[label].stride())
-        return LayoutMattered(specimen.call, label, strides, detail, self._is_usual_layout(label))
+        return LayoutMattered(self._describe(specimen), label, strides, detail, self._is_usual_layout(label))
 
     def _symptom(self, plain: Run, strided: Run) -> str | None:
         if strided.overruns and not plain.overruns:
@@ -188,7 +186,7 @@ class Examination:
 
     def _is_random(self) -> bool:
         specimen = self._specimen
-        is_seeded = dispatch.has_tag(specimen.op, "nondeterministic_seeded") or any(
+        is_seeded = dispatch.has_tag(specimen.kernel, "nondeterministic_seeded") or any(
             map(_SEEDS.search, specimen.arguments)
         )
         return is_seeded or self._first.drew_random_numbers
@@ -200,20 +198,22 @@ class Examination:
             place = f", the first at {list(index)}" if count < total else ""
             detail = f"{count:,} of {total:,} elements still hold that byte{place}"
             is_padding = count < total and self._may_be_padded(label)
-            yield Unwritten(specimen.call, label, detail, label in specimen.blank, may_be_padding=is_padding)
+            yield Unwritten(self._describe(specimen), label, detail, label in specimen.blank, may_be_padding=is_padding)
         if untouched or self._cause in (_Cause.NONE, _Cause.CHANCE):
             return
         found = self._differ(self._first, self._second)
         assert found
-        computed = Unwritten(specimen.call, found.what, found.detail, found.what in specimen.blank, is_computed=True)
+        computed = Unwritten(
+            self._describe(specimen), found.what, found.detail, found.what in specimen.blank, is_computed=True
+        )
         if self._cause is _Cause.SURROUNDINGS:
-            beyond = next(iter(specimen.tensors)) if len(specimen.tensors) == 1 else "its arguments"
+            beyond = str(next(iter(specimen.tensors))) if len(specimen.tensors) == 1 else "its arguments"
             computed = dataclasses.replace(computed, beyond=beyond)
         yield computed
 
-    def _untouched(self) -> dict[str, tuple[int, tuple[int, ...]]]:
+    def _untouched(self) -> dict[Label, tuple[int, tuple[int, ...]]]:
         """For each output, how many elements hold the first byte in one run and the second in the other, and where."""
-        found: dict[str, tuple[int, tuple[int, ...]]] = {}
+        found: dict[Label, tuple[int, tuple[int, ...]]] = {}
         for label in self._new_tensors() if self._second is not self._first else ():
             pair = self._first.values[label], self._second.values.get(label)
             if not isinstance(pair[1], torch.Tensor) or (pair[0].shape, pair[0].dtype) != (
@@ -235,12 +235,12 @@ class Examination:
             if self._cause is _Cause.NEW_MEMORY or (is_chance and self._first.values[label].is_floating_point())
         }
 
-    def _new_tensors(self) -> list[str]:
+    def _new_tensors(self) -> list[Label]:
         values, labels = self._first.values, (*self._first.outputs, *self._specimen.blank)
         tensors = (label for label in labels if isinstance(values[label], torch.Tensor))
         return [label for label in tensors if is_plain(values[label]) and values[label].numel()]
 
-    def _may_be_padded(self, label: str) -> bool:
+    def _may_be_padded(self, label: Label) -> bool:
         """A count may say how much of it is meant, or it has been rounded up to a size that no input has."""
         values = (self._specimen.tensors | self._first.values).items()
         others = [one for name, one in values if name != label and isinstance(one, torch.Tensor)]
@@ -256,14 +256,6 @@ class Examination:
         fresh = [self._second.values[label] for label in self._new_tensors()]
         is_blank = all(memory.holds_only(one, ZEROS) or memory.holds_only(one, ONES) for one in fresh)
         return bool(fresh or self._specimen.declared) and is_blank and not changed
-
-
-def attempt(specimen: Specimen, fresh: int, around: int | None = None) -> Run | None:
-    """`None` if the op refuses."""
-    try:
-        return specimen.run(fresh, around)
-    except Exception:
-        return None
 
 
 def _has_gpu_runtime() -> bool:

@@ -9,15 +9,16 @@ from unittest import mock
 
 import torch
 
-from ...model.audit import Op, OpCall, Variation
+from ...kernels.intercept import Signatures
+from ...model.audit import Op, OpCall
 from ...model.code import Frame
 from ...model.events import Emit
+from ...model.kernels import Variation
 from ..describe import Describer
 from ..literals import as_arguments
 from .census import Census
 from .derivatives import MOST_DIFFERENTIATED, Application, snapshot, too_large
 from .exercise import exercise
-from .watcher import Signatures
 
 
 class Functions:

@@ -9,9 +9,9 @@ import torch
 
 from ..._torch import dispatch
 from ..._torch.dispatch import Interceptor, Overload
+from ..._torch.gpu import synchronize
 from ...values.tensors import bits, is_plain, pieces
 from ...values.walk import tensors_in
-from ..subject import synchronize
 
 ZEROS, ONES = 0x00, 0xFF
 """The bytes to fill with. `ONES` reads as NaN in a float and as -1 in an integer."""
@@ -88,6 +88,8 @@ class Allocations(Interceptor):
         self.guarded: list[Guarded] = []
         self.seen: set[int] = set()
         """The storages that torch's own operations made."""
+        self.written: set[int] = set()
+        """The storages that they were to write in place."""
 
     def on_custom_op(self, op: Overload, arguments: dispatch.Arguments) -> Any:
         return self.inside(op, arguments)
@@ -99,6 +101,8 @@ class Allocations(Interceptor):
         if name in _UNINITIALIZED and not dispatch.declares_aliases(op) and _can_be_moved(result):
             result = self._prepared(result, is_blank=True)
         if self._guard:
+            for argument in dispatch.declared_writes(op):
+                self.written |= _storages(dispatch.named(op, args, kwargs)[argument])
             # `contiguous` and `to` may or may not copy, so only the storages tell what is new.
             given = _storages([args, kwargs])
             if name in _INITIALIZED and _can_be_moved(result) and dispatch.storage_of(result) not in given:

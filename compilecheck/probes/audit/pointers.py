@@ -14,16 +14,16 @@ import torch
 
 from ..._torch import dispatch, isolation
 from ..._torch.addresses import HeldMemory, addresses_taken
+from ..._torch.gpu import synchronize
 from ..._torch.wrapping.frames import never_a_frame
 from ...model.audit import PointerDangled
 from ...model.code import Frame
 from ...model.events import Event, Unchecked
 from ...values.tensors import is_plain
-from ..calls import spell
 from ..describe import Describer
-from ..literals import as_arguments
+from ..literals import as_arguments, spell
 from ..observation import Observation, differences
-from ..subject import Subject, invoke, synchronize
+from ..subject import Subject, invoke
 from . import memory
 from .exercise import summary
 from .memory import ONES, ZEROS

@@ -1,58 +1,73 @@
 """What an op declares against what it does: its writes, its aliases and its fake."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from ..._torch import dispatch
 from ..._torch.dispatch import Promise
-from ...model.audit import Aliased, FakeDiffered, FakeRaised, Mutated, Sharing
+from ...kernels.layouts import LARGEST_VARIED
+from ...model.audit import Aliased, FakeDiffered, FakeRaised, Mutated, OpCall
 from ...model.events import Event, Unchecked
+from ...model.kernels import Label, Part
+from ...model.request import format_size
 from ...values.compare import first_difference
 from ...values.tensors import is_plain
 from ...values.tolerance import EXACT
-from ..calls import spell_tensor
+from ..literals import spell_tensor
+from ..study.alterations import MOST_FLAGS, flags_of, with_flipped_flags, with_larger_values
 from .exercise import summary
-from .specimen import Run, Specimen, labelled_outputs
+from .memory import ZEROS
+from .specimen import KernelCall, Run, labelled_outputs
+
+Describe = Callable[[KernelCall], OpCall]
 
 
-def undeclared_writes(specimen: Specimen, run: Run) -> Iterator[Mutated]:
-    declared = {dispatch.storage_of(specimen.tensors[label]) for label in specimen.declared}
-    for label in run.written:
-        before, after = specimen.tensors[label], run.arguments[label]
-        if dispatch.storage_of(before) not in declared:
+def undeclared_writes(call: KernelCall, describe: Describe, *runs: Run) -> Iterator[Mutated]:
+    declared = {dispatch.storage_of(call.tensors[label]) for label in call.declared}
+    for label in call.contract(*runs).written:
+        if dispatch.storage_of(before := call.tensors[label]) not in declared:
+            after = next(run.arguments[label] for run in runs if label in run.written)
             change = first_difference({label: before}, {label: after}, EXACT)
-            yield Mutated(specimen.call, label, change.detail if change else "its bits differ")
+            yield Mutated(describe(call), label, change.detail if change else "its bits differ")
 
 
-def undeclared_aliases(specimen: Specimen, run: Run) -> Iterator[Aliased]:
-    for output, sharing, other in run.aliases:
-        yield Aliased(specimen.call, output, sharing, other)
+def undeclared_aliases(call: KernelCall, describe: Describe, *runs: Run) -> Iterator[Aliased]:
+    return (Aliased(describe(call), alias) for alias in call.contract(*runs).aliases)
 
 
-def reused_outputs(specimen: Specimen, first: Run, second: Run) -> Iterator[Aliased]:
-    for label, earlier in first.outputs.items():
-        pair = [one for one in (earlier, second.outputs.get(label)) if isinstance(one, torch.Tensor) and is_plain(one)]
-        if len(pair) == 2 and earlier.numel() and pair[0].data_ptr() == pair[1].data_ptr():
-            yield Aliased(specimen.call, label, Sharing.EARLIER_CALL)
-
-
-def broken_promises(specimen: Specimen, run: Run, *, doubtful: bool = False) -> Iterator[Event]:
+def fake_mismatches(call: KernelCall, describe: Describe, run: Run, *, doubtful: bool = False) -> Iterator[Event]:
     try:
-        promises = labelled_outputs(dispatch.promised(specimen.op, specimen.arguments))
+        promises = labelled_outputs(dispatch.promised(call.kernel, call.arguments))
     except Exception as error:
         is_deliberate = doubtful or dispatch.is_failed_check(error)
-        yield FakeRaised(specimen.call, summary(error), is_deliberate)
+        yield FakeRaised(describe(call), summary(error), is_deliberate)
         if is_deliberate and not doubtful:
-            yield Unchecked(f"the fake of `{specimen.name}` on some calls", "a `torch._check` in it refuses them")
+            yield Unchecked(f"the fake of `{call.name}` on some calls", "a `torch._check` in it refuses them")
         return
     if promises.keys() != run.outputs.keys():
-        yield FakeDiffered(specimen.call, "the result", "length", str(len(run.outputs)), str(len(promises)))
+        yield FakeDiffered(describe(call), Label(Part.OUTPUT), "length", str(len(run.outputs)), str(len(promises)))
         return
     for label, real in run.outputs.items():
         if mismatch := _mismatch(real, promises[label]):
-            yield FakeDiffered(specimen.call, label, *mismatch, _layout(real), doubtful)
+            yield FakeDiffered(describe(call), label, *mismatch, _layout(real), doubtful)
+
+
+def with_other_arguments(call: KernelCall, describe: Describe) -> Iterator[Event]:
+    """Vary the op's own arguments, to find writes and aliases that the target's calls happen not to show."""
+    for other in with_flipped_flags(call):
+        if (run := other.attempt(ZEROS)) and not run.overruns:
+            yield from undeclared_writes(other, describe, run)
+            yield from undeclared_aliases(other, describe, run)
+            yield from fake_mismatches(other, describe, run)
+    if sum(tensor.nbytes for tensor in call.tensors.values()) > 4 * LARGEST_VARIED:
+        reason = f"its arguments exceed {format_size(4 * LARGEST_VARIED)}B"
+        yield Unchecked(f"what `{call.name}` writes for other values", reason)
+    elif run := (other := with_larger_values(call)).attempt(ZEROS):
+        yield from undeclared_writes(other, describe, run)
+    if len(flags_of(call)) > MOST_FLAGS:
+        yield Unchecked(f"further flags of `{call.name}`", f"only {MOST_FLAGS} are flipped")
 
 
 def _mismatch(real: Any, fake: Any) -> tuple[str, str, str] | None:

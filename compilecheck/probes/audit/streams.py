@@ -11,15 +11,16 @@ from ..._torch import dispatch, gpu
 from ..._torch.dispatch import Arguments
 from ...model.audit import ReplayDiffered, StreamIgnored
 from ...model.events import Event, Unchecked
+from ...model.kernels import Label, Part
 from ...values.compare import Difference, first_difference
 from ...values.walk import tensors_in
 from .. import randomness
 from ..calls import Call
 from . import memory
-from .examination import attempt
 from .exercise import summary
 from .memory import ZEROS, Allocations
-from .specimen import Run, Specimen, labelled_outputs, labelled_tensors
+from .schema import Describe
+from .specimen import KernelCall, Run, labelled_outputs, labelled_tensors
 from .variations import with_new_values
 
 _SHORTEST_DELAY = 0.02
@@ -27,7 +28,7 @@ _LONGEST_DELAY = 1.0
 """Seconds for which the stream is held up. It has to outlast the op's work on the host."""
 
 
-def on_a_busy_stream(specimen: Specimen) -> Iterator[Event]:
+def on_a_busy_stream(specimen: KernelCall, describe: Describe) -> Iterator[Event]:
     """Hold up a side stream, and queue the op's inputs behind that. A launch elsewhere runs before they arrive."""
     if not (steady := _steady_run(specimen)):
         reason = "it does not run on the GPU, or two calls with the same arguments disagree"
@@ -43,10 +44,10 @@ def on_a_busy_stream(specimen: Specimen) -> Iterator[Event]:
             yield Unchecked(f"the stream of `{specimen.name}`", f"on a side stream it raises {summary(error)}")
             return
     if found := _difference(specimen, steady, values):
-        yield StreamIgnored(specimen.call, found.what, found.detail)
+        yield StreamIgnored(describe(specimen), found.what, found.detail)
 
 
-def _on_stream(specimen: Specimen, stream: Any, delay: float) -> tuple[dict[str, Any], float]:
+def _on_stream(specimen: KernelCall, stream: Any, delay: float) -> tuple[dict[Label, Any], float]:
     """Also returns how long the host took over the op."""
     arguments, _ = specimen.copies(ZEROS, ZEROS)
     copies = labelled_tensors(arguments)
@@ -63,13 +64,13 @@ def _on_stream(specimen: Specimen, stream: Any, delay: float) -> tuple[dict[str,
             else:
                 memory.copy_into(copies[label], specimen.tensors[label])
         began = time.perf_counter()
-        result = Allocations(ZEROS, guard=True, waits=False).inside(specimen.op, arguments)
+        result = specimen.launch(Allocations(ZEROS, guard=True, waits=False), arguments)
         seconds = time.perf_counter() - began
     torch.cuda.synchronize()
     return labelled_outputs(result) | copies, seconds
 
 
-def in_a_cuda_graph(specimen: Specimen) -> Iterator[Event]:
+def in_a_cuda_graph(specimen: KernelCall, describe: Describe) -> Iterator[Event]:
     """Capture the op on its arguments, and replay it on other values."""
     what = f"`{specimen.name}` under CUDA graphs"
     if not any(tensor.is_cuda for tensor in specimen.tensors.values()):
@@ -77,11 +78,13 @@ def in_a_cuda_graph(specimen: Specimen) -> Iterator[Event]:
     if not all(tensor.is_cuda for tensor in specimen.tensors.values()):
         yield Unchecked(what, "it takes a tensor on the CPU, which a graph cannot follow")
         return
-    if dispatch.has_tag(specimen.op, "cudagraph_unsafe"):
+    if dispatch.has_tag(specimen.kernel, "cudagraph_unsafe"):
         return
     renewed = dict(with_new_values(Call((), specimen.arguments)).kwargs)
-    renewed |= {name: value for name, value in specimen.arguments.items() if f"`{name}`" in specimen.blank}
-    later = specimen.with_arguments(renewed, specimen.variation)
+    renewed |= {
+        name: value for name, value in specimen.arguments.items() if Label(Part.ARGUMENT, name) in specimen.blank
+    }
+    later = specimen.varied(renewed, specimen.variation)
     if not (steady := _steady_run(later)) or steady.drew_random_numbers:
         yield Unchecked(what, "it draws random numbers, keeps state, or refuses other values")
         return
@@ -92,10 +95,10 @@ def in_a_cuda_graph(specimen: Specimen) -> Iterator[Event]:
         yield Unchecked(what, f"it cannot be captured ({summary(error)})")
         return
     if found := _difference(later, steady, values):
-        yield ReplayDiffered(specimen.call, found.what, found.detail)
+        yield ReplayDiffered(describe(specimen), found.what, found.detail)
 
 
-def _replayed(specimen: Specimen, later: Specimen) -> dict[str, Any]:
+def _replayed(specimen: KernelCall, later: KernelCall) -> dict[Label, Any]:
     arguments, _ = specimen.copies(ZEROS, ZEROS)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
@@ -121,8 +124,8 @@ def _replayed(specimen: Specimen, later: Specimen) -> dict[str, Any]:
     return {label: one.clone() if isinstance(one, torch.Tensor) else one for label, one in outputs.items()} | copies
 
 
-def _call(specimen: Specimen, arguments: Arguments) -> Any:
-    return Allocations(ZEROS, guard=True, waits=False).inside(specimen.op, arguments)
+def _call(specimen: KernelCall, arguments: Arguments) -> Any:
+    return specimen.launch(Allocations(ZEROS, guard=True, waits=False), arguments)
 
 
 @contextlib.contextmanager
@@ -135,19 +138,19 @@ def _without_waiting() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(before)
 
 
-def _steady_run(specimen: Specimen) -> Run | None:
+def _steady_run(specimen: KernelCall) -> Run | None:
     """A run on the GPU that a second one agrees with."""
-    first, second = attempt(specimen, ZEROS), attempt(specimen, ZEROS)
+    first, second = specimen.attempt(ZEROS), specimen.attempt(ZEROS)
     if first is None or second is None or _device(specimen, first) is None:
         return None
     return None if _difference(specimen, first, second.values) else first
 
 
-def _difference(specimen: Specimen, expected: Run, values: dict[str, Any]) -> Difference | None:
+def _difference(specimen: KernelCall, expected: Run, values: dict[Label, Any]) -> Difference | None:
     actual = {label: values.get(label) for label in expected.values}
     return first_difference(expected.values, actual, specimen.tolerance)
 
 
-def _device(specimen: Specimen, run: Run) -> torch.device | None:
+def _device(specimen: KernelCall, run: Run) -> torch.device | None:
     tensors = (*specimen.tensors.values(), *tensors_in(run.result).values())
     return next((tensor.device for tensor in tensors if tensor.is_cuda), None)

@@ -4,44 +4,41 @@ import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import torch
 
 from ..._torch import custom_ops
-from ...model.audit import GPU_TRIALS, AuditEnded, TrialBegun, Unwritten, Variation, Varied
-from ...model.events import CheckerFailed, Emit, Event, Unchecked
-from ...model.request import AuditPart
+from ..._torch.gpu import gpu_works, synchronize
+from ...kernels.intercept import MOST_PER_TRIAL, MOST_SIGNATURES, Signatures
+from ...model.audit import OpCall, Unwritten
+from ...model.events import CheckerFailed, Emit, Event, TrialBegun, Unchecked
+from ...model.kernels import Variation, Varied
+from ...model.report import Scope
+from ...model.request import AuditTask
 from .. import randomness
 from ..breaks import MOST_CALLS_SURVEYED
 from ..calls import Call
 from ..gradients import backward
-from ..subject import Subject, gpu_works, synchronize
-from . import op_arguments, pointers, streams
+from ..study.trials import Trial, run_trials
+from ..subject import Subject
+from . import pointers, schema, streams
 from .backwards import Backwards
 from .dossier import Dossier, Dossiers
 from .examination import Examination
-from .exercise import OwnError, exercise, summary
+from .exercise import OwnError, describe_call, exercise, summary
 from .reach import reaches_result
-from .specimen import Specimen
+from .specimen import KernelCall
 from .variations import Variant, Variations
-from .watcher import MOST_PER_TRIAL, MOST_SIGNATURES, Signatures, Watcher
+from .watcher import Watcher
 
-Experiment = Callable[[Specimen], Iterator[Event]]
-
-
-@dataclass(frozen=True)
-class _Trial:
-    what: str
-    run: Callable[[], None]
-    risky: bool = False
+Experiment = Callable[[KernelCall, schema.Describe], Iterator[Event]]
 
 
-def audit(subject: Subject, part: AuditPart, dynamic: bool | None, emit: Emit) -> None:
-    """Ends with `AuditEnded`, unless a trial fails or leaves the GPU unusable. The rest then needs a new process."""
+def audit(subject: Subject, task: AuditTask, first: int, dynamic: bool | None, emit: Emit) -> None:
+    """Run the audit's trials from this number on."""
     try:
         with randomness.preserved():
-            _Audit(subject, part, dynamic, emit).run()
+            _Audit(subject, task, dynamic, emit).run(first)
     except (OwnError, Exception) as error:
         cause = error.__cause__ if isinstance(error, OwnError) else None
         if gpu_works():
@@ -49,53 +46,47 @@ def audit(subject: Subject, part: AuditPart, dynamic: bool | None, emit: Emit) -
 
 
 class _Audit:
-    def __init__(self, subject: Subject, part: AuditPart, dynamic: bool | None, emit: Emit) -> None:
-        self._subject, self._part, self._dynamic = subject, part, dynamic
-        self._describer, self._emit = subject.describer, emit
+    def __init__(self, subject: Subject, task: AuditTask, dynamic: bool | None, emit: Emit) -> None:
+        self._subject, self._task, self._dynamic, self._emit = subject, task, dynamic, emit
         self._calls = subject.calls[:MOST_CALLS_SURVEYED]
         self._dossiers: Dossiers = defaultdict(Dossier)
 
-    def run(self) -> None:
-        # The others build on the first, so it is repeated in each new process.
+    def run(self, first: int) -> None:
+        # The other trials build on this one, so each new process repeats it.
         self._emit(TrialBegun(0, "the ops on the example inputs"))
-        if custom_ops.foreign_ops() or not self._part.after_crash:
+        if custom_ops.foreign_ops() or not self._task.after_crash:
             self._examples()
-        if self._part.after_crash:
-            self._emit(AuditEnded())
-            return
-        for number, trial in enumerate(self._later_trials(), 1):
-            if number >= self._part.first and (self._part.risky if trial.risky else self._part.safe):
-                self._emit(TrialBegun(number, trial.what))
-                trial.run()
-                synchronize()
+        run_trials(() if self._task.after_crash else self._later_trials(), first, self._emit)
+
+    def _trial(self, what: str, run: Callable[[], None], *, risky: bool = False) -> Trial:
+        return Trial(run if (self._task.risky if risky else self._task.safe) else None, what)
+
+    def _later_trials(self) -> Iterator[Trial]:
+        on_gpu = any(dossier.uses_gpu for dossier in self._dossiers.values())
+        if any(dossier.was_examined for dossier in self._dossiers.values()):
+            yield self._trial("the ops' backwards", self._backwards)
+            if on_gpu:
+                yield self._trial("the ops on a side stream", self._on_each_op(streams.on_a_busy_stream))
+            else:
+                reason = "the ops ran on the CPU" if torch.cuda.is_available() else "no GPU"
+                self._emit(Unchecked("streams and CUDA graphs", reason, Scope.GPU))
+            variations = Variations(self._subject)
+            for gap in variations.gaps():
+                self._emit(gap)
+            for variant in variations.all():
+                run = functools.partial(self._variant, variant, variations.is_cut_down)
+                yield self._trial(f"the ops with {variant.variation.description}", run, risky=variant.risky)
+            yield self._trial("the ops with other arguments", self._on_each_op(schema.with_other_arguments), risky=True)
+        if self._task.addresses:
+            yield self._trial("dangling pointers", self._pointers, risky=True)
+        if on_gpu:
+            yield self._trial("the ops under CUDA graphs", self._on_each_op(streams.in_a_cuda_graph), risky=True)
         for name, dossier in self._dossiers.items():
             if dossier.skipped:
                 self._emit(Unchecked(f"`{name}`", dossier.skipped))
-        self._emit(AuditEnded())
 
-    def _later_trials(self) -> Iterator[_Trial]:
-        on_gpu = any(dossier.uses_gpu for dossier in self._dossiers.values())
-        if any(dossier.was_examined for dossier in self._dossiers.values()):
-            yield _Trial("the ops' backwards", self._backwards)
-            if on_gpu:
-                yield _Trial("the ops on a side stream", functools.partial(self._each_op, streams.on_a_busy_stream))
-            else:
-                reason = "the ops ran on the CPU" if torch.cuda.is_available() else "no GPU"
-                self._emit(Unchecked(GPU_TRIALS, reason))
-            yield from self._varied()
-            yield _Trial("the ops with other arguments", functools.partial(self._each_op, op_arguments.events), True)
-        if self._part.addresses:
-            yield _Trial("dangling pointers", self._pointers, risky=True)
-        if on_gpu:
-            yield _Trial("the ops under CUDA graphs", functools.partial(self._each_op, streams.in_a_cuda_graph), True)
-
-    def _varied(self) -> Iterator[_Trial]:
-        variations = Variations(self._subject)
-        for gap in variations.gaps():
-            self._emit(gap)
-        for variant in variations.all():
-            run = functools.partial(self._variant, variant, variations.is_cut_down)
-            yield _Trial(f"the ops with {variant.variation.description}", run, variant.risky)
+    def _describe(self, call: KernelCall) -> OpCall:
+        return describe_call(call.kernel, call.arguments, call.variation, self._subject.describer)
 
     def _examples(self) -> None:
         signatures = Signatures(MOST_SIGNATURES)
@@ -125,14 +116,16 @@ class _Audit:
     ) -> BaseException | None:
         unwritten: list[Unwritten] = []
 
-        def examine(specimen: Specimen, place: int) -> None:
-            for event in Examination(specimen, self._dossiers[specimen.name]).events(place, is_reshaped):
+        def examine(specimen: KernelCall, place: int) -> None:
+            for event in Examination(specimen, self._dossiers[specimen.name], self._describe).events(
+                place, is_reshaped
+            ):
                 if isinstance(event, Unwritten):
                     unwritten.append(event)  # judging it takes further runs of the target, which is running now
                 else:
                     self._emit(event)
 
-        watcher = Watcher(variation, signatures, self._dossiers, self._describer, examine)
+        watcher = Watcher(variation, signatures, self._dossiers, examine)
         error = exercise(self._subject, call, watcher, finish)
         reaches = functools.cache(functools.partial(reaches_result, self._subject, call))
         for event in unwritten:
@@ -143,13 +136,16 @@ class _Audit:
     def _backwards(self) -> None:
         Backwards(self._subject, self._dossiers, self._emit).follow(self._calls)
 
-    def _each_op(self, experiment: Experiment) -> None:
-        def run(specimen: Specimen, _: int) -> None:
-            for event in experiment(specimen):
+    def _on_each_op(self, experiment: Experiment) -> Callable[[], None]:
+        def on_call(call: KernelCall, _: int) -> None:
+            for event in experiment(call, self._describe):
                 self._emit(event)
 
-        watcher = Watcher(Variation(), Signatures(MOST_PER_TRIAL), self._dossiers, self._describer, run)
-        exercise(self._subject, self._calls[0], watcher)
+        def run() -> None:
+            watcher = Watcher(Variation(), Signatures(MOST_PER_TRIAL), self._dossiers, on_call)
+            exercise(self._subject, self._calls[0], watcher)
+
+        return run
 
     def _pointers(self) -> None:
         for event in pointers.dangling(self._subject, self._dynamic):

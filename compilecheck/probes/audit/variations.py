@@ -6,20 +6,19 @@ from dataclasses import dataclass
 
 import torch
 
-from ...model.audit import Variation, Varied
+from ...kernels.layouts import LARGEST_VARIED, TILE, interleaved, padded, resized, transposed
 from ...model.events import Unchecked
+from ...model.kernels import Variation, Varied
 from ...model.phrases import joined
 from ...model.request import format_size
 from ...values.copying import like, map_tensors
 from ...values.tensors import is_plain, largest, pieces, readable
-from ..calls import Call, spell_tensor
+from ..calls import Call
+from ..literals import spell_tensor
 from ..subject import Subject
 from .memory import may_be_index
 from .sizes import sizes_fixed_by_indices
 
-LARGEST_VARIED = 16 * 2**20
-"""Bytes of input. Larger inputs are cut down first."""
-_TILE = 64
 _MOST_SIZES = 4
 _MOST_SINGLED_OUT = 4
 _MOST_NAMED = 3
@@ -35,25 +34,6 @@ class Variant:
     risky: bool = True
     """A kernel that mishandles it could reach past the guard bands."""
     lay_out: Convert = lambda gradient: gradient
-
-
-def transposed(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.mT.contiguous().mT if tensor.dim() > 1 else tensor
-
-
-def interleaved(tensor: torch.Tensor) -> torch.Tensor:
-    return _in_wider_rows(tensor, lambda width: 2 * width, slice(None, None, 2))
-
-
-def padded(tensor: torch.Tensor) -> torch.Tensor:
-    # By a whole tile, so that each row stays as aligned as it was.
-    return _in_wider_rows(tensor, lambda width: width + _TILE, slice(-_TILE)) if tensor.dim() > 1 else tensor
-
-
-def _in_wider_rows(tensor: torch.Tensor, widen: Callable[[int], int], part: slice) -> torch.Tensor:
-    if not tensor.dim() or not is_plain(tensor):
-        return tensor
-    return tensor.new_zeros((*tensor.shape[:-1], widen(tensor.shape[-1])))[..., part].copy_(tensor)
 
 
 LAYOUTS: dict[str, Convert] = {
@@ -130,10 +110,10 @@ class Variations:
         """Halve the largest size for as long as needed. An index might point at what is cut off."""
         shapes = self._shapes()
         while self._bytes(shapes) > LARGEST_VARIED and not any(map(may_be_index, self._tensors.values())):
-            free = {size for shape in shapes.values() for size in shape if size > _TILE} - self._kept_sizes
+            free = {size for shape in shapes.values() for size in shape if size > TILE} - self._kept_sizes
             if not free:
                 break
-            shapes = _replaced(shapes, {max(free): max(max(free) // 2 // _TILE, 1) * _TILE})
+            shapes = _replaced(shapes, {max(free): max(max(free) // 2 // TILE, 1) * TILE})
         return shapes
 
     def _made(self, shapes: Shapes, convert: Convert = lambda tensor: tensor, only: list[str] | None = None) -> Call:
@@ -178,7 +158,7 @@ class Variations:
 
     def _flags(self) -> Iterator[Variant]:
         for name, value in self._bools()[:_MOST_SINGLED_OUT]:
-            variation = self._described(Varied.FLAG, f"`{name}={not value}`", self._base)
+            variation = self._described(Varied.SETTING, f"`{name}={not value}`", self._base)
             yield Variant(variation, functools.partial(self._flipped, name))
 
     def _flipped(self, flag: str) -> Call:
@@ -198,7 +178,7 @@ class Variations:
         base, sizes = self._base, self._sizes()[:_MOST_SIZES]
         for size in sizes:
             yield _replaced(base, {size: size + 1}), size
-            yield _replaced(base, {size: (size // _TILE + 1) * _TILE}), size
+            yield _replaced(base, {size: (size // TILE + 1) * TILE}), size
         yield _replaced(base, {size: size + 1 for size in sizes if size not in self._kept_sizes}), None
         if 1 not in self._fixed:  # a batch of one
             yield {name: (2, *s[1:]) if len(s) > 1 and s[0] == 1 else s for name, s in base.items()}, None
@@ -216,18 +196,6 @@ class Variations:
 
 def _replaced(shapes: Shapes, sizes: Mapping[int, int]) -> Shapes:
     return {name: tuple(sizes.get(size, size) for size in shape) for name, shape in shapes.items()}
-
-
-def resized(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """Grown by repeating its last elements, which keeps the range and the order of its values."""
-    if shape == tuple(tensor.shape) or not tensor.numel():
-        return tensor
-    twin = torch.empty_permuted(shape, tensor.dim_order(), dtype=tensor.dtype, device=tensor.device)
-    tensor = tensor[tuple(map(slice, shape))]
-    for axis, size in enumerate(shape):
-        if extra := size - tensor.shape[axis]:
-            tensor = torch.cat([tensor, *[tensor.narrow(axis, -1, 1)] * extra], axis)
-    return twin.copy_(tensor)
 
 
 def _is_float(tensor: torch.Tensor) -> bool:

@@ -10,12 +10,11 @@ from ..._torch import isolation
 from ..._torch.costs import cuda_graphs
 from ..._torch.costs.allocations import peak_bytes
 from ..._torch.costs.op_timer import ops_timed
-from ..._torch.gpu import hold_up_stream
-from ...model.audit import TrialBegun
+from ..._torch.gpu import hold_up_stream, synchronize
 from ...model.events import Emit, Event, Unchecked
 from ...model.timings import CUDA_GRAPHS, Dispatched, EntryTimed, GpuBusy, GraphsReplayed, OpUsed, PeakMeasured, Timed
 from ..audit.exercise import exercise, summary
-from ..subject import synchronize
+from ..study.trials import Trial, run_trials
 from .copies import extra_copies
 from .insides import run_inside
 from .usage import Site, Usage
@@ -45,13 +44,15 @@ def account_for(uncompiled: Way, compiled: Sequence[CompiledWay], timed: Timed, 
         "torch operations inside ops": lambda: run_inside(workload, sites) if sites else (),
         "declared writes": lambda: left_unwritten(workload, sites),  # last, since it calls kernels with other values
     }
-    for number, (what, measure) in enumerate(parts.items(), 1):
-        emit(TrialBegun(number, what))
+
+    def measure(what: str) -> None:
         try:
-            for event in measure():
+            for event in parts[what]():
                 emit(event)
         except Exception as error:
             emit(Unchecked(what, f"measuring it raised {summary(error)}"))
+
+    run_trials((Trial(functools.partial(measure, what), what) for what in parts), 0, emit)
 
 
 def _entry(way: Way) -> Iterator[EntryTimed]:

@@ -4,7 +4,7 @@ import torch
 
 from ..._torch import errors, isolation
 from ...model.events import BackendRaised, Emit, Entered, Phase, Unchecked
-from ...model.request import BenchPlan, CompileOptions
+from ...model.request import BenchTask, CompileOptions
 from ...model.timings import CUDA_GRAPHS, UNCOMPILED, CaptureFailed, Timed
 from ..audit.exercise import summary
 from ..observation import Observation
@@ -16,7 +16,7 @@ from .ways import CompiledWay, Way
 from .workload import Workload
 
 
-def bench(subject: Subject, options: CompileOptions, plan: BenchPlan, emit: Emit, scratch: str | None) -> None:
+def bench(subject: Subject, options: CompileOptions, plan: BenchTask, emit: Emit, scratch: str | None) -> None:
     with (
         isolation.quiet(),
         isolation.fresh_graph_caches(scratch, same_random_numbers=False),
@@ -45,7 +45,7 @@ def bench(subject: Subject, options: CompileOptions, plan: BenchPlan, emit: Emit
         account_for(ways[0], compiled, timed, emit)
 
 
-def _graph_ways(workload: Workload, options: CompileOptions, plan: BenchPlan, emit: Emit) -> list[str]:
+def _graph_ways(workload: Workload, options: CompileOptions, plan: BenchTask, emit: Emit) -> list[str]:
     if not plan.cuda_graphs or "inductor" not in options.backends:
         return []
     if workload.device.type == "cuda":

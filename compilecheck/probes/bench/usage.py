@@ -11,10 +11,11 @@ import torch
 
 from ..._torch import dispatch
 from ..._torch.dispatch import Arguments, Interceptor, Overload
-from ...model.audit import OpCall, Variation
+from ...model.audit import OpCall
+from ...model.kernels import Variation
 from ...values.tensors import is_plain
 from ...values.walk import tensors_in
-from ..audit.specimen import describe_call
+from ..audit.exercise import describe_call
 from ..describe import Describer
 
 _COPYING = frozenset({

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..._torch import isolation
+from ..._torch.gpu import synchronize
 from ...values.scopes import container_scopes, object_scopes
 from ...values.snapshots import Change
 from ...values.tensors import is_plain, same_bytes
@@ -15,7 +16,7 @@ from ...values.walk import tensors_in
 from ..calls import Call
 from ..gradients import incoming_gradients
 from ..observation import Observation
-from ..subject import Subject, invoke, synchronize
+from ..subject import Subject, invoke
 
 Function = Callable[..., Any]
 Step = Callable[[], None]

@@ -1,4 +1,4 @@
-"""Other arguments for a function whose contract is to be learned."""
+"""Varies the arguments of one call of a kernel, in ways that its caller may never produce."""
 
 import functools
 import math
@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 
-from ...model.studies import Alteration
+from ...kernels.layouts import LARGEST_VARIED, interleaved, padded, resized, transposed
+from ...model.kernels import Variation, Varied
 from ...values.copying import map_tensors
-from ...values.tensors import is_plain
-from ...values.walk import leaves
+from ...values.tensors import is_plain, readable
 from ..audit.memory import may_be_index
 from ..audit.sizes import sizes_fixed_by_indices
-from ..audit.variations import LARGEST_VARIED, interleaved, padded, resized, transposed
+from ..audit.specimen import KernelCall, labelled_tensors
 from ..randomness import SEED
 
 Arguments = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
+MOST_FLAGS = 4
 _MOST_SIZES = 6
 _MOST_TENSORS = 8
 _PAST_THRESHOLDS = (300, 1100, 4200)
@@ -29,15 +30,45 @@ _OTHER_DTYPE = {**_WIDER, torch.float64: torch.float32, torch.int32: torch.int64
 
 @dataclass(frozen=True)
 class Altered:
-    alteration: Alteration
+    """Other arguments for a kernel. They are made only when they are needed."""
+
+    kind: Varied
     make: Callable[[], Arguments]
-    label: str = ""
+    argument: str = ""
     growth: float = 1.0
+
+    def applied_to(self, call: KernelCall) -> KernelCall:
+        return call.varied(self.make(), Variation(self.kind, argument=self.argument, from_caller=False))
 
 
 def tensors_among(arguments: Arguments) -> dict[str, torch.Tensor]:
-    named = (leaf for name, value in arguments.items() for leaf in leaves(value, name))
-    return {label: value for label, value in named if isinstance(value, torch.Tensor)}
+    return {label.path: tensor for label, tensor in labelled_tensors(arguments).items()}
+
+
+def flags_of(call: KernelCall) -> list[str]:
+    return [name for name, value in call.arguments.items() if type(value) is bool]
+
+
+def with_flipped_flags(call: KernelCall) -> Iterator[KernelCall]:
+    for name in flags_of(call)[:MOST_FLAGS]:
+        flipped = {**call.arguments, name: not call.arguments[name]}
+        yield call.varied(flipped, Variation(Varied.SETTING, f"`{name}={flipped[name]}`", from_caller=False))
+
+
+def with_larger_values(call: KernelCall) -> KernelCall:
+    """Return the call with larger floats of either sign. A whole number may be an index, so it gains only a fraction."""
+
+    def changed(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point() or readable(tensor) is not tensor:
+            return tensor
+        values = tensor.float()
+        noise = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(SEED), device="cpu").to(tensor.device)
+        return _refilled(
+            tensor, torch.where(values == values.round(), values + noise / 4, values * (2 * noise - 1) * 8)
+        )
+
+    variation = Variation(Varied.VALUES, "larger values of either sign in its arguments", from_caller=False)
+    return call.varied(map_tensors(changed, dict(call.arguments)), variation)
 
 
 class Alterations:
@@ -54,16 +85,14 @@ class Alterations:
         yield from self._layouts()
         for name, value in self._arguments.items():
             if type(value) is int:
-                yield Altered(
-                    Alteration.FRACTION, functools.partial(dict, {**self._arguments, name: value + 0.5}), name
-                )
-        yield from (one for one in self._settings() if isinstance(self._arguments.get(one.label), bool))
+                yield Altered(Varied.FRACTION, functools.partial(dict, {**self._arguments, name: value + 0.5}), name)
+        yield from (one for one in self._settings() if isinstance(self._arguments.get(one.argument), bool))
         for size in self._sizes():
             for other in dict.fromkeys([*(size + 2**power for power in range(7)), 2 * size, 3 * size]):
-                yield from self._tied(Alteration.SIZE, {size: other})
+                yield from self._tied(Varied.TIED_SIZES, {size: other})
         for first, rest in ((1, 1), (2, 1), (1, 2), (3, 1)) if len(self._sizes()) > 1 else ():
             yield from self._tied(
-                Alteration.SIZE, {n: n + (rest if at else first) for at, n in enumerate(self._sizes())}
+                Varied.TIED_SIZES, {n: n + (rest if at else first) for at, n in enumerate(self._sizes())}
             )
 
     def for_outputs(self) -> Iterator[Altered]:
@@ -75,14 +104,14 @@ class Alterations:
                 *(multiple + odd for multiple in map(size.__mul__, self._factors(size)) for odd in (0, 1)),
             )
             for other in dict.fromkeys(other for other in (*smaller, *larger) if other > 0):
-                yield from self._tied(Alteration.SIZE, {size: other})
+                yield from self._tied(Varied.TIED_SIZES, {size: other})
         yield from self._single_sizes()
-        yield from (one for one in self._settings() if not isinstance(self._arguments.get(one.label), bool))
+        yield from (one for one in self._settings() if not isinstance(self._arguments.get(one.argument), bool))
         yield from self._ranks()
         yield from self._dtypes()
         for group in dict.fromkeys([*((size,) for size in sizes), tuple(sizes)]):
-            yield from self._tied(Alteration.HELD_OUT, {size: size + dice.randrange(17, 32) for size in group})
-            yield from self._tied(Alteration.HELD_OUT, {size: size * dice.choice((5, 6, 7)) for size in group})
+            yield from self._tied(Varied.HELD_OUT, {size: size + dice.randrange(17, 32) for size in group})
+            yield from self._tied(Varied.HELD_OUT, {size: size * dice.choice((5, 6, 7)) for size in group})
 
     @staticmethod
     def _factors(size: int) -> list[int]:
@@ -93,9 +122,9 @@ class Alterations:
         sizes = dict.fromkeys(size for shape in self._shapes.values() for size in shape)
         return [size for size in sizes if size > 1 and size not in fixed][:_MOST_SIZES]
 
-    def _tied(self, alteration: Alteration, sizes: Mapping[int, int]) -> Iterator[Altered]:
+    def _tied(self, kind: Varied, sizes: Mapping[int, int]) -> Iterator[Altered]:
         shapes = {label: tuple(sizes.get(size, size) for size in shape) for label, shape in self._shapes.items()}
-        return self._reshaped(alteration, shapes)
+        return self._reshaped(kind, shapes)
 
     def _single_sizes(self) -> Iterator[Altered]:
         """Equal sizes hide which of them an output takes, and a size of one may be broadcast."""
@@ -113,12 +142,12 @@ class Alterations:
                 groups = dict.fromkeys([(label,), *([tuple(twins)] if label == twins[0] else [])])
                 for group, other in ((g, o) for g in groups for o in others if sizes.count(size) > 1 or size == 1):
                     changed = dict.fromkeys(group, (*shape[:axis], other, *shape[axis + 1 :]))
-                    yield from self._reshaped(Alteration.ONE_SIZE, {**self._shapes, **changed})
+                    yield from self._reshaped(Varied.SHAPE, {**self._shapes, **changed})
 
-    def _reshaped(self, alteration: Alteration, shapes: Shapes) -> Iterator[Altered]:
+    def _reshaped(self, kind: Varied, shapes: Shapes) -> Iterator[Altered]:
         before, after = (sum(map(math.prod, each.values())) for each in (self._shapes, shapes))
         if shapes != self._shapes and after <= max(LARGEST_VARIED, 3 * before):
-            yield Altered(alteration, functools.partial(self._with_shapes, shapes), growth=after / max(before, 1))
+            yield Altered(kind, functools.partial(self._with_shapes, shapes), growth=after / max(before, 1))
 
     def _with_shapes(self, shapes: Shapes) -> Arguments:
         return self._following(self._converted(lambda label, tensor: resized(tensor, shapes[label])))
@@ -143,22 +172,22 @@ class Alterations:
     def _values(self) -> Iterator[Altered]:
         """A write goes unseen if the buffer holds the answer already, and a size may depend on any of these."""
         for change in (_negated, _scattered, _enlarged, _zeroed, _extreme):
-            yield Altered(Alteration.VALUES, functools.partial(self._converted, change))
+            yield Altered(Varied.VALUES, functools.partial(self._converted, change))
         for label in self._labels if len(self._labels) > 1 else ():
             for change in (_scattered, _zeroed, _extreme):
-                yield Altered(Alteration.VALUES, functools.partial(self._converted, change, label), label)
+                yield Altered(Varied.VALUES, functools.partial(self._converted, change, label), label)
 
     def _layouts(self) -> Iterator[Altered]:
         for label, lay_out in ((label, how) for label in self._labels for how in (transposed, interleaved, padded)):
             tensor = self._tensors[label]
             if tensor.numel() > 1 and (tensor.dim() > 1 or lay_out is interleaved):
                 convert = functools.partial(lambda how, _, one: how(one), lay_out)
-                yield Altered(Alteration.LAYOUT, functools.partial(self._converted, convert, label), label)
+                yield Altered(Varied.LAYOUT, functools.partial(self._converted, convert, label), label)
 
     def _settings(self) -> Iterator[Altered]:
         for name, value in self._arguments.items():
             for other in _neighbours(value):
-                yield Altered(Alteration.SETTING, functools.partial(dict, {**self._arguments, name: other}), name)
+                yield Altered(Varied.SETTING, functools.partial(dict, {**self._arguments, name: other}), name)
 
     def _ranks(self) -> Iterator[Altered]:
         def batched(group: tuple[str, ...], count: int) -> Arguments:
@@ -172,7 +201,7 @@ class Alterations:
         widest = tuple(label for label, shape in self._shapes.items() if len(shape) == highest)
         for group in dict.fromkeys([widest, widest[:1]]):
             for count in (2, 3, 4, *(n for n in _PAST_THRESHOLDS[::2] if n * elements < LARGEST_VARIED // 4)):
-                yield Altered(Alteration.RANK, functools.partial(batched, group, count), growth=count)
+                yield Altered(Varied.RANK, functools.partial(batched, group, count), growth=count)
 
     def _dtypes(self) -> Iterator[Altered]:
         def widened(_: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -183,7 +212,7 @@ class Alterations:
 
         for change in (widened, halved):
             for only in (None, *(self._labels if len(self._labels) > 1 else ())):
-                yield Altered(Alteration.DTYPE, functools.partial(self._converted, change, only))
+                yield Altered(Varied.DTYPE, functools.partial(self._converted, change, only))
 
 
 def _neighbours(value: Any) -> list[Any]:

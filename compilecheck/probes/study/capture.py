@@ -10,37 +10,14 @@ from typing import Any
 import torch
 
 from ..._torch import dispatch
-from ..._torch.dispatch import Arguments, Overload
+from ...kernels.intercept import OpInterceptor, Signatures
 from ...model.studies import CAPTURE, Entangled
 from ...values.copying import copied, map_tensors
 from ...values.snapshots import Snapshot
 from ...values.tensors import is_plain
 from ...values.walk import tensors_in, walk
-from ..audit.memory import ONES, Allocations, may_be_index
-from ..audit.specimen import Specimen, labelled_tensors
-from ..audit.watcher import Signatures
+from ..audit.specimen import FunctionCall, KernelCall
 from .alterations import tensors_among
-
-
-class FunctionCall(Specimen):
-    """A call of a function that is no op yet, and so might write any argument."""
-
-    @functools.cached_property
-    def declared(self) -> list[str]:
-        return list(labelled_tensors(self.arguments))
-
-    @functools.cached_property
-    def blank(self) -> list[str]:
-        """Indices that are all -1 look like the filling too."""
-        return [label for label in super().blank if not may_be_index(self.tensors[label])]
-
-    @property
-    def may_alias(self) -> bool:
-        return False
-
-    def launch(self, allocations: Allocations, arguments: Arguments) -> Any:
-        with allocations, torch.no_grad():
-            return self.op(**arguments)
 
 
 class Capture:
@@ -48,7 +25,7 @@ class Capture:
 
     def __init__(self, op: str | None) -> None:
         self._op = op
-        self._caught: list[Specimen] | None = None
+        self._caught: list[KernelCall] | None = None
         self._signatures = Signatures(0)
         self._hidden: dict[str, torch.Tensor] = {}
         self._passes_gradients = False
@@ -56,16 +33,16 @@ class Capture:
         setattr(builtins, CAPTURE, self._decorate)
 
     @contextlib.contextmanager
-    def catching(self, caught: list[Specimen], most: int, hidden: dict[str, torch.Tensor]) -> Iterator[None]:
+    def catching(self, caught: list[KernelCall], most: int, hidden: dict[str, torch.Tensor]) -> Iterator[None]:
         """`hidden` are tensors that the function might write without being given them."""
         self._caught, self._signatures, self._hidden = caught, Signatures(most), hidden
         try:
-            with _Catcher(self._op, functools.partial(self._keep, Specimen)):
+            with OpInterceptor(self._on_op, guard=True):
                 yield
         finally:
             self._caught = None
 
-    def entanglement(self, example: Specimen, reads: tuple[str, ...]) -> Entangled:
+    def entanglement(self, example: KernelCall, reads: tuple[str, ...]) -> Entangled:
         could = isinstance(example, FunctionCall) and _is_differentiable(example)
         return Entangled(self._passes_gradients, could, tuple(self._writes), reads)
 
@@ -76,7 +53,7 @@ class Capture:
         def call(*args: Any, **kwargs: Any) -> Any:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            if not self._keep(FunctionCall, function, bound.arguments):
+            if not self._keep(FunctionCall(function, bound.arguments)):
                 return function(*args, **kwargs)
             given = {dispatch.storage_of(one) for one in tensors_among(bound.arguments).values() if is_plain(one)}
             others = {name: one for name, one in self._hidden.items() if dispatch.storage_of(one) not in given}
@@ -88,28 +65,20 @@ class Capture:
 
         return call
 
-    def _keep(self, kind: type[Specimen], op: Any, arguments: Arguments) -> bool:
-        if self._caught is None or not self._signatures.admits("", arguments):
+    def _on_op(self, call: KernelCall) -> None:
+        if self._op in (call.name, call.name.partition(".")[0]):
+            self._keep(call)
+
+    def _keep(self, call: KernelCall) -> bool:
+        if self._caught is None or not self._signatures.admits("", call.arguments):
             return False
         with dispatch.unobserved():
-            self._caught.append(kind(op, copied(map_tensors(torch.Tensor.detach, dict(arguments)))))
+            arguments = copied(map_tensors(torch.Tensor.detach, dict(call.arguments)))
+        self._caught.append(call.varied(arguments, call.variation))
         return True
 
 
-class _Catcher(Allocations):
-    """Fills what `empty` returns, so that an out-parameter can be told from an input."""
-
-    def __init__(self, name: str | None, keep: Callable[[Overload, Arguments], object]) -> None:
-        super().__init__(ONES, guard=True)
-        self._name, self._keep = name, keep
-
-    def on_custom_op(self, op: Overload, arguments: Arguments) -> Any:
-        if op.name().partition(".")[0] == self._name or op.name() == self._name:
-            self._keep(op, arguments)
-        return super().on_custom_op(op, arguments)
-
-
-def _is_differentiable(example: Specimen) -> bool:
+def _is_differentiable(example: KernelCall) -> bool:
     def tracked(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().requires_grad_(tensor.is_floating_point()).clone()
 
@@ -117,7 +86,7 @@ def _is_differentiable(example: Specimen) -> bool:
         with torch.enable_grad():
             arguments = map_tensors(tracked, dict(example.arguments))
             given = {tensor.grad_fn for tensor in tensors_in(arguments).values()}
-            result = example.op(**arguments)
+            result = example.kernel(**arguments)
     except Exception:
         return False
     return any(tensor.grad_fn and tensor.grad_fn not in given for tensor in tensors_in(result).values())

@@ -3,7 +3,6 @@
 import functools
 import operator
 import os
-import re
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +10,9 @@ from typing import Any
 import torch
 
 from ..._torch import isolation
-from ...model.audit import Variation, Varied
 from ...model.events import Emit
-from ...model.studies import Recorded, Study
+from ...model.kernels import Label, Part, Variation, Varied
+from ...model.studies import Recorded
 from ...values import compare
 from ...values.copying import map_tensors
 from ...values.tensors import bits, is_plain, readable
@@ -24,9 +23,8 @@ from ..breaks import MOST_CALLS_SURVEYED
 from ..calls import Call
 from ..observation import Observation, differences
 from ..subject import Subject
-from .trials import run_trials
+from .trials import Trial, run_trials
 
-_UNNAMED = re.compile(r"the tensor at 0x\w+")
 _MOST_SECONDS, _MOST_BYTES = 5.0, 2**30
 """Past either, only one more call of each kind is recorded."""
 
@@ -40,11 +38,11 @@ def variants_of(subject: Subject) -> list[Variant]:
     ]
 
 
-def start_alike(subject: Subject, study: Study) -> None:
+def start_alike(subject: Subject, folder: str) -> None:
     """Give the examples and the parameters the values that they had in the first process. A seed may not do that."""
     named = ((f"{at} {name}", one) for at, call in enumerate(subject.calls) for name, one in subject.named_inputs(call))
     tensors = {name: one for name, one in (*named, *subject.kept.items()) if holds_memory(one)}
-    if not os.path.exists(path := os.path.join(study.folder, "start.pt")):
+    if not os.path.exists(path := os.path.join(folder, "start.pt")):
         torch.save({name: bits(one).cpu().clone() for name, one in tensors.items()}, path)
     for name, values in torch.load(path, weights_only=True).items():
         if name in tensors and (own := bits(tensors[name].data)).shape == values.shape and own.dtype == values.dtype:
@@ -54,18 +52,22 @@ def start_alike(subject: Subject, study: Study) -> None:
 
 @dataclass(frozen=True)
 class Record:
-    outputs: dict[str, Any]
-    afterwards: dict[str, Any]
-    gradients: dict[str, torch.Tensor]
-    undefined: dict[str, torch.Tensor | None]
+    outputs: dict[Label, Any]
+    afterwards: dict[Label, Any]
+    gradients: dict[Label, torch.Tensor]
+    undefined: dict[Label, torch.Tensor | None]
     """The elements that are so, or `None` for the whole."""
 
     @classmethod
-    def load(cls, study: Study, trial: int) -> "Record":
-        return cls(**torch.load(os.path.join(study.folder, f"{trial}.pt"), weights_only=True))
+    def load(cls, folder: str, trial: int) -> "Record":
+        groups = torch.load(os.path.join(folder, f"{trial}.pt"), weights_only=True)
+        return cls(*({Label(Part(part), path): value for part, path, value in group} for group in groups))
 
-    def save(self, study: Study, trial: int) -> int:
-        torch.save(vars(self), path := os.path.join(study.folder, f"{trial}.pt"))
+    def save(self, folder: str, trial: int) -> int:
+        groups = [
+            [(what.part.value, what.path, value) for what, value in group.items()] for group in vars(self).values()
+        ]
+        torch.save(groups, path := os.path.join(folder, f"{trial}.pt"))
         return os.path.getsize(path)
 
     def difference(self, seen: Observation) -> str | None:
@@ -79,11 +81,11 @@ class Record:
         found = differences(expected, actual, seen.estimated_tolerance())
         return f"{found[0].what} differs: {found[0].detail}" if found else None
 
-    def _observation(self, *parts: dict[str, Any]) -> Observation:
+    def _observation(self, *parts: dict[Label, Any]) -> Observation:
         outputs, afterwards, gradients = map(self._defined, parts)
         return Observation(outputs, afterwards, gradients=gradients, ran_backward=True)
 
-    def _defined(self, values: dict[str, Any]) -> dict[str, Any]:
+    def _defined(self, values: dict[Label, Any]) -> dict[Label, Any]:
         defined = {}
         for what, value in values.items():
             mask = self.undefined.get(what)
@@ -95,16 +97,16 @@ class Record:
 
 
 class Recorder:
-    def __init__(self, subject: Subject, study: Study, emit: Emit) -> None:
-        self._subject, self._study, self._emit = subject, study, emit
-        self._undefined_in_examples: set[str] = set()
+    def __init__(self, subject: Subject, folder: str, emit: Emit) -> None:
+        self._subject, self._folder, self._emit = subject, folder, emit
+        self._undefined_in_examples: set[Label] = set()
         self._kinds: set[Varied] = set()
         self._bytes, self._began = 0, time.monotonic()
 
-    def run(self) -> None:
-        start_alike(self._subject, self._study)
+    def run(self, first: int) -> None:
+        start_alike(self._subject, self._folder)
         variants = enumerate(variants_of(self._subject), 1)
-        run_trials((functools.partial(self._trial, *one) for one in variants), self._study.first, self._emit)
+        run_trials((Trial(functools.partial(self._trial, *one)) for one in variants), first, self._emit)
 
     def _trial(self, number: int, variant: Variant) -> None:
         variation, is_example = variant.variation, variant.variation.kind is Varied.NOTHING
@@ -125,7 +127,7 @@ class Recorder:
         if variation.kind is Varied.LAYOUT and not _ignores_layout(self._subject, call, record):
             return
         self._kinds.add(variation.kind)
-        self._bytes += record.save(self._study, number)
+        self._bytes += record.save(self._folder, number)
         is_undefined = all(what in record.undefined and record.undefined[what] is None for what in first.outputs)
         facts = first.ran_backward, tuple(record.undefined), is_undefined
         self._emit(Recorded(number, variation.kind, variation.description, variation.size, *facts))
@@ -157,9 +159,9 @@ def _ignores_layout(subject: Subject, call: Call, kept: Record) -> bool:
         return False
 
 
-def _undefined(first: Observation, second: Observation) -> dict[str, torch.Tensor | None]:
+def _undefined(first: Observation, second: Observation) -> dict[Label, torch.Tensor | None]:
     ours, theirs = (functools.reduce(operator.or_, _portable(seen)) for seen in (first, second))
-    undefined: dict[str, torch.Tensor | None] = {}
+    undefined: dict[Label, torch.Tensor | None] = {}
     for difference in compare.differences(ours, theirs, first.estimated_tolerance()):
         one, other = ours.get(difference.what), theirs.get(difference.what)
         is_partial = isinstance(one, torch.Tensor) and getattr(other, "shape", None) == one.shape and is_plain(one)
@@ -168,7 +170,7 @@ def _undefined(first: Observation, second: Observation) -> dict[str, torch.Tenso
     return undefined
 
 
-def _portable(seen: Observation) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+def _portable(seen: Observation) -> tuple[dict[Label, Any], dict[Label, Any], dict[Label, Any]]:
     """Return the outputs, the tensors afterwards and the gradients, in a form that another process can load."""
 
     def loadable(value: Any) -> Any:
@@ -177,7 +179,9 @@ def _portable(seen: Observation) -> tuple[dict[str, Any], dict[str, Any], dict[s
             return value.cpu().clone() if is_plain(value) else f"a {type(value).__name__} {list(value.shape)}"
         return value if type(value) in (bool, int, float, str, bytes, type(None)) else f"a {type(value).__name__}"
 
-    gradients = {_UNNAMED.sub(f"tensor {at}", what): one for at, (what, one) in enumerate(seen.gradients.items())}
+    # An unnamed tensor goes by its `id`, which is another in each process.
+    labels = (Label(what.part, str(at)) if what.path.isdigit() else what for at, what in enumerate(seen.gradients))
+    gradients = dict(zip(labels, seen.gradients.values(), strict=True))
     return (
         {what: loadable(value) for what, value in seen.outputs.items()},
         {what: "as it was" if what in seen.untouched else loadable(one) for what, one in seen.afterwards.items()},

@@ -1,22 +1,28 @@
-"""Numbered trials, so that another process can go on after one has crashed."""
+"""Runs numbered trials, so that another process can go on after one has crashed."""
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from ...model.audit import AuditEnded, TrialBegun
-from ...model.events import Emit
-from ..subject import gpu_works
+from ..._torch.gpu import gpu_works
+from ...model.events import Emit, TrialBegun, TrialsEnded
 
 
-def run_trials(trials: Iterable[Callable[[], None]], first: int, emit: Emit) -> None:
-    """Ends with `AuditEnded`, unless a trial leaves the GPU unusable."""
+class Trial(NamedTuple):
+    run: Callable[[], object] | None
+    """It is `None` for a trial that only keeps its number, since another process runs it."""
+    what: str = ""
+
+
+def run_trials(trials: Iterable[Trial], first: int, emit: Emit) -> None:
+    """Run the trials from this number on. `TrialsEnded` comes last, unless a trial leaves the GPU unusable."""
     for number, trial in enumerate(trials, 1):
-        if number >= first:
-            emit(TrialBegun(number, ""))
+        if number >= first and trial.run:
+            emit(TrialBegun(number, trial.what))
             try:
-                trial()
+                trial.run()
             except Exception:
                 if gpu_works():
                     raise
             if not gpu_works():
                 return
-    emit(AuditEnded())
+    emit(TrialsEnded())

@@ -1,11 +1,12 @@
 from ...model.breaks import Role
-from ..rule import Family, Rule
+from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
     id="buffer-packing",
     family=Family.BREAKS,
+    strategies=(Strategy.HOIST, Strategy.WRAP),
     summary="The traced code packs or reads raw bytes with `struct`, `memoryview`, `bytearray` or `array`.",
     why="""
         Launchers lay out a kernel's arguments in a byte buffer, and Dynamo has no model of one.

@@ -1,11 +1,12 @@
 from ...model.breaks import Complaint, Role
-from ..rule import Family, Rule
+from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
     id="compiler-disable",
     family=Family.BREAKS,
+    strategies=(Strategy.REMOVE_DISABLE,),
     summary="The traced code calls a function under `torch.compiler.disable`.",
     why="""
         `disable` does not make a function opaque inside the graph. It ends the graph, runs the function

@@ -1,11 +1,12 @@
 from ...model.breaks import Action
-from ..rule import Family, Rule
+from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
     id="ctypes",
     family=Family.BREAKS,
+    strategies=(Strategy.HOIST, Strategy.WRAP),
     summary="The traced code calls C through ctypes or cffi.",
     why="""
         A foreign call receives raw addresses, and the tensors that Dynamo traces with have none. Nor can

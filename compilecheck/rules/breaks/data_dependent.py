@@ -1,11 +1,12 @@
 from ...model.breaks import Action, Complaint, Role
-from ..rule import Family, Rule
+from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
     id="data-dependent",
     family=Family.BREAKS,
+    fallbacks=(Strategy.WRITE_FAKE,),
     summary="Python needs a tensor's values to decide what to do next.",
     why="""
         Dynamo traces with shapes and dtypes, not values, so it cannot take a branch, run a loop or index

@@ -1,11 +1,12 @@
 from ...model.breaks import Complaint, Role
-from ..rule import Family, Rule
+from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
     id="data-pointer",
     family=Family.BREAKS,
+    strategies=(Strategy.ALWAYS_COPY, Strategy.WRAP),
     summary="The traced code uses a tensor's memory address.",
     why="""
         The compiler decides where tensors live, and whether an intermediate exists at all. `data_ptr()`

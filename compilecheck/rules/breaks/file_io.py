@@ -1,11 +1,12 @@
 from ...model.breaks import Action
-from ..rule import Family, Rule
+from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
     id="file-io",
     family=Family.BREAKS,
+    strategies=(Strategy.HOIST, Strategy.WRAP),
     summary="The traced code touches the file system, or imports a module by name.",
     why="""
         Tuning tables, kernel caches and plug-ins are often loaded on first use. A graph cannot read a

@@ -1,10 +1,11 @@
-from ..rule import Family, Rule
+from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
     id="lock",
     family=Family.BREAKS,
+    strategies=(Strategy.DEFER_LOCK, Strategy.HOIST, Strategy.WRAP),
     summary="The traced code makes, takes or releases a lock.",
     why="""
         Kernel caches and registries guard themselves with locks. A graph runs none of the Python that it

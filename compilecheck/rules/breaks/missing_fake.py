@@ -1,11 +1,12 @@
 from ...model.breaks import Complaint
-from ..rule import Family, Rule
+from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
     id="missing-fake",
     family=Family.BREAKS,
+    strategies=(Strategy.WRITE_FAKE,),
     summary="A custom op has no fake implementation, or one that cannot run on fake tensors.",
     why="""
         Dynamo never runs an op while tracing. It needs a fake: a function that gives the shapes, dtypes and

@@ -1,11 +1,12 @@
 from ...model.breaks import Footing, Role
-from ..rule import Family, Rule
+from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site, is_standard
 
 RULE = Rule(
     id="native-call",
     family=Family.BREAKS,
+    strategies=(Strategy.HOIST, Strategy.WRAP),
     summary="The traced code calls compiled code: a pybind, nanobind, Cython, numba or CuPy callable.",
     why="Dynamo reads Python bytecode. A compiled function has none, so it cannot know what the call does.",
     remedy="""

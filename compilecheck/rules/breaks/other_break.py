@@ -2,13 +2,14 @@ from ...model.breaks import Complaint
 from ...model.events import FrameSkipped, Skip
 from ...model.report import Finding
 from ..paths import location_in
-from ..rule import Family, Rule
+from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
     id="other-break",
     family=Family.BREAKS,
+    fallbacks=(Strategy.HOIST, Strategy.WRAP),
     summary="Dynamo stops for a reason that no other rule covers, or skips a frame without tracing it.",
     why="""
         The finding quotes Dynamo's own explanation and, where torch has one, the break's id in its registry.

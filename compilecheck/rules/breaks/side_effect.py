@@ -1,10 +1,11 @@
-from ..rule import Family, Rule
+from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
     id="side-effect",
     family=Family.BREAKS,
+    strategies=(Strategy.SKIP_EFFECT,),
     summary="The traced code prints, logs, warns or reads the clock.",
     why="A graph holds only tensor operations, so Dynamo would have to drop the effect without telling you.",
     remedy="""

@@ -1,10 +1,11 @@
-from ..rule import Family, Rule
+from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
 
 RULE = Rule(
     id="source-inspection",
     family=Family.BREAKS,
+    strategies=(Strategy.HOIST, Strategy.WRAP),
     summary="The traced code reads, parses or generates Python source.",
     why="""
         A kernel DSL builds its kernel on first use with `inspect`, `ast`, `compile` and `exec`. If that

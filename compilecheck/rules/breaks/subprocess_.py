@@ -1,9 +1,10 @@
-from ..rule import Family, Rule
+from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 
 RULE = Rule(
     id="subprocess",
     family=Family.BREAKS,
+    strategies=(Strategy.HOIST, Strategy.WRAP),
     summary="The traced code starts a process.",
     why="""
         Kernel code runs a compiler, or asks a tool for the GPU's architecture. A graph cannot hold a

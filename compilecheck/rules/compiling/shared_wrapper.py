@@ -3,11 +3,12 @@ from collections.abc import Sequence
 from ...model.events import Event, LimitReached, each
 from ...model.report import Finding
 from ..paths import location_in
-from ..rule import Family, Rule
+from ..rule import Family, Rule, Strategy
 
 RULE = Rule(
     id="shared-wrapper",
     family=Family.COMPILING,
+    strategies=(Strategy.OWN_CODE,),
     summary="Functions under one decorator have used up the recompile limit that they share.",
     why="""
         Dynamo keeps graphs, and counts recompiles, per code object. Every function that a decorator wraps gets

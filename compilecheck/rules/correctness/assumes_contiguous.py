@@ -2,12 +2,13 @@ from collections.abc import Sequence
 
 from ...model.audit import LayoutMattered
 from ...model.events import Event, each
-from ..rule import Family, Rule
-from .verdict import Verdict, expression_for, name_in, on_op, one_for_each_op
+from ..rule import Family, Rule, Strategy
+from .verdict import Verdict, expression_for, on_op, one_for_each_op
 
 RULE = Rule(
     id="assumes-contiguous",
     family=Family.CORRECTNESS,
+    strategies=(Strategy.MAKE_CONTIGUOUS,),
     summary="A custom op gives another result for the same values in another memory layout.",
     why="""
         A kernel that walks from `data_ptr()` reads the wrong elements of a transposed or sliced tensor, and nothing
@@ -69,7 +70,7 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
 
 
 def _verdict(seen: LayoutMattered) -> Verdict:
-    name = name_in(seen.argument)
+    name = seen.argument.parameter
     if name in seen.call.op.mutates:
         remedy = f"Raise unless `{name}.is_contiguous()`, or work on a contiguous copy and `copy_` it back."
     else:
@@ -80,6 +81,6 @@ def _verdict(seen: LayoutMattered) -> Verdict:
         deed=f"ignores the strides of {seen.argument}",
         observed=f"{seen.argument} has strides {seen.strides}. Compared with a contiguous copy, {seen.detail}.",
         remedy=remedy,
-        script=_SCRIPT.format(packed=expression_for(seen.argument, seen.call, arguments="packed")),
+        script=_SCRIPT.format(packed=expression_for(seen.argument, arguments="packed")),
         doubt=_REQUIRED if seen.may_be_required else None,
     )

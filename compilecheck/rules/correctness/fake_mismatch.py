@@ -1,13 +1,15 @@
 from collections.abc import Sequence
 
-from ...model.audit import ChecksSizes, FakeDiffered, FakeRaised, Varied
+from ...model.audit import ChecksSizes, FakeDiffered, FakeRaised
 from ...model.events import Event, each
-from ..rule import Family, Rule
+from ...model.kernels import Varied
+from ..rule import Family, Rule, Strategy
 from .verdict import Verdict, on_op, one_for_each_op
 
 RULE = Rule(
     id="fake-mismatch",
     family=Family.CORRECTNESS,
+    strategies=(Strategy.WRITE_FAKE,),
     summary="A custom op's fake gives another shape, dtype, device or strides than its kernel does.",
     why="""
         The compiler never runs the kernel. It plans every later operation from the fake's result, so a wrong one

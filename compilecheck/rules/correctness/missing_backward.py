@@ -84,6 +84,6 @@ def _verdict(seen: BackwardMissing) -> Verdict:
         deed=f"has no backward, and {seen.argument} needs a gradient",
         observed=_OBSERVED[seen.gap],
         remedy=f"{register} If no gradient is wanted, detach {seen.argument} or use `torch.no_grad()`.",
-        script=_SCRIPT.format(argument=expression_for(seen.argument, seen.call), mutates=op.mutates),
+        script=_SCRIPT.format(argument=expression_for(seen.argument), mutates=op.mutates),
         doubt="This is harmless if no gradient is meant to flow through what it writes." if is_write else None,
     )

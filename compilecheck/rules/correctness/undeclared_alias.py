@@ -1,7 +1,8 @@
 from collections.abc import Sequence
 
-from ...model.audit import Aliased, Sharing
+from ...model.audit import Aliased
 from ...model.events import Event, each
+from ...model.kernels import Sharing
 from ..rule import Family, Rule
 from .verdict import Verdict, on_op, one_for_each_op
 
@@ -58,15 +59,16 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
 
 
 def _verdict(seen: Aliased) -> Verdict:
-    if seen.sharing is Sharing.EARLIER_CALL:
+    alias, other = seen.alias, seen.alias.other or "an argument or another output"
+    if alias.sharing is Sharing.EARLIER_CALL:
         deed, observed = "returns the same memory on each call", "two calls gave it one address"
     else:
-        deed, observed = f"returns the memory of {seen.other}", f"it shares its storage with {seen.other}"
+        deed, observed = f"returns the memory of {other}", f"it shares its storage with {other}"
     return on_op(
         RULE,
         seen.call,
         deed=deed,
-        observed=f"By the schema {seen.output} is a new tensor, but {observed}.",
-        remedy=_REMEDIES[seen.sharing],
+        observed=f"By the schema {alias.output} is a new tensor, but {observed}.",
+        remedy=_REMEDIES[alias.sharing],
         script=_SCRIPT,
     )

@@ -3,12 +3,13 @@ from collections.abc import Sequence
 from ...model.audit import Mutated, Op
 from ...model.events import Event, each
 from ...model.phrases import as_tuple
-from ..rule import Family, Rule
-from .verdict import Verdict, expression_for, name_in, on_op, one_for_each_op
+from ..rule import Family, Rule, Strategy
+from .verdict import Verdict, expression_for, on_op, one_for_each_op
 
 RULE = Rule(
     id="undeclared-mutation",
     family=Family.CORRECTNESS,
+    strategies=(Strategy.DECLARE_WRITES,),
     summary="A custom op writes to an argument that its schema does not mark as written.",
     why="""
         The compiler takes such an op for a pure function. It may drop the call, move it past other reads of the
@@ -62,7 +63,7 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
 
 
 def _verdict(seen: Mutated, of_op: list[Mutated]) -> Verdict:
-    call, written = seen.call, {name_in(one.argument) for one in of_op}
+    call, written = seen.call, {one.argument.parameter for one in of_op}
     undeclared = [one.name for one in call.arguments if one.name in written]
     return on_op(
         RULE,
@@ -73,9 +74,9 @@ def _verdict(seen: Mutated, of_op: list[Mutated]) -> Verdict:
             call.op, undeclared, [one.name for one in call.arguments if one.name in {*written, *call.op.mutates}]
         ),
         script=_SCRIPT.format(
-            name=name_in(seen.argument),
-            after=expression_for(seen.argument, call),
-            before=expression_for(seen.argument, call, arguments="before"),
+            name=seen.argument.parameter,
+            after=expression_for(seen.argument),
+            before=expression_for(seen.argument, arguments="before"),
         ),
     )
 

@@ -1,7 +1,8 @@
 from collections.abc import Sequence
 
-from ...model.audit import Unwritten, Varied
+from ...model.audit import Unwritten
 from ...model.events import Event, each
+from ...model.kernels import Varied
 from ...model.report import Severity
 from ..rule import Family, Rule
 from .verdict import Verdict, doubt_about_size, expression_for, on_op, one_for_each_op
@@ -69,7 +70,7 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
 
 
 def _verdict(seen: Unwritten, doubt: str | None) -> Verdict:
-    output = expression_for(seen.output, seen.call)
+    output = expression_for(seen.output)
     memory = "The memory around its arguments" if seen.beyond else "New memory"
     if seen.beyond:
         deed, remedy = f"reads outside {seen.beyond}", "Mask the loads at the end of the tensor."

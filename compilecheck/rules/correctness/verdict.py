@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ...model.audit import Argument, Examined, Op, OpCall, Varied
+from ...model.audit import Argument, Examined, Op, OpCall
 from ...model.code import Frame
 from ...model.events import Event, each
+from ...model.kernels import Label, Part, Varied
 from ...model.report import Finding, Severity
 from ..paths import placed
 from ..rule import Rule
@@ -39,7 +40,7 @@ def on_op(
     at: Frame | None = None,
 ) -> Verdict:
     """`doubt` is why it may be harmless, and makes it a warning. `at` is the part of the op to mend."""
-    doubt = doubt or (UNREACHED if call.variation.kind is Varied.OP_ARGUMENT else None)
+    doubt = doubt or (None if call.variation.from_caller else UNREACHED)
     finding = Finding(
         rule.id,
         severity or (Severity.WARNING if doubt else rule.severity),
@@ -63,7 +64,7 @@ def _setting(call: OpCall) -> str:
     spelled = f"`{call.op.name.rpartition('::')[2]}({arguments})`"
     if call.variation.kind is Varied.NOTHING:
         return f"On the example inputs, the target calls {spelled}."
-    if call.variation.kind is Varied.OP_ARGUMENT:
+    if not call.variation.from_caller:
         return f"It was called as {spelled}, with {call.variation.description}."
     return f"With {call.variation.description}, the target calls {spelled}."
 
@@ -92,13 +93,7 @@ def doubt_about_size(call: OpCall, failures: Sequence[OpCall], events: Sequence[
     return None
 
 
-def name_in(label: str) -> str:
-    """The parameter that a label such as "`xs[1]`" belongs to."""
-    return re.split(r"[\[.]", label.strip("`"))[0]
-
-
-def expression_for(label: str, call: OpCall, result: str = "result", arguments: str = "args") -> str:
-    """How a script reaches the argument or output with this label."""
-    name, path = name_in(label), "".join(re.findall(r"\[[0-9]+\]", label))
-    is_argument = any(argument.name == name for argument in call.arguments)
-    return f"{arguments}[{name!r}]{path}" if is_argument else f"{result}{path}"
+def expression_for(label: Label, arguments: str = "args") -> str:
+    """Return the expression by which a script reaches the argument or the output."""
+    path = "".join(re.findall(r"\[[0-9]+\]", label.path))
+    return f"{arguments}[{label.parameter!r}]{path}" if label.part is Part.ARGUMENT else f"result{path}"

@@ -104,7 +104,7 @@ def _for_slope(seen: GradientDiffered) -> Verdict:
         f"{seen.wrong} of {seen.sampled} elements tried.",
         remedy="Correct the backward's formula, and what the forward saves for it.",
         script=_SLOPE.format(
-            argument=expression_for(seen.argument, seen.call),
+            argument=expression_for(seen.argument),
             outputs=seen.outputs,
             index=seen.index,
             step=float(f"{seen.step:.3g}"),
@@ -122,6 +122,6 @@ def _for_layout(seen: GradientLayoutMattered) -> Verdict:
         deed="has a backward that ignores the strides of its incoming gradient",
         observed=f"With the same gradient transposed or sliced, in the gradient of {seen.argument}, {seen.detail}.",
         remedy="Begin the backward with `grad = grad.contiguous()`. After a `sum()`, for one, it arrives expanded.",
-        script=_LAYOUT.format(argument=expression_for(seen.argument, seen.call), outputs=seen.outputs),
+        script=_LAYOUT.format(argument=expression_for(seen.argument), outputs=seen.outputs),
         at=seen.call.op.backward,
     )

@@ -1,19 +1,7 @@
 from collections.abc import Sequence
 
-from ...model.audit import (
-    Aliased,
-    ComputesNothing,
-    Diverged,
-    FakeDiffered,
-    Merged,
-    Mutated,
-    OpCall,
-    Parting,
-    ReplayDiffered,
-    StreamIgnored,
-    Unwritten,
-    Varied,
-)
+from ...model.audit import Aliased, ComputesNothing, Diverged, FakeDiffered, Merged, Mutated, OpCall, Parting, ReplayDiffered, StreamIgnored, Unwritten
+from ...model.kernels import Varied
 from ...model.events import Differed, Event, Occasion, TargetLoaded, each, last
 from ...model.report import Finding, Severity
 from ...model.timings import CUDA_GRAPHS
@@ -72,7 +60,7 @@ torch._inductor.config.fallback_random = True
 twin = copy.deepcopy(target) if isinstance(target, torch.nn.Module) else target
 compiled = torch.compile(twin, backend={backend!r}, fullgraph=True)
 calls = list(enumerate({calls}))
-actual, expected = ([outcome(function, make(), seed) for seed, make in calls] for function in (compiled, target))
+actual, expected = ([outcome(call, function, make(), seed) for seed, make in calls] for function in (compiled, target))
 assert_same(actual, expected)
 """
 _REPLAY_SCRIPT = """

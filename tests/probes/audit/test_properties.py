@@ -1,18 +1,18 @@
 """What the audit builds on, for arbitrary shapes, strides and values."""
 
 import torch
-from compilecheck.values.tensors import same_bytes
+from compilecheck.engine.repro_helpers import HELPERS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compilecheck.engine.repro_helpers import HELPERS
-from compilecheck.values import tensors
 from compilecheck.probes.audit.memory import ONES, Damage, Guarded, copy_into
 from compilecheck.probes.audit.sizes import Agreements, Strain, sizes_fixed_by_indices
 from compilecheck.probes.audit.slopes import Slopes
 from compilecheck.probes.audit.variations import LAYOUTS, with_new_values
 from compilecheck.probes.calls import Call
 from compilecheck.probes.literals import source_of
+from compilecheck.values import tensors
+from compilecheck.values.tensors import same_bytes
 
 from .kit import raw
 

@@ -1,0 +1,42 @@
+"""Makes a tensor with the same values in another layout or size."""
+
+from collections.abc import Callable
+
+import torch
+
+from ..values.tensors import is_plain
+
+LARGEST_VARIED = 16 * 2**20
+"""The most bytes of input that are varied."""
+TILE = 64
+
+
+def transposed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.mT.contiguous().mT if tensor.dim() > 1 else tensor
+
+
+def interleaved(tensor: torch.Tensor) -> torch.Tensor:
+    return _in_wider_rows(tensor, lambda width: 2 * width, slice(None, None, 2))
+
+
+def padded(tensor: torch.Tensor) -> torch.Tensor:
+    # By a whole tile, so that each row stays as aligned as it was.
+    return _in_wider_rows(tensor, lambda width: width + TILE, slice(-TILE)) if tensor.dim() > 1 else tensor
+
+
+def _in_wider_rows(tensor: torch.Tensor, widen: Callable[[int], int], part: slice) -> torch.Tensor:
+    if not tensor.dim() or not is_plain(tensor):
+        return tensor
+    return tensor.new_zeros((*tensor.shape[:-1], widen(tensor.shape[-1])))[..., part].copy_(tensor)
+
+
+def resized(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Grown by repeating its last elements, which keeps the range and the order of its values."""
+    if shape == tuple(tensor.shape) or not tensor.numel():
+        return tensor
+    twin = torch.empty_permuted(shape, tensor.dim_order(), dtype=tensor.dtype, device=tensor.device)
+    tensor = tensor[tuple(map(slice, shape))]
+    for axis, size in enumerate(shape):
+        if extra := size - tensor.shape[axis]:
+            tensor = torch.cat([tensor, *[tensor.narrow(axis, -1, 1)] * extra], axis)
+    return twin.copy_(tensor)
