@@ -107,7 +107,7 @@ def outcome(row: Row, variables: dict[str, str]) -> str:
         return "**Compiles as it is**"
     made = result("fix")["fix"]
     if made and made["complete"]:
-        return f"{errors(traced['findings'])}; **`fix` mends it**"
+        return f"{errors(traced['findings'])}; **`fix` fixes it**"
     left = f"`fix` leaves {errors(made['remaining'])}" if made and made["diff"] else "`fix` has no change"
     return f"{errors(traced['findings'])}; {left}"
 

@@ -13,7 +13,7 @@ from measuring import processor
 from torch import Tensor, nn
 
 import compilecheck
-from compilecheck.engine.timings import pace_of
+from compilecheck.commands.bench import pace_of
 
 LAYERS, WIDTH, HEADS, TOKENS = 12, 256, 4, 64
 ROUNDS, CALLS = 100, 10

@@ -60,7 +60,7 @@ def first_call(breaks: bool, backend: str) -> float:
 
 def steady_state(breaks: bool, backend: str) -> list[float]:
     """Both in one process and in turns, since two processes differ by more than the target."""
-    from compilecheck.probes.recording import Recording
+    from compilecheck.probes.watch.recording import Recording
 
     models = [compiled_model(breaks, backend) for _ in range(2 * COPIES)]
     recording = Recording(os.getcwd())

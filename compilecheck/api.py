@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from ._torch.version import require_supported
-from .engine.audit import with_audit
-from .engine.blame import faults_of_environment
-from .engine.ignores import without_ignored
-from .engine.judge import judge
-from .engine.policy import Policy
+from .commands.audit import with_audit
+from .commands.results.blame import faults_of_environment
+from .commands.results.judge import judge
 from .model.errors import UsageError
 from .model.events import CheckerFailed, Event, InputsChosen, Unchecked
 from .model.report import Finding, Outcome, Report, Result
 from .model.request import BACKENDS, CompileOptions
 from .render import json_, text
 from .runner.trials import trial_timeout
+from .settings.ignores import without_ignored
+from .settings.policy import Policy
 
 if TYPE_CHECKING:
-    from .probes.calls import Call
+    from .probes.target.calls import Call
 
 Arguments: TypeAlias = Sequence[Any] | Mapping[str, Any] | torch.Tensor
 
@@ -117,11 +117,10 @@ def check_from(
     # Before our own modules: loading it wakes the pytest plugin, which would find them half imported.
     importlib.import_module("torch._dynamo")
     from ._torch.gpu import gpu_works
-    from ._torch.onlooker import unwatched
-    from .engine.live_audit import start_trials
-    from .probes.calls import spelled
-    from .probes.describe import Describer, find_roots
-    from .probes.interpreter import environment
+    from ._torch.observer import unwatched
+    from .commands.live_audit import start_trials
+    from .probes.target.calls import spelled
+    from .probes.target.describe import Describer, environment, find_roots
     from .probes.trace import subject_for, trace
 
     options = CompileOptions.validated(_several(backends), dynamic, mode, quick)
@@ -157,7 +156,7 @@ def _several(names: Iterable[str]) -> Iterable[str]:
 
 def _call(arguments: Arguments, kwargs: Mapping[str, Any]) -> "Call":
     """As from `example_inputs()`."""
-    from .probes.calls import Call
+    from .probes.target.calls import Call
 
     if isinstance(arguments, torch.Tensor):  # unpacking it would pass its rows
         return Call((arguments,), dict(kwargs))

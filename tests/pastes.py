@@ -2,10 +2,10 @@
 
 import io
 
-from compilecheck.engine.env import judge_listing
-from compilecheck.engine.explain import diagnose
-from compilecheck.engine.policy import Policy
+from compilecheck.commands.env import judge_listing
+from compilecheck.commands.explain import diagnose
 from compilecheck.environment.pasted import chunks
+from compilecheck.settings.policy import Policy
 
 
 def prefixed(prefix):

@@ -46,7 +46,7 @@ def diagnosed(venv, *expected):
     return command
 
 
-def mend(venv, command):
+def fix(venv, command):
     subprocess.run(command, shell=True, check=True)
     done = compiling(venv)
     assert done.returncode == 0, done.stderr
@@ -69,7 +69,7 @@ def test_a_newer_triton(tmp_path):
     unpinned = finding(venv.check("env", "--quick"), "triton-skew")
     assert (unpinned["severity"], unpinned["command"]) == ("error", command)
     assert "codecache.py" in unpinned["evidence"][1]
-    mend(venv, command)
+    fix(venv, command)
 
 
 def test_two_tritons(tmp_path):
@@ -84,4 +84,4 @@ def test_two_tritons(tmp_path):
         (renamed / name).unlink()  # it is a hard link into uv's cache
         (renamed / name).write_text(text)
     install_triton(venv, "3.5.0")
-    mend(venv, diagnosed(venv, "triton-skew", "triton-duplicate"))
+    fix(venv, diagnosed(venv, "triton-skew", "triton-duplicate"))

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from .wrapping.frames import never_a_frame
+from .own_code import never_a_frame
 
 
 @contextlib.contextmanager

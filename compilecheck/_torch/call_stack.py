@@ -9,10 +9,10 @@ from typing import Any
 
 from torch._dynamo import convert_frame, eval_frame
 
-from .wrapping.frames import never_a_frame
+from .own_code import never_a_frame
 
 CALLBACK_CODE = convert_frame.CatchErrorsWrapper.__call__.__code__
-_HOOK_MODULES = ("._torch.onlooker", "._torch.call_stack")
+_HOOK_MODULES = ("._torch.observer", "._torch.call_stack")
 
 
 @dataclass(frozen=True)

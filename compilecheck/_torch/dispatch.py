@@ -135,7 +135,7 @@ def storage_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-class Promise:
+class FakeOutput:
     """What a fake says of an output. A size or stride that depends on the data is `None`."""
 
     def __init__(self, fake: torch.Tensor) -> None:
@@ -147,13 +147,13 @@ def _known(numbers: Iterable[object]) -> tuple[int | None, ...]:
     return tuple(number if type(number) is int else None for number in numbers)
 
 
-def promised(op: Overload, arguments: Arguments) -> Any:
-    """The fake's result, with a `Promise` for each tensor."""
+def run_fake(op: Overload, arguments: Arguments) -> Any:
+    """The fake's result, with a `FakeOutput` for each tensor."""
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, allow_fallback_kernels=False)
     mode.cache_enabled = False  # its key misses a fake that has been replaced
     fakes = _map_tensors(lambda tensor: mode.from_tensor(tensor.detach(), static_shapes=True), dict(arguments))
     with mode:
-        return _map_tensors(Promise, call(op, fakes))
+        return _map_tensors(FakeOutput, call(op, fakes))
 
 
 def _map_tensors(convert: Callable[[torch.Tensor], Any], value: Any) -> Any:

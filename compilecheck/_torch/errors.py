@@ -8,7 +8,7 @@ from torch._dynamo import exc
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ..model.breaks import Complaint
+from ..model.breaks import ErrorKind
 
 _DATA_DEPENDENT = (
     GuardOnDataDependentSymNode,
@@ -19,13 +19,13 @@ _FAKE_FAILED = (exc.TorchRuntimeError, fake_tensor.UnsupportedOperatorException)
 _LONGEST_TEXT = 20_000
 _OUR_FRAME = re.compile(rf' *File "{re.escape(os.path.dirname(__file__))}.*\n(?:    .*\n)*')
 _BY_ID = {
-    "GB0034": Complaint.DATA_DEPENDENT,  # assertion on a tensor
-    "GB0035": Complaint.DATA_DEPENDENT,  # branch on an object whose __bool__ is a tensor
-    "GB0109": Complaint.DATA_DEPENDENT,  # tolist()
-    "GB0124": Complaint.DATA_DEPENDENT,  # item()
-    "GB0170": Complaint.DATA_DEPENDENT,  # branch
-    "GB0098": Complaint.DISABLED,
-    "GB0099": Complaint.DISABLED,
+    "GB0034": ErrorKind.DATA_DEPENDENT,  # assertion on a tensor
+    "GB0035": ErrorKind.DATA_DEPENDENT,  # branch on an object whose __bool__ is a tensor
+    "GB0109": ErrorKind.DATA_DEPENDENT,  # tolist()
+    "GB0124": ErrorKind.DATA_DEPENDENT,  # item()
+    "GB0170": ErrorKind.DATA_DEPENDENT,  # branch
+    "GB0098": ErrorKind.DISABLED,
+    "GB0099": ErrorKind.DISABLED,
 }
 
 
@@ -45,23 +45,23 @@ def break_id(error: BaseException) -> str | None:
     return next((str(registry[kind]) for kind in kinds if kind in registry), None)
 
 
-def complaint(error: BaseException) -> Complaint:
+def error_kind(error: BaseException) -> ErrorKind:
     links = list(chain(error))
     if any(isinstance(link, _DATA_DEPENDENT) for link in links):
-        return Complaint.DATA_DEPENDENT
+        return ErrorKind.DATA_DEPENDENT
     if any(isinstance(link, _FAKE_FAILED) for link in links):
-        return Complaint.FAKE_FAILED
+        return ErrorKind.FAKE_FAILED
     if known := _BY_ID.get(break_id(error) or ""):
         return known
     if any(isinstance(link, exc.ObservedException) for link in links[:2]):
-        return Complaint.EXCEPTION
-    return Complaint.OTHER
+        return ErrorKind.EXCEPTION
+    return ErrorKind.OTHER
 
 
 def explanation(error: BaseException) -> str:
     """Dynamo's own account, without its hints and debugging context. For display only."""
     links = list(chain(error))
-    if complaint(error) is Complaint.FAKE_FAILED and not isinstance(links[-1], exc.TorchDynamoException):
+    if error_kind(error) is ErrorKind.FAKE_FAILED and not isinstance(links[-1], exc.TorchDynamoException):
         text = f"{type(links[-1]).__name__}: {links[-1]}"
     else:
         text = str(error)

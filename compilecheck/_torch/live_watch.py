@@ -8,7 +8,7 @@ from typing import Any
 
 from torch._dynamo import exc
 
-from ..model.breaks import Action, Complaint
+from ..model.breaks import Action, ErrorKind
 from . import errors
 from .watch import TracedBreak, Watch, action_of, hook
 
@@ -75,7 +75,7 @@ class LiveWatch(Watch):
                 self.breaks.append(self.break_at_origin(causes[-1] if causes else error))
             else:  # torch 2.7 makes no exception for a branch on a tensor
                 is_branch = _action(self._steps[-1].translator) is Action.BRANCH
-                complaint = Complaint.DATA_DEPENDENT if is_branch else Complaint.OTHER
+                complaint = ErrorKind.DATA_DEPENDENT if is_branch else ErrorKind.OTHER
                 text = str(error or "Dynamo ends the graph here")
                 self.breaks.append(TracedBreak(self.frames_now(), complaint, text, None, text))
         except Exception as failure:  # it must not become the program's

@@ -1,8 +1,11 @@
-"""Where Dynamo keeps its graphs."""
+"""Controls which code objects Dynamo keeps graphs on, and which it never compiles."""
 
+import contextlib
 from collections.abc import Callable
 from types import FunctionType
 from typing import TypeVar, cast
+
+import torch
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -21,3 +24,12 @@ def with_own_code(function: F) -> F:
     for name in _CARRIED_OVER:
         setattr(copy, name, getattr(function, name))
     return cast(F, copy)
+
+
+def never_a_frame(function: F) -> F:
+    """Dynamo still inlines it, but never starts tracing at it or beneath it, as it would under a skipped frame."""
+    with contextlib.suppress(AttributeError):  # then there is no fast path either
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

@@ -21,7 +21,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 
-from ..model.breaks import Action, Complaint, Role
+from ..model.breaks import Action, ErrorKind, Role
 from . import errors
 from .dispatch import is_failed_check
 from .operands import UNAVAILABLE, Operand, flattened, live_value, operand, source_text
@@ -68,7 +68,7 @@ class TracedFrame:
 @dataclass(frozen=True)
 class TracedBreak:
     frames: tuple[TracedFrame, ...]
-    complaint: Complaint
+    error_kind: ErrorKind
     explanation: str
     dynamo_id: str | None
     error: str
@@ -123,7 +123,7 @@ class Watch:
         assert self._origin is not None
         return TracedBreak(
             frames=tuple(map(_traced_frame, self._origin[1])),
-            complaint=errors.complaint(error),
+            error_kind=errors.error_kind(error),
             failed_check=any(map(is_failed_check, errors.chain(error))),
             explanation=errors.explanation(error),
             dynamo_id=errors.break_id(error),

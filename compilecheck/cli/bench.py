@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from ..model.request import BACKENDS, DEFAULT_BENCH_SECONDS, BenchTask, Limits
-from . import options, terminal
+from . import options, reporting
 from .reporting import Destination
 
 
@@ -55,7 +55,7 @@ def bench(
     compiling it fails or changes its result, and 2 if it could not be run.
     """
     # Imported here so that --help does not wait for them.
-    from ..engine.bench import bench as time_target
+    from ..commands.bench import bench as time_target
     from . import jobs
 
     config = options.settings()
@@ -67,6 +67,6 @@ def bench(
     job = jobs.job_for(jobs.named_target(config, target, specs, inputs), Path.cwd(), compiling, device, grad)
     job = dataclasses.replace(job, task=BenchTask.validated(seconds, cuda_graphs, limits))
 
-    with terminal.status_line() as show:
+    with reporting.status_line() as show:
         report = time_target(job, python, limits, policy, lambda job, entered: show(jobs.doing(job, entered)))
     destination.finish(report)

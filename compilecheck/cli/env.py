@@ -6,7 +6,7 @@ from typer import Option
 
 from ..model.errors import UsageError
 from ..model.request import Limits
-from . import options, terminal
+from . import options, reporting
 from .reporting import Destination
 
 
@@ -27,11 +27,11 @@ def env(
     output: options.Output = None,
     verbose: options.Verbose = 0,
 ) -> None:
-    """Find what stops this environment from compiling, and the command that mends it.
+    """Find what stops this environment from compiling, and the command that fixes it.
 
     Nothing is changed. The exit status is 0 for a pass, 1 for findings, and 2 if it could not be checked.
     """
-    from ..engine import env as engine
+    from ..commands import env as engine
     from ..environment.described import LARGEST_LISTING
     from ..environment.interpreter import find_interpreter
     from ..render.literal import one_line
@@ -49,8 +49,8 @@ def env(
     elif quick:
         report = engine.judge_files(find_interpreter(chosen), policy)
     else:
-        from ..engine.probing import judge_by_running
+        from ..commands.env_probes import judge_by_running
 
-        with terminal.status_line() as show:
+        with reporting.status_line() as show:
             report = judge_by_running(find_interpreter(chosen), limits, policy, lambda step: show(one_line(str(step))))
     destination.finish(report)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ..model.errors import UsageError, advice
-from . import options, terminal
+from . import options, reporting
 from .reporting import Destination
 
 
@@ -28,7 +28,7 @@ def explain(
 
     For a log, the exit status is 1 for findings, and 0 if there are none that compilecheck recognises.
     """
-    from ..engine.explain import diagnose
+    from ..commands.explain import diagnose
     from ..environment.log import LARGEST_LOG
     from ..rules.catalog import RULES
     from . import pasting
@@ -61,6 +61,6 @@ def _show_rules(rule: str | None, destination: Destination) -> None:
         text = html.render_rules(chosen)
     else:
         text = rule_pages.page(RULES[rule]) if rule else rule_pages.index(RULES.values(), links=False)
-    if destination.format == "text" and destination.output is None and terminal.is_fancy(sys.stdout):
-        text = rule_pages.for_terminal(text, terminal.width())
-    terminal.deliver(text, destination.output)
+    if destination.format == "text" and destination.output is None and reporting.is_fancy(sys.stdout):
+        text = rule_pages.for_terminal(text, reporting.width())
+    reporting.deliver(text, destination.output)

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from ..model.request import Limits
-from . import options, terminal
+from . import options, reporting
 from .reporting import Destination
 
 
@@ -41,7 +41,7 @@ def fix(
     1 if there is a change to apply or findings remain, and 2 if it could not be checked.
     """
     # Imported here so that --help does not wait for them.
-    from ..fix.run import fix as mend
+    from ..fix.run import fix as fix_target
     from ..render.literal import one_line
     from . import jobs
 
@@ -51,8 +51,8 @@ def fix(
     compiling = jobs.compile_options(config, backends, dynamic)
     job = jobs.job_for(jobs.named_target(config, target, specs, inputs), Path.cwd(), compiling, device, grad)
 
-    with terminal.status_line() as show:
-        report = mend(
+    with reporting.status_line() as show:
+        report = fix_target(
             job,
             python,
             limits,

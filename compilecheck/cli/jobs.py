@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..engine.config import Config, Target
 from ..model.events import Entered
 from ..model.request import CompileOptions, Job
 from ..model.specs import parse_device
 from ..render.literal import one_line
+from ..settings.config import Config, Target
 
 
 def compile_options(

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from ..model.request import BACKENDS, DEFAULT_TIMEOUT, FORMATS, MODES
 
 if TYPE_CHECKING:
-    from ..engine.config import Config
+    from ..settings.config import Config
 
 _OF_A_REPORT = ("report_format", "output")
 _OF_A_WORKER = ("timeout", "max_memory")
@@ -27,7 +27,7 @@ _FROM_SETTINGS = {
 
 @functools.cache
 def settings() -> "Config":
-    from ..engine.config import load_config
+    from ..settings.config import load_config
 
     return load_config(Path.cwd())
 

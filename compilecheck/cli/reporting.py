@@ -1,6 +1,10 @@
-"""From a report to its destination and the exit status."""
+"""Sends a report and progress to their destinations, and sets the exit status."""
 
+import contextlib
+import os
+import shutil
 import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TextIO
@@ -10,12 +14,14 @@ import typer
 from ..model.errors import UsageError, choose
 from ..model.files import require_output
 from ..model.request import FORMATS
-from . import terminal
+
+_WIDEST = 120
+
 
 if TYPE_CHECKING:
-    from ..engine.baseline import Baseline
-    from ..engine.policy import Policy
     from ..model.report import Report
+    from ..settings.baseline import Baseline
+    from ..settings.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class Destination:
             report = report.failed_with(Problem(str(error)))
             raise
         finally:
-            terminal.deliver(self._rendered(report, stream), self.output, stream)
+            deliver(self._rendered(report, stream), self.output, stream)
         raise typer.Exit(report.exit_status)
 
     def _rendered(self, report: "Report", stream: TextIO) -> str:
@@ -54,5 +60,43 @@ class Destination:
         if self.format == "text" and self.output is None and stream.isatty():
             from ..render import text
 
-            return text.render(report, verbose=self.verbose, colour=terminal.is_fancy(stream), width=terminal.width())
+            return text.render(report, verbose=self.verbose, colour=is_fancy(stream), width=width())
         return render(report, self.format, self.start or Path.cwd(), verbose=self.verbose)
+
+
+def is_fancy(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def width() -> int:
+    return min(shutil.get_terminal_size().columns, _WIDEST)
+
+
+def deliver(text: str, output: Path | None = None, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    if output:
+        try:
+            output.write_text(text, encoding="utf-8")
+            return
+        except OSError as error:
+            deliver(text, None, stream)
+            raise UsageError(f"--output: cannot write `{output}`: {error.strerror}. The report is above.") from None
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except BrokenPipeError:  # `| head` has seen enough; the exit status still stands
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@contextlib.contextmanager
+def status_line() -> Iterator[Callable[[str], None]]:
+    """A spinner on standard error if that is a terminal, and otherwise nothing."""
+    if not is_fancy(sys.stderr):
+        yield lambda text: None
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status("") as status:
+        yield lambda text: status.update(Text(text))

@@ -42,11 +42,11 @@ def run(
 
     The exit status is 0 for a pass, 1 for findings, and 2 if the program failed or was interrupted.
     """
-    from ..engine import run as engine
-    from ..engine.baseline import Baseline
+    from ..commands import run as engine
     from ..environment.interpreter import find_interpreter
-    from ..runner.gathering import Launch
+    from ..runner.ranks import Launch
     from ..runner.signals import HeldSignals
+    from ..settings.baseline import Baseline
 
     config, launch = options.settings(), Launch.current()
     if launch and launch.machines > 1:

@@ -8,7 +8,7 @@ from typer import Option
 
 from ..model.errors import UsageError
 from ..model.request import Job, Limits
-from . import options, terminal
+from . import options, reporting
 from .reporting import Destination
 
 
@@ -54,11 +54,11 @@ def trace(
     could not be checked.
     """
     # Imported here so that --help does not wait for them.
-    from ..engine.baseline import Baseline
-    from ..engine.config import Target
-    from ..engine.repro import ScriptFolder
-    from ..engine.trace import trace as check_targets
+    from ..commands.results.repro import ScriptFolder
+    from ..commands.trace import trace as check_targets
     from ..model.events import Entered
+    from ..settings.baseline import Baseline
+    from ..settings.config import Target
     from .jobs import compile_options, doing, job_for
 
     config = options.settings()
@@ -74,7 +74,7 @@ def trace(
     scripts = ScriptFolder(repro) if repro else None
     jobs = [job_for(one, start, compiling, device, grad) for one in chosen]
 
-    with terminal.status_line() as show:
+    with reporting.status_line() as show:
 
         def progress(job: Job, entered: Entered) -> None:
             position = f"[{jobs.index(job) + 1}/{len(jobs)}] " if len(jobs) > 1 else ""

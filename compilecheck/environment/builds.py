@@ -4,7 +4,7 @@ import re
 
 from packaging.version import InvalidVersion, Version
 
-from ..model.checkups import Vendor
+from ..model.env_checks import Vendor
 
 PROVIDERS: dict[str, Vendor | str | None] = {
     "triton": None,

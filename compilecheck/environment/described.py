@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from packaging.version import Version
 
-from ..model.checkups import Gpu, Vendor
+from ..model.env_checks import Gpu, Vendor
 from ..model.errors import UsageError
 from .builds import PROVIDERS, vendor_in, version_in
 from .facts import Environment, Host, Installer, Provider, Python, System, Tool, Tools, Torch

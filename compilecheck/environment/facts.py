@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from ..model.checkups import Gpu, Vendor
+from ..model.env_checks import Gpu, Vendor
 
 
 class Installer(enum.Enum):

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from ..model.checkups import Vendor
+from ..model.env_checks import Vendor
 from .builds import PROVIDERS, vendor_in, version_in
 from .distributions import Distribution, read_text
 from .facts import Torch

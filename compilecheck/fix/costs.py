@@ -1,4 +1,4 @@
-"""`fix --cost`: the remedy for `dispatch-overhead`, on top of whatever else was mended."""
+"""`fix --cost`: the remedy for `dispatch-overhead`, on top of whatever else was fixed."""
 
 import dataclasses
 from collections import defaultdict
@@ -9,13 +9,13 @@ import libcst as cst
 from ..model.phrases import duration, joined
 from ..model.report import Edit, Finding, Result
 from ..rules.cost.dispatch_overhead import RULE
-from .declined import Declined, Reason, left_as_it_is
-from .lab import Diagnosis, Lab
-from .mends import wrappers
+from .codegen.source import Source
+from .context import FixContext, Step
 from .proof import Proof, Prover, require_no_errors
-from .scene import Scene, Step
+from .reasons import Declined, Reason, left_as_it_is
 from .search import Stage
-from .syntax.source import Source
+from .strategies import registrations
+from .workers import Diagnosis, DraftRunner
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Saving:
     note: str | None = None
 
 
-def cut_dispatch(lab: Lab, original: Diagnosis, stage: Stage, *, plain: bool) -> Saving:
-    before = lab.bench(stage.diagnosis.draft)
+def cut_dispatch(runner: DraftRunner, original: Diagnosis, stage: Stage, *, plain: bool) -> Saving:
+    before = runner.bench(stage.diagnosis.draft)
     if not before.bench:
         return Saving(note="It could not be timed, so no cost was looked for. `bench` says why.")
     if not (found := _overheads(before)):
@@ -35,13 +35,13 @@ def cut_dispatch(lab: Lab, original: Diagnosis, stage: Stage, *, plain: bool) ->
     try:
         if plain:
             raise Declined(Reason.NEEDS_COMPILECHECK)
-        step, ops = _switch(found, Scene(stage.diagnosis, lab, plain=plain))
-        after = lab.bench(step.draft)
+        step, ops = _switch(found, FixContext(stage.diagnosis, runner, plain=plain))
+        after = runner.bench(step.draft)
         require_no_errors(after, ())
         if not after.bench or ops & {one.op for one in _overheads(after)}:
             raise Declined(Reason.NOT_REMOVED)
         steps = (*stage.steps, step)
-        proof = Prover(lab, original).prove(step.draft, steps)
+        proof = Prover(runner, original).prove(step.draft, steps)
     except Declined as declined:
         return Saving(found, tuple(left_as_it_is(one, declined) for one in found))
     # Times from two processes differ by more than most savings, so only the dispatch itself is compared.
@@ -50,24 +50,24 @@ def cut_dispatch(lab: Lab, original: Diagnosis, stage: Stage, *, plain: bool) ->
         proof, proved=(*proof.proved, f"`bench` no longer finds {saved} of dispatch in a call.")
     )
     left = tuple(left_as_it_is(one, Declined(Reason.NOT_SWITCHABLE)) for one in _overheads(after))
-    return Saving(found, left, (Stage(lab.trace(step.draft, lab.job.options), steps), proof))
+    return Saving(found, left, (Stage(runner.trace(step.draft, runner.job.options), steps), proof))
 
 
 def _overheads(result: Result) -> tuple[Finding, ...]:
     return tuple(finding for finding in result.findings if finding.rule == RULE.id)
 
 
-def _switch(findings: tuple[Finding, ...], scene: Scene) -> tuple[Step, set[str]]:
+def _switch(findings: tuple[Finding, ...], context: FixContext) -> tuple[Step, set[str]]:
     calls: dict[Source, list[cst.Call]] = defaultdict(list)
     ops = set()
     for finding in findings:
-        if finding.fixable and finding.op and (found := wrappers.registration_of(finding.op, finding, scene)):
+        if finding.fixable and finding.op and (found := registrations.registration_of(finding.op, finding, context)):
             calls[found[0]].append(found[1])
             ops.add(finding.op)
     if not ops:
         raise Declined(Reason.NOT_SWITCHABLE)
-    draft = scene.draft
+    draft = context.draft
     for source, of_source in calls.items():
-        draft = wrappers.switched(draft, source, of_source)
+        draft = registrations.switched(draft, source, of_source)
     names = joined([f"`{op}`" for op in sorted(ops)])
     return Step(draft, Edit(f"Registered {names} with `compilecheck.custom_op`.", (RULE.id,))), ops

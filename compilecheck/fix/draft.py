@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ..model.errors import UsageError
 from ..model.files import write_atomically
-from .syntax.patch import Patch
-from .syntax.source import Source, parsed
+from .codegen.patch import Patch
+from .codegen.source import Source, parsed
 
 
 @dataclass(frozen=True)

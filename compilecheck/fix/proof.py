@@ -8,17 +8,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..model.events import BreakSeen, Event, each
+from ..model.fixing import Launched, Recorded, Replayed
 from ..model.kernels import Varied
 from ..model.phrases import joined
 from ..model.report import Finding, NotChecked, Result, Severity, Status
 from ..model.request import RecordTask, ReplayTask, TraceRecordedTask
-from ..model.studies import Launched, Recorded, Replayed
 from ..rules.catalog import RULES
 from ..rules.rule import Family
-from .declined import Declined, Reason
+from .context import Step
 from .draft import Draft
-from .lab import Diagnosis, Lab
-from .scene import Step
+from .reasons import Declined, Reason
+from .workers import Diagnosis, DraftRunner
 
 KERNELS_OWN = ("out-of-bounds-write", "uninitialized-output", "wrong-stream", "wrong-gradient", "assumes-contiguous")
 """Faults that a kernel had before it became an op. Only then can the audit see them."""
@@ -37,12 +37,12 @@ def key_of(finding: Finding) -> Key:
     return finding.rule, place.file if place else "", place.function if place else ""
 
 
-def census(result: Result) -> Counter[Key]:
+def count_findings(result: Result) -> Counter[Key]:
     return Counter(key_of(finding) for finding in result.findings if finding.severity is not Severity.NOTE)
 
 
 def new_errors(before: Result, after: Result) -> list[Finding]:
-    new = census(after) - census(before)
+    new = count_findings(after) - count_findings(before)
     errors = (finding for finding in after.findings if finding.severity is Severity.ERROR)
     return [finding for finding in errors if key_of(finding) in new and finding.rule not in KERNELS_OWN]
 
@@ -69,15 +69,15 @@ class Proof:
 
 
 class Prover:
-    def __init__(self, lab: Lab, original: Diagnosis) -> None:
-        self._lab, self._original = lab, original
-        self._folder = os.path.join(lab.folder, "original")
+    def __init__(self, runner: DraftRunner, original: Diagnosis) -> None:
+        self._runner, self._original = runner, original
+        self._folder = os.path.join(runner.folder, "original")
 
     @functools.cached_property
     def _recorded(self) -> list[Recorded]:
-        self._lab.announce("recording what the original does")
+        self._runner.announce("recording what the original does")
         os.makedirs(self._folder, exist_ok=True)
-        return each(self._lab.study(self._original.draft, RecordTask(self._folder)), Recorded)
+        return each(self._runner.run_task(self._original.draft, RecordTask(self._folder)), Recorded)
 
     def require_same_results(self, draft: Draft, steps: Sequence[Step], *, compiled: bool) -> list[Launched]:
         """Uncompiled on every recorded call and, with `compiled`, from a cold start on the example."""
@@ -93,7 +93,7 @@ class Prover:
     def _replay(self, draft: Draft, *, compiled: bool) -> list[Event]:
         how = "compiled with the change" if compiled else "with the change"
         recorded = {one.trial: one for one in self._recorded}
-        events = self._lab.study(draft, ReplayTask(self._folder, tuple(recorded), compiled))
+        events = self._runner.run_task(draft, ReplayTask(self._folder, tuple(recorded), compiled))
         if failed := next((one for one in each(events, Replayed) if one.difference), None):
             raise Declined(
                 Reason.RESULTS_DIFFER,
@@ -104,9 +104,9 @@ class Prover:
         return events
 
     def prove(self, draft: Draft, steps: Sequence[Step]) -> Proof:
-        options = self._lab.job.options
-        self._lab.announce("proving the change")
-        final = self._lab.trace(draft, options).result
+        options = self._runner.job.options
+        self._runner.announce("proving the change")
+        final = self._runner.trace(draft, options).result
         require_no_errors(final, new_errors(self._original.result, final))
         launches = self.require_same_results(draft, steps, compiled=compiles(final))
         results = (
@@ -122,7 +122,7 @@ class Prover:
                 f"It compiles with `fullgraph=True` under {backends}, and gives the same on {_counted(compiled)}."
             )
         else:
-            before, after = (sum(census(result).values()) for result in (self._original.result, final))
+            before, after = (sum(count_findings(result).values()) for result in (self._original.result, final))
             proved.append(f"Findings go from {before} to {after}.")
         proved += (
             f"`{one.op}` is called {_times(one.compiled)} compiled and {_times(one.uncompiled)} uncompiled."
@@ -160,8 +160,10 @@ class Prover:
 
     def _obstacle(self, draft: Draft, calls: Sequence[Recorded]) -> str | None:
         """Why these calls do not compile, if that is not the change's fault."""
-        options = dataclasses.replace(self._lab.job.options, quick=True)
-        traced = self._lab.trace(draft, options, TraceRecordedTask(self._folder, tuple(call.trial for call in calls)))
+        options = dataclasses.replace(self._runner.job.options, quick=True)
+        traced = self._runner.trace(
+            draft, options, TraceRecordedTask(self._folder, tuple(call.trial for call in calls))
+        )
         errors = [finding for finding in traced.result.findings if finding.severity is Severity.ERROR]
         if any(seen.found.failed_check for seen in each(traced.events, BreakSeen)):
             return "a `torch._check` in the fake refuses it"
@@ -174,7 +176,7 @@ class Prover:
     def is_in_new_code(self, finding: Finding, draft: Draft, earlier: Draft | None = None) -> bool:
         if not finding.location:
             return False
-        path = os.path.realpath(os.path.join(self._lab.job.start, finding.location.file))
+        path = os.path.realpath(os.path.join(self._runner.job.start, finding.location.file))
         return path in draft.edited and finding.location.line in draft.new_lines(path, earlier or self._original.draft)
 
 

@@ -6,21 +6,21 @@ import tempfile
 import traceback
 from collections.abc import Callable
 
-from ..engine.policy import Policy
-from ..engine.problems import internal_error
-from ..engine.trace import Tracer, tracer_for
+from ..commands.results.problems import internal_error
+from ..commands.trace import Tracer, tracer_for
 from ..model.code import is_inside
 from ..model.errors import UsageError
 from ..model.events import Failure, last
+from ..model.fixing import ModulesListed
 from ..model.report import Finding, Fix, Outcome, Report, Result
 from ..model.request import Job, Limits
-from ..model.studies import Hosted
+from ..settings.policy import Policy
 from .costs import Saving, cut_dispatch
-from .declined import left_as_it_is
 from .draft import Draft
-from .lab import Diagnosis, Lab, WorkerFailed
 from .proof import key_of
+from .reasons import left_as_it_is
 from .search import Search, Stage, identity
+from .workers import Diagnosis, DraftRunner, WorkerFailed
 
 
 def fix(
@@ -43,11 +43,11 @@ def fix_with(
     tracer: Tracer, job: Job, announce: Callable[[str], None], *, write: bool, plain: bool, cost: bool = False
 ) -> Result:
     with tempfile.TemporaryDirectory(prefix="compilecheck-", ignore_cleanup_errors=True) as folder:
-        lab = Lab(tracer, job, folder, announce)
+        runner = DraftRunner(tracer, job, folder, announce)
         announce("tracing")
         try:
-            original = lab.trace(Draft(), job.options)
-            return original.result if original.result.problem else _fixed(lab, original, write, plain, cost)
+            original = runner.trace(Draft(), job.options)
+            return original.result if original.result.problem else _fixed(runner, original, write, plain, cost)
         except (UsageError, OSError):
             raise
         except WorkerFailed as failed:
@@ -57,13 +57,13 @@ def fix_with(
         return Result(job.target, Outcome.INTERNAL_ERROR, problem=internal_error("fixing the target", failure))
 
 
-def _fixed(lab: Lab, original: Diagnosis, write: bool, plain: bool, cost: bool) -> Result:
-    hosted, notes = last(original.events, Hosted), []
-    if hosted and not hosted.has_compilecheck and not plain:
+def _fixed(runner: DraftRunner, original: Diagnosis, write: bool, plain: bool, cost: bool) -> Result:
+    listed_modules, notes = last(original.events, ModulesListed), []
+    if listed_modules and not listed_modules.has_compilecheck and not plain:
         plain, notes = True, ["The target's interpreter has no compilecheck, so the change uses only torch."]
-    search = Search(lab, original, plain=plain)
+    search = Search(runner, original, plain=plain)
     found = search.run()
-    saving = cut_dispatch(lab, original, found[0] if found else Stage(original), plain=plain) if cost else Saving()
+    saving = cut_dispatch(runner, original, found[0] if found else Stage(original), plain=plain) if cost else Saving()
     found, about_cost = saving.proved or found, (saving.note,) if saving.note else ()
 
     def explained(finding: Finding) -> Finding:
@@ -85,7 +85,7 @@ def _fixed(lab: Lab, original: Diagnosis, write: bool, plain: bool, cost: bool) 
         notes.append(
             "The changed code imports compilecheck, which it then needs wherever it runs. See `--plain-torch`."
         )
-    names = {path: _shown(path, lab.job.start) for path in draft.edited}
+    names = {path: _shown(path, runner.job.start) for path in draft.edited}
     if write:
         draft.write()
     made = Fix(

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from ..model.report import Finding, Severity
 from ..rules.catalog import RULES
 from ..rules.rule import Family
-from .declined import Declined, Reason
-from .lab import Diagnosis, Lab
-from .proof import Proof, Prover, census, compiles, key_of, new_errors, require_no_errors
-from .scene import Scene, Step, Weight
+from .context import FixContext, Step, Weight
+from .proof import Proof, Prover, compiles, count_findings, key_of, new_errors, require_no_errors
+from .reasons import Declined, Reason
 from .strategies import proposals, strategies_for, urgency
+from .workers import Diagnosis, DraftRunner
 
 MOST_STEPS = 50
 _MOST_TRIED = 8
@@ -34,18 +34,18 @@ def identity(finding: Finding) -> tuple[str, ...]:
 
 
 class Search:
-    def __init__(self, lab: Lab, original: Diagnosis, *, plain: bool) -> None:
-        self._lab, self._original, self._plain = lab, original, plain
-        self._prover = Prover(lab, original)
+    def __init__(self, runner: DraftRunner, original: Diagnosis, *, plain: bool) -> None:
+        self._runner, self._original, self._plain = runner, original, plain
+        self._prover = Prover(runner, original)
         self._stages = [Stage(original)]
         self._refuted: dict[frozenset[bytes], Declined] = {}
         """By the lines that an edit changes, why a draft with it could not be proved."""
         self.reasons: dict[tuple[str, ...], Declined] = {}
         """By a finding's identity, why it stays."""
         # AOTAutograd shows most faults of an op, in a fraction of inductor's time.
-        backends = lab.job.options.backends
+        backends = runner.job.options.backends
         self._options = dataclasses.replace(
-            lab.job.options, backends=("aot_eager",) if backends != ("eager",) else backends, mode=None
+            runner.job.options, backends=("aot_eager",) if backends != ("eager",) else backends, mode=None
         )
 
     def run(self) -> tuple[Stage, Proof] | None:
@@ -83,30 +83,30 @@ class Search:
         del self._stages[at + 1 :]
 
     def _advance(self, stage: Stage) -> Stage | None:
-        scene = Scene(stage.diagnosis, self._lab, plain=self._plain)
+        context = FixContext(stage.diagnosis, self._runner, plain=self._plain)
         findings = (one for one in stage.diagnosis.result.findings if one.severity is not Severity.NOTE)
         for finding in sorted(filter(strategies_for, findings), key=urgency):
             if identity(finding) not in self.reasons:
-                scene.reasons.clear()
-                if found := next(self._stages_without(finding, stage, scene), None):
+                context.reasons.clear()
+                if found := next(self._stages_without(finding, stage, context), None):
                     return found
-                _, self.reasons[identity(finding)] = max(scene.reasons, key=lambda one: one[0], default=_NONE_KNOWN)
+                _, self.reasons[identity(finding)] = max(context.reasons, key=lambda one: one[0], default=_NONE_KNOWN)
         return None
 
-    def _stages_without(self, finding: Finding, stage: Stage, scene: Scene) -> Iterator[Stage]:
-        with scene.attempt():
-            cause = scene.cause(finding)
+    def _stages_without(self, finding: Finding, stage: Stage, context: FixContext) -> Iterator[Stage]:
+        with context.attempt():
+            cause = context.cause(finding)
             if not cause.places:
                 raise Declined(Reason.INSTALLED)
-            self._lab.announce(f"mending {finding.rule} in `{cause.places[-1].location.function}`")
-            for _, step in zip(range(_MOST_TRIED), proposals(cause, scene), strict=False):
-                with scene.attempt(Weight.TRIED):
+            self._runner.announce(f"fixing {finding.rule} in `{cause.places[-1].location.function}`")
+            for _, step in zip(range(_MOST_TRIED), proposals(cause, context), strict=False):
+                with context.attempt(Weight.TRIED):
                     yield self._tried(step, finding, stage)
 
     def _tried(self, step: Step, finding: Finding, stage: Stage) -> Stage:
         if reason := self._refuted.get(step.draft.changed_text(stage.diagnosis.draft)):
             raise reason
-        before, after = stage.diagnosis, self._lab.trace(step.draft, self._options)
+        before, after = stage.diagnosis, self._runner.trace(step.draft, self._options)
         errors = [
             one
             for one in new_errors(before.result, after.result)
@@ -115,7 +115,7 @@ class Search:
             or self._prover.is_in_new_code(one, step.draft, before.draft)
         ]
         require_no_errors(after.result, errors)
-        gone = census(before.result) - census(after.result)
+        gone = count_findings(before.result) - count_findings(after.result)
         if key_of(finding) not in gone:
             raise Declined(Reason.NOT_REMOVED)
         self._prover.require_same_results(step.draft, [step], compiled=compiles(after.result))

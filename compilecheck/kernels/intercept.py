@@ -8,10 +8,10 @@ import torch
 
 from .._torch.dispatch import Arguments, Overload
 from ..model.kernels import Variation
-from ..probes.audit.memory import ONES, Allocations
-from ..probes.audit.specimen import CustomOpCall, KernelCall
 from ..values.tensors import is_plain
 from ..values.walk import leaves
+from .call import CustomOpCall, KernelCall
+from .memory import ONES, Allocations
 
 MOST_SIGNATURES = 16
 """For each op, on the example inputs."""

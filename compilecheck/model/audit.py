@@ -196,7 +196,7 @@ class PointerDangled:
     inputs: tuple[Argument, ...]
 
 
-class Parting(enum.Enum):
+class Divergence(enum.Enum):
     DROPPED = "dropped"
     RECEIVES = "receives"
     PRODUCES = "produces"
@@ -210,7 +210,7 @@ class Diverged:
 
     op: str
     stack: tuple[Frame, ...]
-    parting: Parting
+    divergence: Divergence
     what: str = ""
     after: str | None = None
     """The op before it, at which they still agreed."""

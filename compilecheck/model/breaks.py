@@ -32,7 +32,7 @@ class Action(enum.Enum):
     OTHER = "other"
 
 
-class Complaint(enum.Enum):
+class ErrorKind(enum.Enum):
     """What Dynamo's exception class or break id says, in terms that hold across releases."""
 
     DATA_DEPENDENT = "data-dependent"
@@ -44,7 +44,7 @@ class Complaint(enum.Enum):
     OTHER = "other"
 
 
-class Footing(enum.Enum):
+class TraceStart(enum.Enum):
     """How the trace that met a break got there."""
 
     ENTRY = "entry"
@@ -98,11 +98,11 @@ class Break:
     """What the innermost frame of the user's or a library's code was doing."""
     innermost: Operation
     """What failed in the end, perhaps deep in torch or the standard library."""
-    complaint: Complaint
+    error_kind: ErrorKind
     explanation: str
     dynamo_id: str | None
     error: str
-    footing: Footing = Footing.ENTRY
+    trace_start: TraceStart = TraceStart.ENTRY
     statement_breaks: bool = True
     """Whether a trace without placeholders also broke under the user's statement."""
     failed_check: bool = False

@@ -10,11 +10,11 @@ from typing import TypeVar
 
 from .audit import Argument, AuditEvent
 from .breaks import Break, Function
-from .checkups import Gpu
 from .code import Frame, Roots
 from .codec import decode, encode
+from .env_checks import Gpu
+from .fixing import StudyEvent
 from .report import Scope
-from .studies import StudyEvent
 from .timings import BenchEvent
 
 
@@ -23,7 +23,7 @@ class Phase(enum.Enum):
     IMPORT = "importing the target"
     INPUTS = "making the inputs"
     COLD_TRACE = "tracing before the first call"
-    SURVEY = "running uncompiled to look past the breaks"
+    BREAK_SEARCH = "running uncompiled to look past the breaks"
     REFERENCE = "running uncompiled"
     COMPILED = "compiling and running"
     AUDIT = "auditing"
@@ -129,7 +129,7 @@ class Visits:
 
 
 @dataclass(frozen=True)
-class Surveyed:
+class BreaksSearched:
     functions: tuple[Function, ...]
     visits: tuple[Visits, ...]
 
@@ -279,7 +279,7 @@ class GpusFound:
 
 
 @dataclass(frozen=True)
-class CheckedUp:
+class EnvChecked:
     seconds: float
     error: str | None = None
     """The whole traceback."""
@@ -332,8 +332,8 @@ class Printed:
 
 Event = (
     Spawned | Started | RootsFound | Entered | Imported | TargetLoaded | InputsChosen | Refused | TargetRaised
-    | BreakSeen | Compiled | Surveyed | Recompiled | LimitReached | FrameSkipped | BackendRaised | Differed
-    | BackendRan | Unchecked | GpusFound | CheckedUp | CheckerFailed | Finished | Exited
+    | BreakSeen | Compiled | BreaksSearched | Recompiled | LimitReached | FrameSkipped | BackendRaised | Differed
+    | BackendRan | Unchecked | GpusFound | EnvChecked | CheckerFailed | Finished | Exited
     | Interrupted | Died | Printed | SwitchedOff | Unwatched | TrialBegun | TrialsEnded
     | AuditEvent | StudyEvent | BenchEvent
 )  # fmt: skip

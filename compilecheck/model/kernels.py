@@ -68,7 +68,7 @@ class Variation:
     argument: str = ""
     """The argument that was changed, if only one was."""
     from_caller: bool = True
-    """The target made this call itself. Otherwise the kernel's own arguments were changed, and a failure is no error."""
+    """The target made this call. Otherwise the kernel's own arguments were changed, and a failure is no error."""
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from . import events
-from .checkups import Checkup
 from .codec import decode, encode
+from .env_checks import EnvCheck
 from .request import Job
 
-T = TypeVar("T", Job, Checkup)
+T = TypeVar("T", Job, EnvCheck)
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Mailbox:
     def _job_file(self) -> str:
         return os.path.join(self.folder, "job.json")
 
-    def put_job(self, job: Job | Checkup) -> None:
+    def put_job(self, job: Job | EnvCheck) -> None:
         with open(self._job_file, "w", encoding="ascii") as file:
             json.dump(encode(job), file)
 

@@ -96,13 +96,13 @@ class Finding:
     torch_error: str | None = None
     evidence: tuple[str, ...] = ()
     command: str | None = None
-    """A shell command that mends it. It is also the last line of `remedy`."""
+    """A shell command that fixes it. It is also the last line of `remedy`."""
     ranks: tuple[int, ...] = ()
     tests: tuple[str, ...] = ()
     repro: str | None = None
     """The script that `--repro` wrote for it."""
     fixable: bool = False
-    """From `trace`: `fix` has a change to try. From `fix`: the diff mends it."""
+    """From `trace`: `fix` has a change to try. From `fix`: the diff fixes it."""
     cost: Cost | None = None
     op: str | None = None
     """The op or `autograd.Function` that it is about."""
@@ -164,7 +164,7 @@ class Problem:
 class Edit:
     description: str
     rules: tuple[str, ...]
-    """Those of the findings that it mends."""
+    """Those of the findings that it fixes."""
     notes: tuple[str, ...] = ()
     changes_behaviour: str | None = None
 

@@ -1,5 +1,6 @@
 """What the user asks for."""
 
+import enum
 import math
 import re
 from collections.abc import Iterable
@@ -151,3 +152,11 @@ def parse_size(text: str) -> int:
 def format_size(size: int) -> str:
     unit = next((unit for unit in "TGM" if size >= _UNITS[unit]), "K")
     return f"{size / _UNITS[unit]:.4g}{unit}"
+
+
+class Purpose(enum.Enum):
+    WARMING = enum.auto()
+    """An import, or a fixture that several tests share, makes graphs that those tests may count on."""
+    TESTING = enum.auto()
+    COUNTING = enum.auto()
+    """A test that limits its recompiles must make its own graphs, apart from those that were warmed for it."""

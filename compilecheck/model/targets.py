@@ -54,9 +54,9 @@ def existing_file(path: str, start: str, *, suffix: str) -> str:
 def _nearest_path(path: str, start: str, suffix: str) -> str | None:
     """Correct each part of the path against what its folder really holds."""
     parts = path.split(os.sep)
-    mended = os.sep if os.path.isabs(path) else ""
+    fixed = os.sep if os.path.isabs(path) else ""
     for position, part in enumerate(parts, 1):
-        folder = os.path.join(start, mended)
+        folder = os.path.join(start, fixed)
         if not os.path.exists(os.path.join(folder, part)):
             try:
                 names = os.listdir(folder)
@@ -70,8 +70,8 @@ def _nearest_path(path: str, start: str, suffix: str) -> str | None:
             if match is None:
                 return None
             part = stems[match]
-        mended = os.path.join(mended, part)
-    return mended
+        fixed = os.path.join(fixed, part)
+    return fixed
 
 
 def _is_dotted_name(text: str) -> bool:

@@ -1,18 +1,77 @@
-"""The kernels of one op: each is built once, and has had its hooks before it is handed out."""
+"""Builds each kernel of an op once, and runs its post-load hooks before it is handed out."""
 
+import copy
+import inspect
 import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._torch.wrapping import streams
-from . import hooks
 from .constants import Record
 from .keeping import keep
+from .keys.kinds import Identity
 
+Hook = Callable[..., object]
 Ready = tuple[Any, Callable[[], int], Callable[[], int] | None]
 """A kernel, a function that gives the current stream, and one that gives the current device if there are several."""
+
+
+@dataclass
+class _Run:
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    started: bool = False
+    finished: bool = False
+    error: BaseException | None = None
+
+
+_runs: dict[Hashable, _Run] = {}
+
+
+def run_once(hooks: Sequence[Hook], modules: Iterable[object], device: Any, op: str) -> None:
+    """Returns only if every hook has succeeded on every module."""
+    loaded = [module for module in modules if module is not None]
+    if not loaded:
+        raise RuntimeError(f"{op} has post-load hooks, but nothing was loaded to run them on, so it is not launched")
+    for module in loaded:
+        for hook in hooks:
+            _run(hook, module, device, op)
+
+
+def _run(hook: Hook, module: object, device: Any, op: str) -> None:
+    identity = module if isinstance(module, int) else Identity(module)
+    key = (hook if isinstance(hook, Hashable) else Identity(hook), identity, device)
+    run = _runs.setdefault(key, _Run())
+    with run.lock:
+        if run.started and not run.finished:
+            state = "failed on this kernel" if run.error else "is still running"
+            name = getattr(hook, "__qualname__", repr(hook))
+            raise RuntimeError(f"{op} is not launched: its post-load hook {name} {state}") from run.error
+        if run.started:
+            return
+        run.started = True
+        if isinstance(identity, Identity) and identity.is_weak:
+            weakref.finalize(module, _runs.pop, key, None).atexit = False
+        try:
+            hook(module, **({"device": device} if _takes_device(hook) else {}))
+        except BaseException as error:
+            # Its traceback would keep the tensors of this call for as long as the kernel lives.
+            run.error = copy.copy(error) if type(error).__module__ == "builtins" else RuntimeError(repr(error))
+            raise
+        run.finished = True
+
+
+def _takes_device(hook: Hook) -> bool:
+    try:
+        return "device" in list(inspect.signature(hook).parameters)[1:]
+    except ValueError:
+        return False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_runs.clear)
 
 
 class _Variant:
@@ -29,14 +88,14 @@ class Builds:
         self, op: str, build: Callable[..., Any], does_build: bool, modules: Callable[[Any], Iterable[object]] | None
     ) -> None:
         self._op, self._build, self._does_build, self._modules = op, build, does_build, modules
-        self.hooks: list[hooks.Hook] = []
+        self.hooks: list[Hook] = []
         self.ready: dict[Hashable, Ready] = {}
         """Each launch reads it, without a lock. It has no kernels that were built for an object."""
         self._variants: dict[Hashable, Callable[[], _Variant | None]] = {}
         self._adding = threading.RLock()
         _all.add(self)
 
-    def add_hook(self, hook: hooks.Hook) -> None:
+    def add_hook(self, hook: Hook) -> None:
         if not callable(hook):
             raise TypeError(f"{self._op}: a post-load hook must be callable, and {hook!r} is not")
         if hook not in self.hooks:
@@ -81,7 +140,7 @@ class Builds:
                 current = list(self.hooks)
                 if current:
                     modules = self._modules(kernel) if self._modules and kernel is not None else [kernel]
-                    hooks.run_once(current, modules or (), device, self._op)
+                    run_once(current, modules or (), device, self._op)
                 if kernel is None:
                     raise RuntimeError(f"{self._op}: the builder returned None instead of a kernel")
                 variant.kernel, variant.hooks_run = kernel, len(current)

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
 from .._torch.wrapping.definition import Definition, DeviceTypes, overloads_of
-from .._torch.wrapping.op_names import name_of_op
-from .._torch.wrapping.schemas import REQUIRED
+from .._torch.wrapping.schemas import REQUIRED, name_of_op
 from . import like, pickling
 from .keys.code_state import CodeState, digest
 

@@ -10,24 +10,22 @@ from typing import Any, Literal
 
 import torch
 
+from .._torch.own_code import never_a_frame
 from .._torch.wrapping.definition import DeviceTypes
-from .._torch.wrapping.frames import never_a_frame
 from .._torch.wrapping.schemas import as_dispatched
 from .._torch.wrapping.trace import is_being_traced
 from . import builder_tensors, constants, device_kernels, like, pickling, tensors
 from .body import Body
-from .builds import Builds
+from .builds import Builds, Hook
 from .constant_parameters import ConstantParameter, TracedUses
 from .custom import Function, Op, homes_of
-from .hooks import Hook
 from .keys.code_state import CodeState
 from .keys.kinds import MISSING
 from .keys.state import State
 from .keys.trees import holds_a_tensor
 from .keys.uses import WHOLE, Uses, uses_in, uses_of_parameter
-from .links import Link
 from .parameters import Parameter
-from .plan import Layouts, Names, Plan, make_plan
+from .plan import Layouts, Link, Names, Plan, make_plan
 
 Path = str | os.PathLike[str]
 _NO_KERNEL: Any = object()

@@ -8,6 +8,7 @@ import torch
 
 from .._torch import entry, isolation, version
 from .._torch.dry_run import NotTraced
+from ..kernels import randomness
 from ..model.events import (
     Emit,
     Entered,
@@ -22,18 +23,17 @@ from ..model.events import (
 from ..model.kernels import Label
 from ..model.phrases import joined
 from ..model.request import CompileOptions
-from . import randomness
-from .audit.census import take_census
-from .audit.exercise import summary
-from .backends import BackendProbe
-from .breaks import BreakProbe
-from .calls import Call
-from .describe import Describer
-from .observation import Observation
-from .recompiles import RecompileProbe
-from .sequence import Sequence, run_uncompiled
-from .subject import Subject, came_from_target
-from .vacuous import telling_calls, vacuous_results
+from .audit.needs import find_audit_work
+from .backends.probe import BackendProbe
+from .backends.recompiles import RecompileProbe
+from .backends.sequence import Sequence, run_uncompiled
+from .backends.vacuous import telling_calls, vacuous_results
+from .breaks.search import BreakProbe
+from .target.calls import Call
+from .target.describe import Describer
+from .target.exercise import summary
+from .target.observation import Observation
+from .target.subject import Subject, came_from_target
 
 _MOST_NAMED = 3
 _GPU_STARTERS = ("torch.cuda", "triton.runtime.driver")
@@ -102,7 +102,7 @@ class _Trace:
                 self._look_closer(list(self._run_backends(sequence)), sequence)
         if not self._options.quick:
             self._emit(Entered(Phase.AUDIT))
-            for event in take_census(self._subject, has_breaks=self._breaks.found_any):
+            for event in find_audit_work(self._subject, has_breaks=self._breaks.found_any):
                 self._emit(event)
 
     def _run_backends(self, sequence: Sequence) -> Iterator[BackendProbe]:

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..engine.policy import Policy
 from ..model.codec import encode
 from ..model.errors import UsageError
 from ..model.events import Compiled, Event, Started, last
-from ..model.periods import Purpose
 from ..model.report import Outcome, Report, Result
+from ..model.request import Purpose
 from ..render import text
 from ..render.literal import literal
+from ..settings.policy import Policy
 from .judging import Aside, asides, asides_of, judged
 from .settings import Settings, Wishes
 from .summary import Summary, Verdict

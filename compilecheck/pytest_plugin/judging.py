@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..engine.ignores import without_ignored
-from ..engine.policy import Policy
-from ..engine.watched import findings_in, gaps_in, own_failure
+from ..commands.results.watched import findings_in, gaps_in, own_failure
 from ..model.events import CheckerFailed, Event, Unchecked, each
 from ..model.report import Finding, NotChecked, Outcome, Problem, Result, Severity
+from ..settings.ignores import without_ignored
+from ..settings.policy import Policy
 from .watcher import Observed
 
 _ADVICE_ON_CHILDREN = "`compilecheck run -m pytest` watches child processes"

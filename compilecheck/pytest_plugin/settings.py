@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from ..engine.baseline import Baseline
-from ..engine.config import load_config
-from ..engine.policy import Policy, known_rule
 from ..model.errors import UsageError, choose
 from ..model.files import require_output
 from ..model.request import FORMATS
 from ..render.literal import literal
+from ..settings.baseline import Baseline
+from ..settings.config import load_config
+from ..settings.policy import Policy, known_rule
 
 _PREFIX = "--compilecheck-"
 

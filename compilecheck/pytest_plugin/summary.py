@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from ..engine.watched import cause_of, merged
+from ..commands.results.watched import cause_of, merged
 from ..model.codec import decode
 from ..model.errors import UsageError
 from ..model.phrases import counted

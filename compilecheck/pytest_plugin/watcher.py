@@ -4,15 +4,15 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._torch.arrival import when_dynamo_loads
+from .._torch.dynamo_import import when_dynamo_loads
 from ..model.events import BreakSeen, CheckerFailed, Compiled, Event, LimitReached, Started, Unwatched
-from ..model.periods import Purpose
-from ..runner.lookout import Lookout
+from ..model.request import Purpose
+from ..runner.child_scanner import ChildScanner
 
 if TYPE_CHECKING:
-    from ..probes.catching import Raised
-    from ..probes.periods import Period, Periods
-    from ..probes.recording import Recording
+    from ..probes.watch.catching import Raised
+    from ..probes.watch.periods import Period, Periods
+    from ..probes.watch.recording import Recording
 
 
 class Observed:
@@ -49,7 +49,7 @@ class Watcher:
         self.current = Observed(Purpose.WARMING, is_checked=False)
         self._recording: Recording | None = None
         self._periods: Periods | None = None
-        self._lookout: Lookout | None = None
+        self._scanner: ChildScanner | None = None
         self._has_tried_lookout = False
         self._failure: CheckerFailed | None = None
         self._stop_waiting = when_dynamo_loads(self._attach)
@@ -59,9 +59,9 @@ class Watcher:
         ending, self.current = self.current, observed
         try:
             if self._recording and self._periods:
-                self._recording.onlooker.stop_counting_calls()
+                self._recording.observer.stop_counting_calls()
                 self._periods.switch_to(self._period(observed, self._recording))
-            for event in self._lookout.news() if self._lookout else ():
+            for event in self._scanner.news() if self._scanner else ():
                 (ending.events if isinstance(event, Unwatched) else ending.in_forks).append(event)
         except Exception as error:  # it must not become the test's
             self._failure = CheckerFailed.while_loading(error)
@@ -73,38 +73,38 @@ class Watcher:
         if not self._has_tried_lookout:
             self._has_tried_lookout = True
             try:
-                self._lookout = Lookout(self._start)
+                self._scanner = ChildScanner(self._start)
             except Exception as error:
                 self._failure = CheckerFailed.while_loading(error)
 
     def close(self) -> None:
         self._stop_waiting()
         if self._recording:
-            self._recording.onlooker.remove()
-        if self._lookout:
-            self._lookout.close()
+            self._recording.observer.remove()
+        if self._scanner:
+            self._scanner.close()
 
     def _attach(self) -> None:
         try:
-            from ..probes.periods import Periods
-            from ..probes.recording import Recording
+            from ..probes.watch.periods import Periods
+            from ..probes.watch.recording import Recording
 
             self._recording = recording = Recording(str(self._start))
-            self._periods = recording.onlooker.listener = periods = Periods(self._period(self.current, recording))
-            recording.onlooker.follow(periods.on_called, periods.on_reset)
+            self._periods = recording.observer.listener = periods = Periods(self._period(self.current, recording))
+            recording.observer.follow(periods.on_called, periods.on_reset)
         except Exception as error:  # it must not become that of the test's import
             self._failure = CheckerFailed.while_loading(error)
 
     def _period(self, observed: Observed, recording: "Recording") -> "Period":
-        from ..probes.interpreter import environment
-        from ..probes.periods import Period
-        from ..probes.recording import Recorder
+        from ..probes.target.describe import environment
+        from ..probes.watch.periods import Period
+        from ..probes.watch.recording import Recorder
 
         def emit(event: Event) -> None:
             if os.getpid() == observed.pid:
                 observed.events.append(event)
-            elif self._lookout:
-                self._lookout.folder.emit(event)
+            elif self._scanner:
+                self._scanner.folder.emit(event)
 
         if observed.period is None:
             observed.events.append(Started(environment()))

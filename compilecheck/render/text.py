@@ -109,7 +109,7 @@ class _Page:
         for edit in made.edits:
             yield Text()
             yield from self._paragraph(
-                Text(f"mends[{', '.join(edit.rules)}]: ", "bold green"), edit.description, "bold", 2
+                Text(f"fixes[{', '.join(edit.rules)}]: ", "bold green"), edit.description, "bold", 2
             )
             for note in edit.notes:
                 yield from self._remark("  ", "note", note)

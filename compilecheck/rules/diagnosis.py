@@ -19,7 +19,7 @@ def signs_in(error: str, environment: Environment) -> list[Finding]:
     return [finding for _, finding in logs.findings([error], environment, logs.ENVIRONMENT_SIGNS)]
 
 
-def last_words(error: str) -> str:
+def last_line(error: str) -> str:
     """The line of a traceback that names the exception."""
     lines = [line for line in error.splitlines() if line.strip()]
     named = [line for line in lines if line.partition(":")[0].endswith(("Error", "Exception", "Compiler", "Missing"))]
@@ -57,7 +57,7 @@ class Diagnosis:
         """Take in that a probe failed, which nothing but the environment can have caused."""
         if self.explain(what, error):
             return
-        proof = f"{what} fails: {last_words(error)}"
+        proof = f"{what} fails: {last_line(error)}"
         suspects = list(self._faults_of_triton()) if "triton" in error.lower() else []
         for index in suspects:
             self._confirm(index, proof, Severity.ERROR)

@@ -9,7 +9,7 @@ from ..model.report import Finding, Severity
 from .breaks import logged
 from .compiling import recompile
 from .environment import FAULTS
-from .sign import Sign
+from .rule import Sign
 
 ENVIRONMENT_SIGNS = tuple(sign for fault in FAULTS for sign in fault.signs)
 SIGNS = (*ENVIRONMENT_SIGNS, *logged.SIGNS, *recompile.SIGNS)

@@ -1,11 +1,20 @@
-"""From a stack to the places that a report shows."""
+"""Says where and on which call a fault showed."""
 
 import dataclasses
 from collections.abc import Sequence
 
 from ..model.audit import OpCall
 from ..model.code import Frame, Owner, innermost_user_frame
+from ..model.events import Occasion
 from ..model.report import Finding, Location
+
+OCCASIONS = {
+    Occasion.IN_SEQUENCE: "It shows on a later call, in the state that the calls before it have left.",
+    Occasion.OTHER_VALUES: (
+        "It is right on the example inputs, and wrong on a later call with other values and another seed."
+    ),
+    Occasion.TELLING_VALUES: "Zeros or NaN hide it in the example. It shows once those have other values.",
+}
 
 
 def call_path(stack: Sequence[Frame]) -> tuple[Location, ...]:

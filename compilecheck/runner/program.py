@@ -12,7 +12,7 @@ from ..model.events import Died, Event, Exited, Interrupted
 from ..model.request import Limits
 from ..model.watch_folder import WATCH_VARIABLE, WatchFolder
 from . import processes
-from .guardian import Guardian
+from .cleaner import Cleaner
 from .signals import HeldSignals, relay_for
 from .unwatched import SCAN_SECONDS, Scanner
 
@@ -21,7 +21,7 @@ _GLANCE_SECONDS = 0.1
 
 
 def run_watched(
-    command: Sequence[str], folder: WatchFolder, limits: Limits, signals: HeldSignals, guardian: Guardian, grace: float
+    command: Sequence[str], folder: WatchFolder, limits: Limits, signals: HeldSignals, cleaner: Cleaner, grace: float
 ) -> list[Event]:
     """Its Python processes write their events into `folder`. Returns those that were seen from outside.
 
@@ -32,7 +32,7 @@ def run_watched(
         descendants = processes.NewDescendants()
         relay.forget_the_group()
         program = _started(command, folder, signals)
-        guardian.guard(program.pid)
+        cleaner.guard(program.pid)
         began = scanned = time.monotonic()
         last_moment = math.inf
         while True:
@@ -49,7 +49,7 @@ def run_watched(
                     events.append(Died(out_of_memory=limits.memory))
                     last_moment = now
             if has_ended:
-                guardian.guard(None)
+                cleaner.guard(None)
                 return [*events, Exited(program.returncode)]
             if now - began > limits.seconds:
                 events.append(Died(out_of_seconds=limits.seconds))

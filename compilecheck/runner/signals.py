@@ -22,9 +22,9 @@ _INTERRUPTING = _named("SIGINT", "SIGTERM", "SIGHUP")
 _SUSPENDING = _named("SIGTSTP", "SIGTTIN", "SIGTTOU")
 _NOT_PASSED_ON = _named("SIGKILL", "SIGSTOP", "SIGCHLD")
 _SENDER_SECONDS = 0.05
-"""A job scheduler signals a job's processes one by one, and is given this long to reach the bystander."""
+"""A job scheduler signals a job's processes one by one, and is given this long to reach the signal_listener."""
 _MATCH_SECONDS = 0.5
-"""After this long, a signal that only the bystander was sent no longer stands for one of ours."""
+"""After this long, a signal that only the signal_listener was sent no longer stands for one of ours."""
 
 
 class HeldSignals:
@@ -66,8 +66,8 @@ class HeldSignals:
 class Relay:
     """It passes on each signal that the program has not been sent itself, and stops along with a suspended program."""
 
-    def __init__(self, signals: HeldSignals, bystander: subprocess.Popen[bytes] | None) -> None:
-        self._signals, self._bystander = signals, bystander
+    def __init__(self, signals: HeldSignals, signal_listener: subprocess.Popen[bytes] | None) -> None:
+        self._signals, self._listener = signals, signal_listener
         self._sent_to_group: list[tuple[int, float]] = []
         self._suspended_by: int | None = None
 
@@ -102,11 +102,11 @@ class Relay:
         return match is not None
 
     def _ask_bystander(self) -> list[int]:
-        if not (self._bystander and self._bystander.stdin and self._bystander.stdout):
+        if not (self._listener and self._listener.stdin and self._listener.stdout):
             return []
         with contextlib.suppress(BrokenPipeError):  # it has been killed
-            self._bystander.stdin.write(b"?")
-        return [int(word) for word in self._bystander.stdout.readline().split()]
+            self._listener.stdin.write(b"?")
+        return [int(word) for word in self._listener.stdout.readline().split()]
 
 
 @contextlib.contextmanager
@@ -114,14 +114,14 @@ def relay_for(command: Sequence[str], signals: HeldSignals) -> Iterator[Relay]:
     if not _IS_POSIX:
         yield Relay(signals, None)
         return
-    # With the program's arguments and no path of ours, `pkill -f` picks the bystander when it picks the program.
-    arguments = [sys.executable, "-I", "-S", "bystander.py", *command[1:]]
+    # With the program's arguments and no path of ours, `pkill -f` picks the signal_listener when it picks the program.
+    arguments = [sys.executable, "-I", "-S", "signal_listener.py", *command[1:]]
     pipe, folder = subprocess.PIPE, Path(__file__).parent
-    with subprocess.Popen(arguments, cwd=folder, stdin=pipe, stdout=pipe, bufsize=0) as bystander:
+    with subprocess.Popen(arguments, cwd=folder, stdin=pipe, stdout=pipe, bufsize=0) as signal_listener:
         try:
-            yield Relay(signals, bystander)
+            yield Relay(signals, signal_listener)
         finally:
-            bystander.kill()
+            signal_listener.kill()
 
 
 def _is_in_our_group(pid: int) -> bool:

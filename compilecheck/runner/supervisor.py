@@ -17,14 +17,13 @@ from types import TracebackType
 import psutil
 
 from ..model import events
-from ..model.checkups import Checkup
+from ..model.env_checks import EnvCheck
 from ..model.errors import UsageError
 from ..model.events import Died, Emit, Event, Exited, Finished, RootsFound, Spawned, last
 from ..model.mailbox import Mailbox
 from ..model.request import Job, Limits
 from . import processes
-from .output import OutputTail
-from .stacks import parse_dump
+from .output import OutputTail, parse_dump
 
 _BOOT = Path(__file__).parent.parent / "worker" / "boot.py"
 _POLL_SECONDS = 0.02
@@ -46,7 +45,7 @@ class Supervisor:
         fork: bool = sys.platform == "linux",
         variables: Mapping[str, str] = os.environ,
     ) -> None:
-        """With backends it runs jobs, and with none, checkups."""
+        """With backends it runs jobs, and with none, env_checks."""
         self._variables = variables
         self._command = [python, "-u", str(_BOOT), "fork" if fork else "spawn", *backends]
         self._seconds = limits.seconds
@@ -65,7 +64,7 @@ class Supervisor:
         os.close(self._output.sink)
         self._folder.cleanup()
 
-    def run(self, job: Job | Checkup, on_event: Emit = lambda event: None, seconds: float = math.inf) -> list[Event]:
+    def run(self, job: Job | EnvCheck, on_event: Emit = lambda event: None, seconds: float = math.inf) -> list[Event]:
         """Everything that was observed, ending in `Died` if the job did not finish. `seconds` can lower the limit."""
         _log.debug("Starting %s", job)
         mailbox = Mailbox(tempfile.mkdtemp(dir=self._folder.name))

@@ -7,17 +7,11 @@ from types import ModuleType
 
 import torch
 
+from ..kernels import randomness
 from ..model.code import Roots
 from ..model.errors import UsageError
-from ..model.events import (
-    CheckerFailed,
-    Emit,
-    Entered,
-    Phase,
-    Refused,
-    RootsFound,
-    Started,
-)
+from ..model.events import CheckerFailed, Emit, Entered, Phase, Refused, RootsFound, Started
+from ..model.fixing import ModulesListed
 from ..model.mailbox import Mailbox
 from ..model.request import (
     AuditTask,
@@ -30,19 +24,14 @@ from ..model.request import (
     TraceTask,
     ValuesTask,
 )
-from ..model.studies import Hosted
 from ..model.targets import parse_reference
-from ..probes import randomness
 from ..probes.audit.trials import audit
-from ..probes.describe import Describer, find_roots
-from ..probes.interpreter import environment
-from ..probes.study.capture import Capture
-from ..probes.study.contract import study_contract
-from ..probes.study.records import Recorder
-from ..probes.study.replay import replay, replay_compiled, trace_recorded
-from ..probes.study.values import ValueLog
+from ..probes.fix.records import Recorder, replay, replay_compiled, trace_recorded
+from ..probes.fix.samples import Capture, sample_kernel
+from ..probes.fix.values import ValueLog
+from ..probes.target.describe import Describer, environment, find_roots
 from ..probes.trace import raised, subject_for, trace
-from . import copies
+from . import loading
 from .inputs import choose_inputs
 from .loading import UserCodeError, how_imported, load_target
 
@@ -67,7 +56,7 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
     emit(Entered(Phase.IMPORT))
     has_compilecheck = importlib.util.find_spec("compilecheck") is not None
     if job.copies:
-        copies.substitute(job.copies)
+        loading.substitute(job.copies)
     # An instrumented copy calls into these as soon as it is imported.
     values, capture = ValueLog(), Capture(job.task.op if isinstance(job.task, SampleTask) else None)
     folders = set(sys.path)
@@ -82,7 +71,7 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
 
     def list_modules() -> None:
         if job.copies is not None:
-            emit(Hosted(has_compilecheck, _loose_modules(describer.roots)))
+            emit(ModulesListed(has_compilecheck, _loose_modules(describer.roots)))
 
     match job.task:
         case TraceTask(cold):
@@ -99,7 +88,7 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
             for event in values.events(subject, lambda: choose_inputs(job, loaded)[0]):
                 emit(event)
         case SampleTask():
-            study_contract(subject, capture, job.first_trial, emit)
+            sample_kernel(subject, capture, job.first_trial, emit)
         case RecordTask(folder):
             Recorder(subject, folder, emit).run(job.first_trial)
         case ReplayTask(compiled=False):

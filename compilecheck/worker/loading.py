@@ -6,14 +6,16 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import linecache
 import os
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import tokenize
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from ..model.errors import UsageError, advice, nearest
@@ -213,3 +215,23 @@ def _no_such_module(missing: str, reference: Reference) -> str:
     if package and not search_path and not reference.attribute:
         return f"{message} Did you mean `{package}:{reference.container.removeprefix(package + '.')}`?"
     return f"{message} Did you mean `{package + '.' if package else ''}{match}`?" if match else message
+
+
+def substitute(copies: Mapping[str, str]) -> None:
+    """Each keeps its original's path, so that whatever lies beside it is still found."""
+    loader: Any = importlib.machinery.SourceFileLoader
+    get_code, open_source = loader.get_code, tokenize.open
+
+    def copy_of(path: Any) -> str | None:
+        return copies.get(os.path.realpath(path)) if isinstance(path, str) else None
+
+    def get_code_of_copy(self: Any, name: str) -> CodeType | None:
+        if not (copy := copy_of(self.path)):
+            return get_code(self, name)  # type: ignore[no-any-return]
+        with open(copy, "rb") as file:
+            return compile(file.read(), self.path, "exec", dont_inherit=True)
+
+    loader.get_code = get_code_of_copy
+    # `linecache`, and with it `inspect` and every kernel compiler, reads source through this.
+    tokenize.open = lambda filename: open_source(copy_of(filename) or filename)
+    linecache.clearcache()

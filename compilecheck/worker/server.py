@@ -19,14 +19,14 @@ from typing import BinaryIO, NoReturn
 from ..model.errors import UsageError
 from ..model.events import Emit, Event, Exited, Finished, Spawned
 from ..model.mailbox import Mailbox
-from . import last_words
+from . import stack_dump
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.01
 
 
 def serve(arguments: Sequence[str]) -> NoReturn:
-    way, *backends = arguments  # with no backend, the jobs are checkups
+    way, *backends = arguments  # with no backend, the jobs are env_checks
     requests = os.fdopen(os.dup(0), "rb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # targets get no input
 
@@ -39,7 +39,7 @@ def serve(arguments: Sequence[str]) -> NoReturn:
             preload.preload(backends)
             from .job import run
         else:
-            from .checkup import run
+            from ..probes.env_checks import run
     except UsageError as error:
         sys.exit(str(error))
     gc.freeze()
@@ -69,11 +69,11 @@ def _run_and_exit(run: Callable[[Mailbox, Emit], None], mailbox: Mailbox) -> NoR
 
     def emit(event: Event) -> None:
         if os.getpid() != worker:  # the target forked, and its child has returned into our code
-            last_words.exit_at_once(0)
+            stack_dump.exit_at_once(0)
         mailbox.emit(event)
 
     try:
-        last_words.record_in(mailbox.stack_file)
+        stack_dump.record_in(mailbox.stack_file)
         run(mailbox, emit)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
@@ -81,7 +81,7 @@ def _run_and_exit(run: Callable[[Mailbox, Emit], None], mailbox: Mailbox) -> NoR
         emit(Finished())
         atexit._run_exitfuncs()  # removes the target's temporary folders; the runner does not wait long
     finally:
-        last_words.exit_at_once(0)
+        stack_dump.exit_at_once(0)
 
 
 def _wait(child: int, requests: BinaryIO) -> int | None:

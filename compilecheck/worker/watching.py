@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from .._torch.arrival import when_dynamo_loads
+from .._torch.dynamo_import import when_dynamo_loads
 from ..model.events import CheckerFailed, Compiled, Event, Started
 from ..model.watch_folder import WatchFolder
 
@@ -25,7 +25,7 @@ class _Watcher:
     def emit(self, event: Event) -> None:
         # By the first compile a process knows its rank, and a forked one is told from its parent.
         if isinstance(event, Compiled) and self._introduced != os.getpid():
-            from ..probes.interpreter import environment, rank
+            from ..probes.target.describe import environment, rank
 
             self._introduced = os.getpid()
             self.emit(Started(environment(), rank()))
@@ -35,7 +35,7 @@ class _Watcher:
 
     def attach(self) -> None:
         try:
-            from ..probes.recording import Recording
+            from ..probes.watch.recording import Recording
 
             self._flush = Recording(self._start).begin(self.emit).flush
             atexit.register(self._flush)

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from compilecheck.engine.env import judge_files
-from compilecheck.engine.policy import Policy
+from compilecheck.commands.env import judge_files
 from compilecheck.model.codec import encode
+from compilecheck.settings.policy import Policy
 
 from ..venvs import Venv
 

@@ -112,8 +112,8 @@ def test_a_cache_that_cannot_be_made(venv, quick, write, monkeypatch):
     found = finding(quick(), "cache-unusable")
     assert found["severity"] == "error"
     assert found["evidence"][0].endswith("Not a directory")
-    mended = subprocess.check_output(f"{found['command']}; printf %s $TORCHINDUCTOR_CACHE_DIR", shell=True, text=True)
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", mended)
+    fixed = subprocess.check_output(f"{found['command']}; printf %s $TORCHINDUCTOR_CACHE_DIR", shell=True, text=True)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", fixed)
     assert severities(quick()) == {}
 
 

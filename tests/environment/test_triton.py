@@ -114,7 +114,7 @@ def test_commands_for_conda_with_a_triton_from_pip(venv, quick, program):
     ]
 
 
-def test_a_nightly_is_mended_from_its_own_index(venv, quick):
+def test_a_nightly_is_fixed_from_its_own_index(venv, quick):
     venv.add_torch("2.10.0.dev20251024+cu130", pin="pytorch-triton==3.5.0+git7416ffcb")
     ((*_, requirement, _, index),) = steps(quick(), "triton-missing")
     assert requirement == "pytorch-triton==3.5.0+git7416ffcb"

@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from compilecheck.engine.policy import Policy
-from compilecheck.engine.trace import Tracer
+from compilecheck.commands.trace import Tracer
 from compilecheck.fix.run import fix_with
 from compilecheck.model.report import Outcome, Report, Result
 from compilecheck.model.request import BACKENDS, CompileOptions, Job, Limits
 from compilecheck.render import text
 from compilecheck.runner.supervisor import Supervisor
+from compilecheck.settings.policy import Policy
 
 from . import vendor
 

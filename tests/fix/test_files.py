@@ -5,10 +5,10 @@ import subprocess
 import pytest
 
 from compilecheck.fix import draft as drafts
-from compilecheck.fix.declined import Declined
+from compilecheck.fix.codegen.patch import Patch
+from compilecheck.fix.codegen.source import LARGEST_FILE, Source
 from compilecheck.fix.draft import Draft
-from compilecheck.fix.syntax.patch import Patch
-from compilecheck.fix.syntax.source import LARGEST_FILE, Source
+from compilecheck.fix.reasons import Declined
 from compilecheck.model.errors import UsageError
 
 SOURCE = """\

@@ -6,15 +6,14 @@ import random
 import pytest
 import torch
 
-from compilecheck.fix.declined import Declined
-from compilecheck.fix.inference.contract import infer_contract
+from compilecheck.fix.infer.op_spec import infer_op_spec
+from compilecheck.fix.reasons import Declined
 from compilecheck.model.events import each
-from compilecheck.model.studies import CAPTURE, Sample
-from compilecheck.probes.calls import Call
-from compilecheck.probes.describe import Describer, find_roots
-from compilecheck.probes.study.capture import Capture
-from compilecheck.probes.study.contract import study_contract
-from compilecheck.probes.subject import Subject
+from compilecheck.model.fixing import CAPTURE, Sample
+from compilecheck.probes.fix.samples import Capture, sample_kernel
+from compilecheck.probes.target.calls import Call
+from compilecheck.probes.target.describe import Describer, find_roots
+from compilecheck.probes.target.subject import Subject
 
 # `a` is m by k, and `b` is k by n.
 RULES = {
@@ -59,8 +58,8 @@ def contract_of(kernel, example, monkeypatch):
     capture, events = Capture(None), []
     captured = getattr(builtins, CAPTURE)(kernel)
     subject = Subject(lambda *given: captured(*given), "kernel", [Call(example)], Describer(find_roots(".")))
-    study_contract(subject, capture, 0, events.append)
-    return infer_contract(each(events, Sample), tensors="ab", objects=(), is_told_strides=False, can_return_input=True)
+    sample_kernel(subject, capture, 0, events.append)
+    return infer_op_spec(each(events, Sample), tensors="ab", objects=(), is_told_strides=False, can_return_input=True)
 
 
 def described(tensor):

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from compilecheck.fix.mends import wrapping
+from compilecheck.fix.strategies import wrapping
 
 from .conftest import both_ways
 

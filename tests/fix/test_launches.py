@@ -313,7 +313,7 @@ def test_disable_gives_way_to_an_op(fix, definition):
     assert "disable" not in fixed.code
 
 
-def test_a_branch_on_data_is_left_and_the_rest_is_mended(fix):
+def test_a_branch_on_data_is_left_and_the_rest_is_fixed(fix):
     fixed = fix(
         """
         def fn(x):

@@ -26,8 +26,8 @@ def test_a_baseline_is_shared_with_the_commands_and_lets_only_known_findings_pas
     assert command("trace", "kernels.py:noisy", "-i", "f32[3]", "--backend", "eager").returncode == 0
 
     kernels = pytester.path / "kernels.py"
-    mended = kernels.read_text().replace("if x.sum() > 0:", "if True:")
-    kernels.write_text("# moved\n\n" + mended)
+    fixed = kernels.read_text().replace("if x.sum() > 0:", "if True:")
+    kernels.write_text("# moved\n\n" + fixed)
     run = suite(SUITE + "def test_new(): compiled(trailing)(torch.ones(3))", "--compilecheck", "-k", "not locked")
     assert list(run.failures) == ["test_new"]
     assert [entry["function"] for entry in run.report["baseline"]["stale"]] == ["looped"]

@@ -12,10 +12,9 @@ import torch
 from torch._library.custom_ops import OPDEFS, CustomOpDef, custom_op  # a program may replace `torch.library`'s
 from torch._library.simple_registry import singleton
 
-from ..own_code import with_own_code
+from ..own_code import never_a_frame, with_own_code
 from . import fast_path, graph_caches, inductor
 from .fast_path import FastPath, Kernel
-from .frames import never_a_frame
 from .schemas import Schema, schema_of
 
 D = TypeVar("D", bound="Definition")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._guards import CompileContext
 
-from .op_names import name_of_op
+from .schemas import name_of_op
 
 Digest = Callable[[str, Sequence[str]], str | None]
 """Takes an op's name and the strings among its arguments. It returns a hash of what the graph takes from the op, an

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .frames import never_a_frame
+from ..own_code import never_a_frame
 from .trace import Trace
 
 Action = Callable[[], None]

@@ -1,10 +1,12 @@
-"""An op's schema as plain data."""
+"""Reads an op's schema as plain data, and recognizes the objects by which Python code refers to an op."""
 
 import inspect
 import re
 from typing import Any, NamedTuple
 
 import torch
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket, _OpNamespace, _Ops
 
 REQUIRED: Any = inspect.Parameter.empty
 
@@ -64,3 +66,22 @@ def as_dispatched(type_: str, value: Any) -> object:
     if "List" in type_ and isinstance(value, list | tuple):
         return [as_dispatched(type_.replace("List", ""), item) for item in value]
     return float(value) if "float" in type_ and value is not None else value
+
+
+def name_of_op(value: object) -> str | None:
+    """Return `namespace::name`, with the overload if the value is one that has a name."""
+    if isinstance(value, CustomOpDef):
+        return str(value._qualname)
+    if isinstance(value, OpOverload):
+        return str(value.name())
+    return str(value._qualified_op_name) if isinstance(value, OpOverloadPacket) else None
+
+
+def path_of_op(value: object) -> str | None:
+    """Return a text that also tells an op's definition, its overload and its packet apart."""
+    return (name := name_of_op(value)) and f"{type(value).__name__} {name}"
+
+
+def is_op_namespace(value: object) -> bool:
+    """Return whether the value is `torch.ops` or one of its attributes."""
+    return isinstance(value, _Ops | _OpNamespace)

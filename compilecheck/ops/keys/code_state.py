@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from ..._torch.wrapping.op_names import is_op_namespace, path_of_op
+from ..._torch.wrapping.schemas import is_op_namespace, path_of_op
 from ...values.classes import has_native_state, is_native_class
 from . import kinds
 from .kinds import Address, Identity

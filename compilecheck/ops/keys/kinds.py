@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import Any
 
-from ..._torch.wrapping.op_names import path_of_op
+from ..._torch.wrapping.schemas import path_of_op
 from ...values.classes import KEPT, has_native_state, is_standard, slot_names
 
 MISSING: Any = dataclasses.MISSING

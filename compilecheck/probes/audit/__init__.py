@@ -1,1 +1,1 @@
-"""Experiments on the custom ops that a target calls. `trials.py` lists them in order."""
+"""KernelSamples on the custom ops that a target calls. `trials.py` lists them in order."""

@@ -1,36 +1,41 @@
-"""Following the target's forward pass for ops that need a backward, and trying those that have one."""
+"""Finds the ops that need a backward, and checks the backwards of ops and of the Functions around them."""
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 
 from ..._torch import autograd, dispatch
 from ..._torch.dispatch import Arguments, Overload
+from ...kernels.call import labelled_tensors
 from ...kernels.intercept import Signatures
-from ...model.audit import BackwardMissing, Gap
+from ...model.audit import BackwardMissing, Gap, Op, OpCall
+from ...model.code import Frame
 from ...model.events import Emit, Unchecked
 from ...model.kernels import Variation
+from ...values.spelling import as_arguments
 from ...values.tensors import is_plain
 from ...values.walk import tensors_in
-from ..calls import Call
-from ..gradients import nodes_under, roots_of
-from ..subject import Subject
+from ..target.calls import Call
+from ..target.describe import Describer
+from ..target.exercise import OwnError, describe_call, exercise
+from ..target.gradients import nodes_under, roots_of
+from ..target.subject import Subject
 from .derivatives import MOST_DIFFERENTIATED, Application, Derivatives, snapshot, too_large
-from .dossier import Dossiers
-from .exercise import OwnError, describe_call, exercise
-from .functions import Functions
-from .specimen import labelled_tensors
+from .needs import OpCounter
+from .watcher import OpHistories
 
 Edge = tuple[Any, int]
 """A node of the autograd graph, and which of its outputs is meant."""
 
 
 class Backwards:
-    def __init__(self, subject: Subject, dossiers: Dossiers, emit: Emit) -> None:
-        self._subject, self._dossiers, self._describer, self._emit = subject, dossiers, subject.describer, emit
+    def __init__(self, subject: Subject, histories: OpHistories, emit: Emit) -> None:
+        self._subject, self._histories, self._describer, self._emit = subject, histories, subject.describer, emit
         self._signatures = Signatures(MOST_DIFFERENTIATED)
         self._functions = Functions(subject.describer, emit)
         self._applied: list[tuple[list[Edge], Application]] = []
@@ -72,7 +77,7 @@ class Backwards:
         return needed and torch.is_grad_enabled() and not self._is_experimenting
 
     def _on_op(self, op: Overload, arguments: Arguments) -> Any:
-        if not self._wants_gradients(arguments) or self._dossiers[op.name()].skipped:
+        if not self._wants_gradients(arguments) or self._histories[op.name()].skipped:
             return dispatch.call(op, arguments)
         if not autograd.has_backward(op):
             result = dispatch.call(op, arguments)
@@ -111,7 +116,7 @@ class Backwards:
         return any(dispatch.storage_of(one) not in kept and not (one.is_leaf and one.requires_grad) for one in floats)
 
     def _try(self, application: Application, is_used: Callable[[int, torch.Tensor], bool]) -> None:
-        if not any(self._dossiers[name].overruns or self._dossiers[name].skipped for name in application.ops):
+        if not any(self._histories[name].overruns or self._histories[name].skipped for name in application.ops):
             with self._experimenting():
                 for event in Derivatives(application, is_used).events():
                     self._emit(event)
@@ -150,3 +155,72 @@ def _gap(op: Overload, arguments: Arguments) -> Gap:
     )
     is_seen_into = any(isinstance(verdict, AssertionError) for verdict in verdicts.values())
     return Gap.DROPPED_WHEN_COMPILED if is_seen_into else Gap.DROPPED
+
+
+class Functions:
+    def __init__(self, describer: Describer, emit: Emit) -> None:
+        self._describer, self._emit, self._signatures = describer, emit, Signatures(MOST_DIFFERENTIATED)
+        self.applied: list[tuple[type, Application]] = []
+        self._is_paused = False
+        self._with_ops: set[str] = set()
+
+    @property
+    def capped(self) -> list[str]:
+        return [name for name in self._signatures.capped if name in self._with_ops]
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """`apply` is native and often bound at import, so it is each `forward` that is replaced."""
+        forwards = {function: function.forward for function in _subclasses(torch.autograd.Function)}
+        with contextlib.ExitStack() as stack:
+            for function, forward in forwards.items():
+                if inspect.isfunction(forward) and not function.__module__.startswith("torch."):
+                    stack.enter_context(mock.patch.object(function, "forward", self._recording(function, forward)))
+            yield
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
+
+    def _recording(self, function: Any, forward: Callable[..., Any]) -> object:
+        takes_context = function.setup_context is torch.autograd.Function.setup_context
+        parameters = inspect.signature(forward).parameters.values()
+        names = [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD][takes_context:]
+
+        @functools.wraps(forward)
+        def record(*args: Any, **kwargs: Any) -> Any:
+            given = enumerate(args[takes_context:])
+            arguments = {names[at] if at < len(names) else f"args[{at}]": value for at, value in given}
+            if kwargs or self._is_paused or not self._signatures.admits(function.__qualname__, arguments):
+                return forward(*args, **kwargs)
+            before, name = snapshot(arguments), function.__qualname__
+            with OpCounter() as counter:
+                result = forward(*args)
+            if counter.ops and before is None:
+                self._emit(too_large(name))
+            elif counter.ops and before is not None:
+                self._with_ops.add(name)
+                stack = self._describer.stack_beneath(exercise.__code__)
+                describe = functools.partial(self._describe, function, before, stack)
+                application = Application(
+                    name, lambda given: function.apply(*given.values()), before, describe, counter.ops
+                )
+                self.applied.append((function, application))
+            return result
+
+        return staticmethod(record)
+
+    def _describe(self, function: Any, arguments: dict[str, Any], stack: tuple[Frame, ...]) -> OpCall:
+        forward, backward = map(self._describer.definition, (function.forward, function.backward))
+        op = Op(function.__qualname__, definition=forward, backward=backward, module=function.__module__)
+        return OpCall(op, stack, as_arguments(arguments, ()), Variation())
+
+
+def _subclasses(kind: Any) -> Iterator[Any]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)

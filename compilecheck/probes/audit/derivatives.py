@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ...kernels import randomness
+from ...kernels.call import labelled_tensors
 from ...kernels.layouts import interleaved, transposed
 from ...model.audit import GradientDiffered, GradientLayoutMattered, OpCall
 from ...model.events import Event, Unchecked
@@ -17,11 +19,9 @@ from ...values.copying import map_tensors
 from ...values.tensors import is_plain
 from ...values.tolerance import Tolerance
 from ...values.walk import tensors_in
-from .. import randomness
-from ..gradients import incoming_gradients
-from .exercise import summary
+from ..target.exercise import summary
+from ..target.gradients import incoming_gradients
 from .slopes import Slopes
-from .specimen import labelled_tensors
 
 MOST_DIFFERENTIATED = 2
 """Distinct calls of each op or function."""

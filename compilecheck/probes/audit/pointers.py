@@ -15,18 +15,18 @@ import torch
 from ..._torch import dispatch, isolation
 from ..._torch.addresses import HeldMemory, addresses_taken
 from ..._torch.gpu import synchronize
-from ..._torch.wrapping.frames import never_a_frame
+from ..._torch.own_code import never_a_frame
+from ...kernels import memory
+from ...kernels.memory import ONES, ZEROS
 from ...model.audit import PointerDangled
 from ...model.code import Frame
 from ...model.events import Event, Unchecked
+from ...values.spelling import as_arguments, spell
 from ...values.tensors import is_plain
-from ..describe import Describer
-from ..literals import as_arguments, spell
-from ..observation import Observation, differences
-from ..subject import Subject, invoke
-from . import memory
-from .exercise import summary
-from .memory import ONES, ZEROS
+from ..target.describe import Describer
+from ..target.exercise import summary
+from ..target.observation import Observation, differences
+from ..target.subject import Subject, invoke
 
 _MOST_HELD = 256
 _MOST_SITES = 16

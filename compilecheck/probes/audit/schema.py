@@ -6,20 +6,20 @@ from typing import Any
 import torch
 
 from ..._torch import dispatch
-from ..._torch.dispatch import Promise
+from ..._torch.dispatch import FakeOutput
+from ...kernels.call import KernelCall, Run, labelled_outputs
 from ...kernels.layouts import LARGEST_VARIED
+from ...kernels.memory import ZEROS
+from ...kernels.variations import MOST_FLAGS, flags_of, with_flipped_flags, with_larger_values
 from ...model.audit import Aliased, FakeDiffered, FakeRaised, Mutated, OpCall
 from ...model.events import Event, Unchecked
 from ...model.kernels import Label, Part
 from ...model.request import format_size
 from ...values.compare import first_difference
+from ...values.spelling import spell_tensor
 from ...values.tensors import is_plain
 from ...values.tolerance import EXACT
-from ..literals import spell_tensor
-from ..study.alterations import MOST_FLAGS, flags_of, with_flipped_flags, with_larger_values
-from .exercise import summary
-from .memory import ZEROS
-from .specimen import KernelCall, Run, labelled_outputs
+from ..target.exercise import summary
 
 Describe = Callable[[KernelCall], OpCall]
 
@@ -39,7 +39,7 @@ def undeclared_aliases(call: KernelCall, describe: Describe, *runs: Run) -> Iter
 
 def fake_mismatches(call: KernelCall, describe: Describe, run: Run, *, doubtful: bool = False) -> Iterator[Event]:
     try:
-        promises = labelled_outputs(dispatch.promised(call.kernel, call.arguments))
+        promises = labelled_outputs(dispatch.run_fake(call.kernel, call.arguments))
     except Exception as error:
         is_deliberate = doubtful or dispatch.is_failed_check(error)
         yield FakeRaised(describe(call), summary(error), is_deliberate)
@@ -71,8 +71,8 @@ def with_other_arguments(call: KernelCall, describe: Describe) -> Iterator[Event
 
 
 def _mismatch(real: Any, fake: Any) -> tuple[str, str, str] | None:
-    if isinstance(real, torch.Tensor) != isinstance(fake, Promise):
-        return ("type", repr(real), "a tensor") if isinstance(fake, Promise) else ("type", "a tensor", repr(fake))
+    if isinstance(real, torch.Tensor) != isinstance(fake, FakeOutput):
+        return ("type", repr(real), "a tensor") if isinstance(fake, FakeOutput) else ("type", "a tensor", repr(fake))
     if not isinstance(real, torch.Tensor):
         is_fixed = type(fake) in (bool, int, float)  # any other is a symbol, which stands for every value
         return ("value", repr(real), repr(fake)) if is_fixed and real != fake else None

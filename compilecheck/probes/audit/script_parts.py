@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..._torch.dispatch import TorchDispatchMode
+from ...kernels.memory import Guarded, copy_into
 from ...values.tolerance import Tolerance
-from .memory import Guarded, copy_into
 
 _NEW = ("empty", "new_empty", "zeros", "new_zeros", "ones", "new_ones", "full", "new_full", "clone")
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from ...kernels import randomness
 from ...values.tensors import largest, unravel
-from .. import randomness
 
 _STEPS = (2**-5, 2**-7.5, 2**-10)
 _HALF_PRECISION_STEPS = (2**-2.6, 2**-3.2, 2**-3.8)

@@ -9,47 +9,46 @@ import torch
 
 from ..._torch import dispatch, gpu
 from ..._torch.dispatch import Arguments
+from ...kernels import memory, randomness
+from ...kernels.call import KernelCall, Run, labelled_outputs, labelled_tensors
+from ...kernels.memory import ZEROS, Allocations
 from ...model.audit import ReplayDiffered, StreamIgnored
 from ...model.events import Event, Unchecked
 from ...model.kernels import Label, Part
 from ...values.compare import Difference, first_difference
 from ...values.walk import tensors_in
-from .. import randomness
-from ..calls import Call
-from . import memory
-from .exercise import summary
-from .memory import ZEROS, Allocations
+from ..target.calls import Call
+from ..target.exercise import summary
+from ..target.variations import with_new_values
 from .schema import Describe
-from .specimen import KernelCall, Run, labelled_outputs, labelled_tensors
-from .variations import with_new_values
 
 _SHORTEST_DELAY = 0.02
 _LONGEST_DELAY = 1.0
 """Seconds for which the stream is held up. It has to outlast the op's work on the host."""
 
 
-def on_a_busy_stream(specimen: KernelCall, describe: Describe) -> Iterator[Event]:
+def on_a_busy_stream(call: KernelCall, describe: Describe) -> Iterator[Event]:
     """Hold up a side stream, and queue the op's inputs behind that. A launch elsewhere runs before they arrive."""
-    if not (steady := _steady_run(specimen)):
+    if not (steady := _steady_run(call)):
         reason = "it does not run on the GPU, or two calls with the same arguments disagree"
-        yield Unchecked(f"the stream of `{specimen.name}`", reason)
+        yield Unchecked(f"the stream of `{call.name}`", reason)
         return
-    with torch.cuda.device(device := _device(specimen, steady)):
+    with torch.cuda.device(device := _device(call, steady)):
         stream = torch.cuda.Stream(device)
         try:
-            seconds = min(_on_stream(specimen, stream, delay=0)[1] for _ in range(2))
+            seconds = min(_on_stream(call, stream, delay=0)[1] for _ in range(2))
             delay = min(max(10 * seconds, _SHORTEST_DELAY), _LONGEST_DELAY)
-            values, _ = _on_stream(specimen, stream, delay)
+            values, _ = _on_stream(call, stream, delay)
         except Exception as error:
-            yield Unchecked(f"the stream of `{specimen.name}`", f"on a side stream it raises {summary(error)}")
+            yield Unchecked(f"the stream of `{call.name}`", f"on a side stream it raises {summary(error)}")
             return
-    if found := _difference(specimen, steady, values):
-        yield StreamIgnored(describe(specimen), found.what, found.detail)
+    if found := _difference(call, steady, values):
+        yield StreamIgnored(describe(call), found.what, found.detail)
 
 
-def _on_stream(specimen: KernelCall, stream: Any, delay: float) -> tuple[dict[Label, Any], float]:
+def _on_stream(call: KernelCall, stream: Any, delay: float) -> tuple[dict[Label, Any], float]:
     """Also returns how long the host took over the op."""
-    arguments, _ = specimen.copies(ZEROS, ZEROS)
+    arguments, _ = call.copies(ZEROS, ZEROS)
     copies = labelled_tensors(arguments)
     # Indices stay valid throughout, so that an early launch does no harm.
     late = [label for label, tensor in copies.items() if tensor.is_cuda and not memory.may_be_index(tensor)]
@@ -59,62 +58,60 @@ def _on_stream(specimen: KernelCall, stream: Any, delay: float) -> tuple[dict[La
     with torch.cuda.stream(stream), randomness.preserved():
         gpu.hold_up_stream(delay)
         for label in late:
-            if label in specimen.blank:
+            if label in call.blank:
                 memory.fill(copies[label], ZEROS)
             else:
-                memory.copy_into(copies[label], specimen.tensors[label])
+                memory.copy_into(copies[label], call.tensors[label])
         began = time.perf_counter()
-        result = specimen.launch(Allocations(ZEROS, guard=True, waits=False), arguments)
+        result = call.launch(Allocations(ZEROS, guard=True, waits=False), arguments)
         seconds = time.perf_counter() - began
     torch.cuda.synchronize()
     return labelled_outputs(result) | copies, seconds
 
 
-def in_a_cuda_graph(specimen: KernelCall, describe: Describe) -> Iterator[Event]:
+def in_a_cuda_graph(call: KernelCall, describe: Describe) -> Iterator[Event]:
     """Capture the op on its arguments, and replay it on other values."""
-    what = f"`{specimen.name}` under CUDA graphs"
-    if not any(tensor.is_cuda for tensor in specimen.tensors.values()):
+    what = f"`{call.name}` under CUDA graphs"
+    if not any(tensor.is_cuda for tensor in call.tensors.values()):
         return
-    if not all(tensor.is_cuda for tensor in specimen.tensors.values()):
+    if not all(tensor.is_cuda for tensor in call.tensors.values()):
         yield Unchecked(what, "it takes a tensor on the CPU, which a graph cannot follow")
         return
-    if dispatch.has_tag(specimen.kernel, "cudagraph_unsafe"):
+    if dispatch.has_tag(call.kernel, "cudagraph_unsafe"):
         return
-    renewed = dict(with_new_values(Call((), specimen.arguments)).kwargs)
-    renewed |= {
-        name: value for name, value in specimen.arguments.items() if Label(Part.ARGUMENT, name) in specimen.blank
-    }
-    later = specimen.varied(renewed, specimen.variation)
+    renewed = dict(with_new_values(Call((), call.arguments)).kwargs)
+    renewed |= {name: value for name, value in call.arguments.items() if Label(Part.ARGUMENT, name) in call.blank}
+    later = call.varied(renewed, call.variation)
     if not (steady := _steady_run(later)) or steady.drew_random_numbers:
         yield Unchecked(what, "it draws random numbers, keeps state, or refuses other values")
         return
     try:
-        with torch.cuda.device(_device(specimen, steady)):
-            values = _replayed(specimen, later)
+        with torch.cuda.device(_device(call, steady)):
+            values = _replayed(call, later)
     except Exception as error:
         yield Unchecked(what, f"it cannot be captured ({summary(error)})")
         return
     if found := _difference(later, steady, values):
-        yield ReplayDiffered(describe(specimen), found.what, found.detail)
+        yield ReplayDiffered(describe(call), found.what, found.detail)
 
 
-def _replayed(specimen: KernelCall, later: KernelCall) -> dict[Label, Any]:
-    arguments, _ = specimen.copies(ZEROS, ZEROS)
+def _replayed(call: KernelCall, later: KernelCall) -> dict[Label, Any]:
+    arguments, _ = call.copies(ZEROS, ZEROS)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream), _without_waiting():  # a capture that fails can spoil the later ones
-        _call(specimen, arguments)
+        _call(call, arguments)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         graph.capture_begin()
         try:
-            result = _call(specimen, arguments)
+            result = _call(call, arguments)
         finally:
             graph.capture_end()
     torch.cuda.synchronize()
     copies = labelled_tensors(arguments)
     for label, copy in copies.items():
-        if label in specimen.blank:
+        if label in call.blank:
             memory.fill(copy, ZEROS)
         elif copy.numel():
             memory.copy_into(copy, later.tensors[label])
@@ -124,8 +121,8 @@ def _replayed(specimen: KernelCall, later: KernelCall) -> dict[Label, Any]:
     return {label: one.clone() if isinstance(one, torch.Tensor) else one for label, one in outputs.items()} | copies
 
 
-def _call(specimen: KernelCall, arguments: Arguments) -> Any:
-    return specimen.launch(Allocations(ZEROS, guard=True, waits=False), arguments)
+def _call(call: KernelCall, arguments: Arguments) -> Any:
+    return call.launch(Allocations(ZEROS, guard=True, waits=False), arguments)
 
 
 @contextlib.contextmanager
@@ -138,19 +135,19 @@ def _without_waiting() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(before)
 
 
-def _steady_run(specimen: KernelCall) -> Run | None:
+def _steady_run(call: KernelCall) -> Run | None:
     """A run on the GPU that a second one agrees with."""
-    first, second = specimen.attempt(ZEROS), specimen.attempt(ZEROS)
-    if first is None or second is None or _device(specimen, first) is None:
+    first, second = call.attempt(ZEROS), call.attempt(ZEROS)
+    if first is None or second is None or _device(call, first) is None:
         return None
-    return None if _difference(specimen, first, second.values) else first
+    return None if _difference(call, first, second.values) else first
 
 
-def _difference(specimen: KernelCall, expected: Run, values: dict[Label, Any]) -> Difference | None:
+def _difference(call: KernelCall, expected: Run, values: dict[Label, Any]) -> Difference | None:
     actual = {label: values.get(label) for label in expected.values}
-    return first_difference(expected.values, actual, specimen.tolerance)
+    return first_difference(expected.values, actual, call.tolerance)
 
 
-def _device(specimen: KernelCall, run: Run) -> torch.device | None:
-    tensors = (*specimen.tensors.values(), *tensors_in(run.result).values())
+def _device(call: KernelCall, run: Run) -> torch.device | None:
+    tensors = (*call.tensors.values(), *tensors_in(run.result).values())
     return next((tensor.device for tensor in tensors if tensor.is_cuda), None)

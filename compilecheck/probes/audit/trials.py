@@ -4,32 +4,33 @@ import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
-from ..._torch import custom_ops
+from ..._torch import custom_ops, isolation
+from ..._torch.dispatch import Arguments, Overload
 from ..._torch.gpu import gpu_works, synchronize
+from ...kernels import randomness
+from ...kernels.call import KernelCall
 from ...kernels.intercept import MOST_PER_TRIAL, MOST_SIGNATURES, Signatures
+from ...kernels.memory import ONES, ZEROS, Allocations
 from ...model.audit import OpCall, Unwritten
 from ...model.events import CheckerFailed, Emit, Event, TrialBegun, Unchecked
 from ...model.kernels import Variation, Varied
 from ...model.report import Scope
 from ...model.request import AuditTask
-from .. import randomness
-from ..breaks import MOST_CALLS_SURVEYED
-from ..calls import Call
-from ..gradients import backward
-from ..study.trials import Trial, run_trials
-from ..subject import Subject
+from ..target.calls import MOST_CALLS_EXPLORED, Call
+from ..target.exercise import OwnError, describe_call, exercise, summary
+from ..target.gradients import backward
+from ..target.observation import Observation, differences
+from ..target.subject import Subject
+from ..target.variations import InputVariations, Variant
+from ..trials import Trial, run_trials
 from . import pointers, schema, streams
 from .backwards import Backwards
-from .dossier import Dossier, Dossiers
-from .examination import Examination
-from .exercise import OwnError, describe_call, exercise, summary
-from .reach import reaches_result
-from .specimen import KernelCall
-from .variations import Variant, Variations
-from .watcher import Watcher
+from .call_checks import CallChecks
+from .watcher import OpHistories, OpHistory, Watcher
 
 Experiment = Callable[[KernelCall, schema.Describe], Iterator[Event]]
 
@@ -48,8 +49,8 @@ def audit(subject: Subject, task: AuditTask, first: int, dynamic: bool | None, e
 class _Audit:
     def __init__(self, subject: Subject, task: AuditTask, dynamic: bool | None, emit: Emit) -> None:
         self._subject, self._task, self._dynamic, self._emit = subject, task, dynamic, emit
-        self._calls = subject.calls[:MOST_CALLS_SURVEYED]
-        self._dossiers: Dossiers = defaultdict(Dossier)
+        self._calls = subject.calls[:MOST_CALLS_EXPLORED]
+        self._histories: OpHistories = defaultdict(OpHistory)
 
     def run(self, first: int) -> None:
         # The other trials build on this one, so each new process repeats it.
@@ -62,15 +63,15 @@ class _Audit:
         return Trial(run if (self._task.risky if risky else self._task.safe) else None, what)
 
     def _later_trials(self) -> Iterator[Trial]:
-        on_gpu = any(dossier.uses_gpu for dossier in self._dossiers.values())
-        if any(dossier.was_examined for dossier in self._dossiers.values()):
+        on_gpu = any(history.uses_gpu for history in self._histories.values())
+        if any(history.was_examined for history in self._histories.values()):
             yield self._trial("the ops' backwards", self._backwards)
             if on_gpu:
                 yield self._trial("the ops on a side stream", self._on_each_op(streams.on_a_busy_stream))
             else:
                 reason = "the ops ran on the CPU" if torch.cuda.is_available() else "no GPU"
                 self._emit(Unchecked("streams and CUDA graphs", reason, Scope.GPU))
-            variations = Variations(self._subject)
+            variations = InputVariations(self._subject)
             for gap in variations.gaps():
                 self._emit(gap)
             for variant in variations.all():
@@ -81,9 +82,9 @@ class _Audit:
             yield self._trial("dangling pointers", self._pointers, risky=True)
         if on_gpu:
             yield self._trial("the ops under CUDA graphs", self._on_each_op(streams.in_a_cuda_graph), risky=True)
-        for name, dossier in self._dossiers.items():
-            if dossier.skipped:
-                self._emit(Unchecked(f"`{name}`", dossier.skipped))
+        for name, history in self._histories.items():
+            if history.skipped:
+                self._emit(Unchecked(f"`{name}`", history.skipped))
 
     def _describe(self, call: KernelCall) -> OpCall:
         return describe_call(call.kernel, call.arguments, call.variation, self._subject.describer)
@@ -116,8 +117,8 @@ class _Audit:
     ) -> BaseException | None:
         unwritten: list[Unwritten] = []
 
-        def examine(specimen: KernelCall, place: int) -> None:
-            for event in Examination(specimen, self._dossiers[specimen.name], self._describe).events(
+        def examine(kernel_call: KernelCall, place: int) -> None:
+            for event in CallChecks(kernel_call, self._histories[kernel_call.name], self._describe).events(
                 place, is_reshaped
             ):
                 if isinstance(event, Unwritten):
@@ -125,7 +126,7 @@ class _Audit:
                 else:
                     self._emit(event)
 
-        watcher = Watcher(variation, signatures, self._dossiers, examine)
+        watcher = Watcher(variation, signatures, self._histories, examine)
         error = exercise(self._subject, call, watcher, finish)
         reaches = functools.cache(functools.partial(reaches_result, self._subject, call))
         for event in unwritten:
@@ -134,7 +135,7 @@ class _Audit:
         return error
 
     def _backwards(self) -> None:
-        Backwards(self._subject, self._dossiers, self._emit).follow(self._calls)
+        Backwards(self._subject, self._histories, self._emit).follow(self._calls)
 
     def _on_each_op(self, experiment: Experiment) -> Callable[[], None]:
         def on_call(call: KernelCall, _: int) -> None:
@@ -142,7 +143,7 @@ class _Audit:
                 self._emit(event)
 
         def run() -> None:
-            watcher = Watcher(Variation(), Signatures(MOST_PER_TRIAL), self._dossiers, on_call)
+            watcher = Watcher(Variation(), Signatures(MOST_PER_TRIAL), self._histories, on_call)
             exercise(self._subject, self._calls[0], watcher)
 
         return run
@@ -150,3 +151,35 @@ class _Audit:
     def _pointers(self) -> None:
         for event in pointers.dangling(self._subject, self._dynamic):
             self._emit(event)
+
+
+class _Filling(Allocations):
+    """One byte in what one op allocates, or with no op in what the target does. Zeros elsewhere."""
+
+    def __init__(self, op: str | None, byte: int) -> None:
+        super().__init__(ZEROS if op else byte)
+        self._op, self._its_byte = op, byte
+
+    def on_custom_op(self, op: Overload, arguments: Arguments) -> Any:
+        return Allocations(self._its_byte if op.name() == self._op else ZEROS).inside(op, arguments)
+
+
+def reaches_result(subject: Subject, call: Call, op: str | None) -> bool | None:
+    """`None` if the target raises, or disagrees with itself anyway."""
+
+    def observed(byte: int) -> Observation:
+        def target(*args: Any, **kwargs: Any) -> Any:
+            with _Filling(op, byte):
+                return subject.target(*args, **kwargs)
+
+        with isolation.uncompiled():
+            return subject.observe(target, call, around_backward=_Filling(op, byte))
+
+    try:
+        expected = observed(ZEROS)
+        tolerance = expected.estimated_tolerance()
+        if not differences(expected, observed(ONES), tolerance):
+            return False
+        return None if differences(expected, observed(ZEROS), tolerance) else True
+    except Exception:
+        return None

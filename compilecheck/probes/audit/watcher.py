@@ -1,17 +1,57 @@
-"""Chooses, as the target runs, which calls of its ops to experiment on."""
+"""Chooses which calls of the target's ops to experiment on, and keeps what is known of each op."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
+from ...kernels import memory
+from ...kernels.call import KernelCall
 from ...kernels.intercept import OpInterceptor, Signatures
-from ...model.kernels import Variation
+from ...kernels.memory import ZEROS, Allocations, Communicates
+from ...kernels.sizes import SizeEqualities
+from ...model.kernels import Label, Variation
 from ...values.tensors import is_plain
-from . import memory
-from .dossier import Dossiers
-from .exercise import OwnError
-from .memory import ZEROS, Allocations, Communicates
-from .specimen import KernelCall
+from ..target.exercise import OwnError
+
+
+@dataclass(frozen=True)
+class ExampleCall:
+    """A call on the example inputs."""
+
+    equalities: SizeEqualities
+    output_shapes: list[torch.Size]
+
+
+@dataclass
+class OpHistory:
+    skipped: str | None = None
+    """Why it is left alone, if it is."""
+    was_examined: bool = False
+    uses_gpu: bool = False
+    overruns: bool = False
+    is_unsteady: bool = False
+    """Equal calls have given different results."""
+    example_calls: dict[int, ExampleCall] = field(default_factory=dict)
+    """By how many of its calls came before."""
+    _orders: set[tuple[Label, tuple[int, ...]]] = field(default_factory=set)
+
+    def note_layout(self, label: Label, tensor: torch.Tensor) -> None:
+        self._orders.add((label, _order(tensor)))
+
+    def is_usual_layout(self, label: Label, tensor: torch.Tensor) -> bool:
+        """Whether it is dense, with its dimensions in an order that the example has too."""
+        return bool(order := _order(tensor)) and (label, order) in self._orders
+
+
+OpHistories = defaultdict[str, OpHistory]
+
+
+def _order(tensor: torch.Tensor) -> tuple[int, ...]:
+    order = tuple(tensor.dim_order())
+    return order if tensor.permute(order).is_contiguous() else ()
 
 
 class Watcher(OpInterceptor):
@@ -21,29 +61,29 @@ class Watcher(OpInterceptor):
         self,
         variation: Variation,
         signatures: Signatures,
-        dossiers: Dossiers,
+        histories: OpHistories,
         experiment: Callable[[KernelCall, int], None],
     ) -> None:
         super().__init__(self._consider, variation)
-        self._signatures, self._dossiers, self._experiment = signatures, dossiers, experiment
+        self._signatures, self._histories, self._experiment = signatures, histories, experiment
         self._counts: Counter[str] = Counter()
 
     def _consider(self, call: KernelCall) -> None:
-        dossier = self._dossiers[call.name]
+        history = self._histories[call.name]
         self._counts[call.name] += 1
         if not all(map(is_plain, call.tensors.values())):
-            dossier.skipped = "it takes a sparse, nested, quantized, meta or subclassed tensor"
-        elif not dossier.skipped and self._signatures.admits(call.name, call.arguments):
+            history.skipped = "it takes a sparse, nested, quantized, meta or subclassed tensor"
+        elif not history.skipped and self._signatures.admits(call.name, call.arguments):
             try:
                 self._experiment(call, self._counts[call.name] - 1)
             except Communicates:
-                dossier.skipped = "it communicates with other ranks"
+                history.skipped = "it communicates with other ranks"
             except Exception as error:
                 raise OwnError from error
 
     def proceed(self, call: KernelCall) -> Any:
-        dossier = self._dossiers[call.name]
-        if not dossier.overruns or dossier.skipped or call.may_alias:
+        history = self._histories[call.name]
+        if not history.overruns or history.skipped or call.may_alias:
             return call.launch(Allocations(ZEROS), call.arguments)  # what it leaves unwritten is the same in every run
         run = call.run(ZEROS)  # between guard bands, where its stray writes do no harm
         for label, written in run.arguments.items():

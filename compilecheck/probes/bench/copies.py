@@ -10,7 +10,7 @@ import torch
 from ..._torch.costs.schedules import PlannedCall, PlannedCopy
 from ...model.code import Owner
 from ...model.timings import Copied
-from ..describe import Describer
+from ..target.describe import Describer
 from .usage import Site
 from .workload import seconds_each
 

@@ -14,7 +14,7 @@ from ...model.timings import RanInside
 from ...values.copying import map_tensors
 from ...values.tensors import is_plain
 from ...values.walk import tensors_in
-from ..audit.exercise import exercise
+from ..target.exercise import exercise
 from .usage import Site
 from .workload import Workload, seconds_each
 

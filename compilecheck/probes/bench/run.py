@@ -1,19 +1,26 @@
 """The `bench` probes, in order."""
 
+import gc
+import time
+from collections.abc import Sequence
+
 import torch
 
 from ..._torch import errors, isolation
 from ...model.events import BackendRaised, Emit, Entered, Phase, Unchecked
 from ...model.request import BenchTask, CompileOptions
 from ...model.timings import CUDA_GRAPHS, UNCOMPILED, CaptureFailed, Timed
-from ..audit.exercise import summary
-from ..observation import Observation
-from ..subject import Subject
+from ..target.exercise import summary
+from ..target.observation import Observation
+from ..target.subject import Subject
 from ..trace import raised, run_references
-from .accounts import account_for
-from .rounds import time_in_turns
+from .costs import account_for
 from .ways import CompiledWay, Way
 from .workload import Workload
+
+_FEWEST_ROUNDS = 12
+_ROUNDS_AIMED_AT = 40
+_MOST_ROUNDS = 1000
 
 
 def bench(subject: Subject, options: CompileOptions, plan: BenchTask, emit: Emit, scratch: str | None) -> None:
@@ -87,3 +94,18 @@ def _described(device: torch.device) -> str:
     if device.type == "cuda":
         return str(torch.cuda.get_device_name(device))
     return f"CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+
+
+def time_in_turns(ways: Sequence[Way], seconds: float) -> dict[str, tuple[float, ...]]:
+    gc.collect()
+    gc.freeze()  # or a collection of all that compiling left behind would fall on one of them
+    calls = {way: way.calls_in(seconds / _ROUNDS_AIMED_AT / len(ways)) for way in ways}
+    rounds: dict[str, list[float]] = {way.name: [] for way in ways}
+    deadline = time.perf_counter() + seconds
+    for number in range(_MOST_ROUNDS):
+        if number >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
+        first = number % len(ways)
+        for way in (*ways[first:], *ways[:first]):
+            rounds[way.name].append(way.seconds(calls[way]))
+    return {name: tuple(times) for name, times in rounds.items()}

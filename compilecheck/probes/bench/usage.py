@@ -15,8 +15,8 @@ from ...model.audit import OpCall
 from ...model.kernels import Variation
 from ...values.tensors import is_plain
 from ...values.walk import tensors_in
-from ..audit.exercise import describe_call
-from ..describe import Describer
+from ..target.describe import Describer
+from ..target.exercise import describe_call
 
 _COPYING = frozenset({
     "_to_copy", "cat", "clone", "constant_pad_nd", "copy_", "flip", "index_select", "repeat", "roll", "stack",

@@ -16,11 +16,11 @@ from ..._torch.recompiles import recompile_limit
 from ...model.events import BackendRan, Emit, Occasion, Unchecked
 from ...model.request import CompileOptions
 from ...model.timings import CUDA_GRAPHS, UNCOMPILED, WarmedUp
-from ..agreement import Agreement, with_other_values
-from ..audit.exercise import summary
-from ..observation import Observation
-from ..sequence import run_uncompiled
-from ..subject import came_from_target
+from ..backends.agreement import Agreement, with_other_values
+from ..backends.sequence import run_uncompiled
+from ..target.exercise import summary
+from ..target.observation import Observation
+from ..target.subject import came_from_target
 from .workload import Function, Step, Workload
 
 _SETTLED_CALLS = 3

@@ -13,10 +13,10 @@ from ...values.scopes import container_scopes, object_scopes
 from ...values.snapshots import Change
 from ...values.tensors import is_plain, same_bytes
 from ...values.walk import tensors_in
-from ..calls import Call
-from ..gradients import incoming_gradients
-from ..observation import Observation
-from ..subject import Subject, invoke
+from ..target.calls import Call
+from ..target.gradients import incoming_gradients
+from ..target.observation import Observation
+from ..target.subject import Subject, invoke
 
 Function = Callable[..., Any]
 Step = Callable[[], None]

@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from ...kernels.call import KernelCall
 from ...kernels.intercept import MOST_SIGNATURES, OpInterceptor, Signatures
+from ...kernels.memory import ONES, ZEROS
+from ...kernels.variations import with_flipped_flags, with_larger_values
 from ...model.timings import LeftUnwritten
 from ...values.tensors import is_plain
-from ..audit.exercise import exercise
-from ..audit.memory import ONES, ZEROS
-from ..audit.specimen import KernelCall
-from ..study.alterations import with_flipped_flags, with_larger_values
+from ..target.exercise import exercise
 from .usage import Site
 from .workload import Workload
 

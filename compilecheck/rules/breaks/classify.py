@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ...model.breaks import Complaint, Footing, Role
+from ...model.breaks import ErrorKind, Role, TraceStart
 from . import (
     buffer_packing,
     compiler_disable,
@@ -69,10 +69,10 @@ def classify(site: Site) -> BreakKind:
 def is_trustworthy(site: Site, kind: BreakKind) -> bool:
     """False for a break that may exist only because the trace began or carried on where it did."""
     found = site.found
-    if found.footing is Footing.ENTRY:
+    if found.trace_start is TraceStart.ENTRY:
         return True
-    if found.footing is Footing.RESUMED:
-        if kind is other_break.KIND and found.complaint is Complaint.EXCEPTION:
+    if found.trace_start is TraceStart.RESUMED:
+        if kind is other_break.KIND and found.error_kind is ErrorKind.EXCEPTION:
             return False  # whoever catches it is outside the resumed part
         return not _uses_carried_over_object(site)
     if kind is native_call.KIND and site.callee and (is_standard(site.callee.name) or site.library == "numpy"):

@@ -1,4 +1,4 @@
-from ...model.breaks import Complaint, Role
+from ...model.breaks import ErrorKind, Role
 from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
@@ -39,7 +39,7 @@ RULE = Rule(
 def _matches(site: Site) -> bool:
     callees = (site.callee, site.found.innermost.callee)
     disabled = any(callee and callee.role is Role.DISABLED for callee in callees)
-    return disabled or site.found.complaint is Complaint.DISABLED
+    return disabled or site.found.error_kind is ErrorKind.DISABLED
 
 
 def _remedy(site: Site) -> str:

@@ -1,4 +1,4 @@
-from ...model.breaks import Action, Complaint, Role
+from ...model.breaks import Action, ErrorKind, Role
 from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
@@ -38,11 +38,11 @@ _VALUES = (Role.TENSOR, Role.SYMBOL, Role.ARRAY)
 
 
 def is_certain(site: Site) -> bool:
-    return site.found.complaint is Complaint.DATA_DEPENDENT
+    return site.found.error_kind is ErrorKind.DATA_DEPENDENT
 
 
 def _matches(site: Site) -> bool:
-    if site.found.complaint is Complaint.FAKE_FAILED:
+    if site.found.error_kind is ErrorKind.FAKE_FAILED:
         return False
     for operation in (site.found.operation, site.found.innermost):
         callee, operands = operation.callee, operation.operands

@@ -1,4 +1,4 @@
-from ...model.breaks import Complaint, Role
+from ...model.breaks import ErrorKind, Role
 from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
@@ -45,7 +45,7 @@ def _matches(site: Site) -> bool:
     callee = site.callee
     if callee and (callee.method in _EXPORTS or callee.name in _CONVERTERS):
         return True
-    if site.op and site.found.complaint is Complaint.FAKE_FAILED:
+    if site.op and site.found.error_kind is ErrorKind.FAKE_FAILED:
         return False
     return site.involves(Role.ADDRESS, Role.STORAGE)
 

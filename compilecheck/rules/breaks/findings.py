@@ -4,24 +4,35 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ...model.breaks import Footing
+from ...model.breaks import TraceStart
 from ...model.code import Frame, Owner
-from ...model.events import BreakSeen, Compiled, Event, FrameSkipped, Surveyed, each
+from ...model.events import BreakSeen, BreaksSearched, Compiled, Event, FrameSkipped, each
 from ...model.report import Boundary, Change, Finding, Location, Severity
 from ..paths import call_path
 from . import compiler_disable, ctypes_, data_dependent, data_pointer, native_call, needs_gpu, other_break
 from .boundaries import Boundaries, Cause
 from .classify import classify, is_trustworthy
 from .kind import BreakKind
-from .libraries import ADVICE
 from .remedies import goes_with, is_librarys_own, remedy
 from .site import Site
 
 _WARM_UP = "Call it once uncompiled before you compile it."
+ADVICE = {
+    "flydsl": (
+        "Build the kernel once with `flyc.compile`, outside the compiled code, and call its result from the op. "
+        "That result takes positional arguments only, the stream included, and writes into its outputs."
+    ),
+    "ninetoothed": (
+        "A kernel that `ninetoothed.make` built beforehand is an ordinary Triton launch, "
+        "which torch captures on a GPU with no custom op."
+    ),
+    "numba": "Convert with `.numpy()` inside the op too, so that only tensors cross its boundary.",
+    "cupy": "Inside the op, launch on torch's current stream, through `cupy.cuda.ExternalStream`.",
+}
 
 
 def findings(events: Sequence[Event]) -> list[Finding]:
-    seen, surveys = each(events, BreakSeen), each(events, Surveyed)
+    seen, surveys = each(events, BreakSeen), each(events, BreaksSearched)
     sites = [Site(event.found) for event in seen]
     classified = [(site, kind) for site in sites if is_trustworthy(site, kind := classify(site))]
     by_line: dict[object, list[Cause]] = defaultdict(list)
@@ -55,7 +66,7 @@ def _reading_order(site: Site, kind: BreakKind) -> tuple[bool, list[float]]:
 def _most_telling_first(cause: Cause) -> tuple[bool, int]:
     site, kind = cause
     is_the_launch = kind.launches(site) and bool(site.callee and not site.callee.is_class)
-    return not is_the_launch, list(Footing).index(site.found.footing)
+    return not is_the_launch, list(TraceStart).index(site.found.trace_start)
 
 
 def _is_echo(cause: Cause, on_line: list[Cause]) -> bool:
@@ -66,18 +77,23 @@ def _is_echo(cause: Cause, on_line: list[Cause]) -> bool:
         return True
     if kind is data_pointer.KIND:
         return bool(others & {ctypes_.KIND, native_call.KIND})
-    return kind is other_break.KIND and site.found.footing is not Footing.ENTRY and not site.is_direct and bool(others)
+    return (
+        kind is other_break.KIND
+        and site.found.trace_start is not TraceStart.ENTRY
+        and not site.is_direct
+        and bool(others)
+    )
 
 
 def _is_incidental(site: Site, kind: BreakKind, boundary: Boundary | None) -> bool:
     """Such as parsing what a process printed: it leaves the graph along with the cause before it."""
-    follows_another = kind is other_break.KIND and site.found.footing is not Footing.ENTRY
+    follows_another = kind is other_break.KIND and site.found.trace_start is not TraceStart.ENTRY
     return follows_another and boundary is not None and goes_with(site, kind, boundary)
 
 
 class _Writer:
     def __init__(
-        self, causes: Sequence[Cause], surveys: Sequence[Surveyed], *, breaks_when_warm: bool, is_watched: bool
+        self, causes: Sequence[Cause], surveys: Sequence[BreaksSearched], *, breaks_when_warm: bool, is_watched: bool
     ) -> None:
         self._boundaries = Boundaries(causes, (function for survey in surveys for function in survey.functions))
         self._passes = [{(v.file, v.line): v.count for v in survey.visits} for survey in surveys]
@@ -127,7 +143,7 @@ class _Writer:
             identifier = f" ({site.found.dynamo_id})" if site.found.dynamo_id else ""
             yield f"Dynamo says{identifier}: {site.found.explanation}"
             if self._has_named_cause and self._is_watched:  # the breaks of a real compile, each in a frame cut short
-                yield "An earlier break can cause this one. Mend the others first."
+                yield "An earlier break can cause this one. Fix the others first."
         cached = [frame for frame in site.found.stack if self._boundaries.facts(frame).cached]
         if cached:
             yield f"`lru_cache` on `{cached[0].function}` does not help: Dynamo traces through the cache."

@@ -14,7 +14,7 @@ from ...environment.log import Spot, frames_in
 from ...model.code import Frame, Owner
 from ...model.report import Finding, Severity
 from ..paths import call_path, location_in
-from ..sign import Sign
+from ..rule import Sign
 from . import (
     compiler_disable,
     ctypes_,
@@ -28,8 +28,8 @@ from . import (
     side_effect,
 )
 from .classify import KINDS, by_name
+from .findings import ADVICE
 from .kind import BreakKind
-from .libraries import ADVICE
 from .site import is_standard
 
 _BY_NAME = {name.lower(): kind for kind in KINDS for name in (*kind.calls, *kind.handles)}

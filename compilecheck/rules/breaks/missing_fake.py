@@ -1,4 +1,4 @@
-from ...model.breaks import Complaint
+from ...model.breaks import ErrorKind
 from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
@@ -62,6 +62,6 @@ KIND = BreakKind(
     RULE,
     deed=_deed,
     remedy=_remedy,
-    matches=lambda site: bool(site.op) and site.found.complaint is Complaint.FAKE_FAILED,
+    matches=lambda site: bool(site.op) and site.found.error_kind is ErrorKind.FAKE_FAILED,
     can_be_hoisted=False,
 )

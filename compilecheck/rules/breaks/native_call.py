@@ -1,4 +1,4 @@
-from ...model.breaks import Footing, Role
+from ...model.breaks import Role, TraceStart
 from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site, is_standard
@@ -68,7 +68,7 @@ def _launches(site: Site) -> bool:
     if site.involves(Role.TENSOR, Role.ARRAY, Role.ADDRESS, Role.STORAGE, Role.PLACEHOLDER):
         return True
     # Behind a break, an address is an ordinary integer.
-    resumed = site.found.footing is Footing.RESUMED and not (site.callee and is_standard(site.callee.name))
+    resumed = site.found.trace_start is TraceStart.RESUMED and not (site.callee and is_standard(site.callee.name))
     return resumed and any(operand.large for operand in site.found.operation.operands)
 
 

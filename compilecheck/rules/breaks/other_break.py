@@ -1,4 +1,4 @@
-from ...model.breaks import Complaint
+from ...model.breaks import ErrorKind
 from ...model.events import FrameSkipped, Skip
 from ...model.report import Finding
 from ..paths import location_in
@@ -33,7 +33,7 @@ RULE = Rule(
 
 
 def _deed(site: Site) -> str:
-    if site.found.complaint is Complaint.EXCEPTION:
+    if site.found.error_kind is ErrorKind.EXCEPTION:
         return "raises an exception when it is traced, though not when it is run"
     return "cannot be traced"
 

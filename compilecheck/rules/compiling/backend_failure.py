@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from ...model.code import Frame
 from ...model.events import BackendRaised, BackendRan, Event, TargetLoaded, each, last
 from ...model.report import Finding
-from ..occasions import OCCASIONS
-from ..paths import call_path, location_in
+from ..paths import OCCASIONS, call_path, location_in
 from ..rule import Family, Rule
 
 RULE = Rule(
@@ -124,7 +123,7 @@ def _finding(
 
 def for_environment(proof: str, error: str, python: str) -> Finding:
     message = "even a one-line function fails here, for a cause that no rule knows"
-    remedy = "Mend the environment rather than your code. `-v` shows the whole error."
+    remedy = "Fix the environment rather than your code. `-v` shows the whole error."
     if "CppCompileError" in error and {" ", "'"}.intersection(python):
         remedy = "Try an environment whose path has no space or quote: some releases give it to the compiler unquoted."
     return Finding(RULE.id, RULE.severity, message, remedy, torch_error=error, evidence=(proof,))

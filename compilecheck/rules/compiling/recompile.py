@@ -10,8 +10,7 @@ from ...model.code import Frame
 from ...model.events import Event, Guard, LimitReached, Recompiled, TargetLoaded, each, last
 from ...model.report import Finding, Severity
 from ..paths import location_in
-from ..rule import Family, Rule
-from ..sign import Sign
+from ..rule import Family, Rule, Sign
 
 RULE = Rule(
     id="recompile",

@@ -14,7 +14,7 @@ def joined(findings: Sequence[Finding], verdicts: Sequence[Verdict]) -> list[Fin
 
 
 def _beside_its_break(finding: Finding, findings: Sequence[Finding]) -> Finding:
-    """Wrapping the launch mends a dangling pointer too."""
+    """Wrapping the launch fixes a dangling pointer too."""
     if finding.rule != dangling_pointer.RULE.id or not (place := finding.location):
         return finding
     nearby = (one for one in findings if one.location and one.boundary and one.location.function == place.function)

@@ -39,7 +39,7 @@ def on_op(
     severity: Severity | None = None,
     at: Frame | None = None,
 ) -> Verdict:
-    """`doubt` is why it may be harmless, and makes it a warning. `at` is the part of the op to mend."""
+    """`doubt` is why it may be harmless, and makes it a warning. `at` is the part of the op to fix."""
     doubt = doubt or (None if call.variation.from_caller else UNREACHED)
     finding = Finding(
         rule.id,

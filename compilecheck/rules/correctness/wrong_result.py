@@ -1,12 +1,23 @@
 from collections.abc import Sequence
 
-from ...model.audit import Aliased, ComputesNothing, Diverged, FakeDiffered, Merged, Mutated, OpCall, Parting, ReplayDiffered, StreamIgnored, Unwritten
-from ...model.kernels import Varied
+from ...model.audit import (
+    Aliased,
+    ComputesNothing,
+    Diverged,
+    Divergence,
+    FakeDiffered,
+    Merged,
+    Mutated,
+    OpCall,
+    ReplayDiffered,
+    StreamIgnored,
+    Unwritten,
+)
 from ...model.events import Differed, Event, Occasion, TargetLoaded, each, last
+from ...model.kernels import Varied
 from ...model.report import Finding, Severity
 from ...model.timings import CUDA_GRAPHS
-from ..occasions import OCCASIONS
-from ..paths import call_path, location_in
+from ..paths import OCCASIONS, call_path, location_in
 from ..rule import Family, Rule
 from .verdict import Verdict, on_op, one_for_each_op
 
@@ -103,10 +114,10 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
         remedy = _STALE if first.occasion is Occasion.OTHER_VALUES else remedy
     if diverged:
         evidence.append(_parting(diverged))
-        remedy = _DROPPED if diverged.parting is Parting.DROPPED else remedy
-    stack = diverged.stack if diverged and diverged.parting is not Parting.AFTERWARDS else ()
+        remedy = _DROPPED if diverged.divergence is Divergence.DROPPED else remedy
+    stack = diverged.stack if diverged and diverged.divergence is not Divergence.AFTERWARDS else ()
     if misdeclared := _misdeclared(events):
-        remedy = f"Mend `{misdeclared.op.name}` first. The compiler has acted on what that op declares."
+        remedy = f"Fix `{misdeclared.op.name}` first. The compiler has acted on what that op declares."
         stack = stack or misdeclared.stack
     finding = Finding(
         RULE.id,
@@ -145,13 +156,13 @@ def _misdeclared(events: Sequence[Event]) -> OpCall | None:
 
 def _parting(diverged: Diverged) -> str:
     op = f"`{diverged.op}`"
-    if diverged.parting is Parting.DROPPED:
+    if diverged.divergence is Divergence.DROPPED:
         return (
             f"The first op to differ is {op}: compiled code never calls it, since it declares no effect that is used."
         )
-    if diverged.parting is Parting.PRODUCES:
+    if diverged.divergence is Divergence.PRODUCES:
         return f"The first op to differ is {op}: for the same arguments, {diverged.what} is not the same."
-    if diverged.parting is Parting.RECEIVES:
+    if diverged.divergence is Divergence.RECEIVES:
         since = f" Up to `{diverged.after}` the runs agree." if diverged.after else ""
         return f"The first op to differ is {op}: it is given another {diverged.what}.{since}"
     return f"Each custom op, up to {op}, gets and gives the same in both runs; they part after it."

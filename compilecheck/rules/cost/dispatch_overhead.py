@@ -60,7 +60,7 @@ _REMEDIES = {
 def findings(events: Sequence[Event], budget: Budget) -> Iterator[Finding]:
     measured = each(events, Dispatched)
     total = sum(one.calls * one.seconds_each for one in measured)
-    # Many ops that are each negligible can add up, and one change of habit mends them all.
+    # Many ops that are each negligible can add up, and one change of habit fixes them all.
     if not budget.matters(budget.exposed(total)):
         return
     for one in measured:

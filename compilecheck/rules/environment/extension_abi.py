@@ -6,8 +6,7 @@ from ...environment.facts import Environment, Installer, Library
 from ...environment.log import Spot, frame_at, frames_in
 from ...model.code import Owner
 from ...model.report import Finding
-from ..rule import Family, Rule
-from ..sign import Sign
+from ..rule import Family, Rule, Sign
 from .fault import Fault, Remedy, found, sign
 from .shell import Shell, in_turn
 from .wanted import index_of

@@ -6,8 +6,7 @@ from ...environment.facts import Environment
 from ...environment.log import Spot, frames_in
 from ...model.report import Finding
 from ..paths import location_in
-from ..rule import Family, Rule
-from ..sign import Sign
+from ..rule import Family, Rule, Sign
 from .fault import Fault, Remedy, found
 
 RULE = Rule(
@@ -21,7 +20,7 @@ RULE = Rule(
     """,
     remedy="""
         Give either `functions=[...]` or your own `PYBIND11_MODULE`, never both. Declare in `cpp_sources` each function
-        that `cuda_sources` defines. Otherwise mend the first error.
+        that `cuda_sources` defines. Otherwise fix the first error.
     """,
     bad="""
         RuntimeError: Error building extension 'blend': [1/2] c++ -c main.cpp -o main.o
@@ -56,7 +55,7 @@ def _failed(match: re.Match[str], spot: Spot, environment: Environment) -> Findi
     errors = [line.strip() for line in (*after, *before, spot.line) if _COMPILER_ERROR.search(line)]
     name = match.groupdict().get("name")
     message = f"the extension `{name}` does not build" if name else "an extension does not build"
-    advice = "Mend the compiler's first error." if errors else "Build with `verbose=True` to see the compiler's error."
+    advice = "Fix the compiler's first error." if errors else "Build with `verbose=True` to see the compiler's error."
     for pattern, cause, remedy in _KNOWN:
         if errors and re.search(pattern, errors[0], re.IGNORECASE):
             message, advice = f"{message}: {cause}", remedy

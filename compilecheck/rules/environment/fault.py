@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from ...environment.facts import Environment
 from ...model.report import Finding, Severity
-from ..rule import Rule
-from ..sign import Sign
+from ..rule import Rule, Sign
 
 
 class Remedy(NamedTuple):

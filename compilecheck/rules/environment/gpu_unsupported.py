@@ -34,7 +34,7 @@ def _inspect(environment: Environment) -> Iterator[Finding]:
 
 
 def _without_triton(environment: Environment) -> Remedy:
-    return Remedy('No package mends this. Run uncompiled, compile with `backend="aot_eager"`, or use a newer GPU.')
+    return Remedy('No package fixes this. Run uncompiled, compile with `backend="aot_eager"`, or use a newer GPU.')
 
 
 def _other_build(environment: Environment) -> Remedy:

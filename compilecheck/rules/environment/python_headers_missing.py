@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from ...environment.facts import Environment
 from ...environment.log import Spot
 from ...model.report import Finding
-from ..rule import Family, Rule
-from ..sign import Sign
+from ..rule import Family, Rule, Sign
 from .fault import Fault, Remedy, found
 from .shell import Shell
 

@@ -7,8 +7,7 @@ from ...environment.builds import series
 from ...environment.facts import Environment, Installer, Python, Torch
 from ...environment.log import Spot
 from ...model.report import Finding
-from ..rule import Family, Rule
-from ..sign import Sign
+from ..rule import Family, Rule, Sign
 from .fault import Fault, Remedy, found, sign
 from .releases import LAST_TO_REFUSE_FREE_THREADING, OLDEST_FREE_THREADED_PYTHON, RELEASES, Series
 from .shell import Shell

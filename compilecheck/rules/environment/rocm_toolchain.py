@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from ...environment.facts import Environment
-from ...model.checkups import Vendor
+from ...model.env_checks import Vendor
 from ...model.report import Finding, Severity
 from ..rule import Family, Rule
 from .fault import Fault, Remedy, error_if, found, sign

@@ -7,8 +7,7 @@ from ...environment.facts import Environment, MissingName, Torch
 from ...environment.log import Spot, frames_in
 from ...model.code import Owner
 from ...model.report import Finding, Severity
-from ..rule import Family, Rule
-from ..sign import Sign
+from ..rule import Family, Rule, Sign
 from .fault import Fault, Remedy, found, sign
 from .releases import clash
 from .wanted import Wanted, replace_triton, wanted_triton

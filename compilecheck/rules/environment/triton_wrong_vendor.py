@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from ...environment.builds import PROVIDERS
 from ...environment.facts import Environment
-from ...model.checkups import Vendor
+from ...model.env_checks import Vendor
 from ...model.report import Finding
 from ..rule import Family, Rule
 from .fault import Fault, error_if, found, sign

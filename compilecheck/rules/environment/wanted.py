@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from ...environment.builds import series, version_in
 from ...environment.facts import Environment, Installer, System, Torch
-from ...model.checkups import Vendor
+from ...model.env_checks import Vendor
 from .fault import Remedy
 from .releases import FIRST_WITH_SHORT_PROVIDER_NAMES, RELEASES, Series, triton_for
 from .shell import Shell, in_turn

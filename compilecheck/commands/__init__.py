@@ -1,0 +1,1 @@
+"""One module for each command: a request goes in, and a report comes out."""

@@ -1,0 +1,35 @@
+"""Runs the audit that a trace asks for. A trial that crashes or hangs is listed as not checked."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+from ..model.audit import AuditEvent, AuditWanted
+from ..model.events import CheckerFailed, Died, Entered, Event, InputsChosen, Phase, Unchecked, last
+from ..model.request import AuditTask, CompileOptions
+from ..runner.trials import run_trials
+from .results.problems import why_stopped
+
+Start = Callable[[AuditTask, int, float], list[Event]]
+"""Runs the audit's trials from a number on, in a new process, for at most so many seconds."""
+
+
+def with_audit(events: Sequence[Event], options: CompileOptions, start: Start, seconds: float) -> list[Event]:
+    entered, died, wanted = last(events, Entered), last(events, Died), last(events, AuditWanted)
+    if last(events, CheckerFailed):
+        return list(events)
+    if entered and entered.phase is Phase.AUDIT and died:
+        kept = [event for event in events if not isinstance(event, Died)]
+        events = [*kept, Unchecked("results on other values, or which ops it calls", why_stopped(events))]
+        wanted = AuditWanted(addresses=False) if died.status is not None else None
+    elif died and (died.status or 0) < 0 and last(events, InputsChosen) and not options.quick:
+        return [*events, *_audit(start, AuditTask(after_crash=True), seconds)]
+    return [*events, *(_audit(start, AuditTask(wanted.addresses), seconds) if wanted else ())]
+
+
+def _audit(start: Start, task: AuditTask, seconds: float) -> Iterator[Event]:
+    trials = run_trials(functools.partial(start, task), seconds)
+    yield from (event for event in trials.events if isinstance(event, AuditEvent | Unchecked | CheckerFailed))
+    for trial, events in trials.stopped:
+        yield Unchecked(trial.what if trial else "custom ops", why_stopped(events))
+    if trials.is_cut_short:
+        yield Unchecked("the rest of the audit", "it ends at its time limit, or after too many crashes")

@@ -1,0 +1,170 @@
+"""From one target's events to its result."""
+
+from collections.abc import Iterator, Sequence
+
+from ...model.audit import Examined, Merged
+from ...model.events import (
+    BackendRaised,
+    BackendRan,
+    Died,
+    Differed,
+    Entered,
+    Event,
+    InputsChosen,
+    Printed,
+    TargetLoaded,
+    TargetRaised,
+    Unchecked,
+    each,
+    last,
+)
+from ...model.kernels import Varied
+from ...model.report import (
+    BackendResult,
+    Finding,
+    Inputs,
+    NotChecked,
+    Outcome,
+    Problem,
+    Result,
+    Scope,
+    Severity,
+    Status,
+)
+from ...model.request import CompileOptions, format_size
+from ...rules import breaks, correctness, cost
+from ...rules.breaks import data_dependent
+from ...rules.catalog import RULES
+from ...rules.compiling import backend_failure, recompile, shared_wrapper
+from ...rules.correctness import causes, out_of_bounds_write, wrong_result
+from ...rules.rule import Family
+from ...settings.policy import Policy
+from .problems import crashed_only_compiled, find_problem, how_it_died
+
+_JUDGES = (breaks, shared_wrapper, recompile, backend_failure, correctness, cost)
+_MUCH_OUTPUT = 2**20
+_STAGES = {
+    "eager": "Dynamo captures the graph, but replaying it fails",
+    "aot_eager": "AOTAutograd cannot trace or run the captured graph",
+    "inductor": "the generated code cannot be built or run",
+}
+
+
+def judge(
+    target: str, events: Sequence[Event], options: CompileOptions, policy: Policy, faults: Sequence[Finding] = ()
+) -> Result:
+    """`faults` are those of the environment that caused the failure among the events."""
+    chosen = last(events, InputsChosen)
+    inputs = Inputs(chosen.source, chosen.arguments, chosen.calls, chosen.guessed, chosen.no_grad) if chosen else None
+    stopped = find_problem(events)
+    if stopped and stopped[0] is Outcome.CRASH and (overruns := policy.kept(out_of_bounds_write.blamed_for(events))):
+        backends = _backends(events, options, (), unreached="the overrun crashed the process")
+        return Result(
+            target, policy.outcome(overruns), backends, overruns, inputs=inputs, notes=(_sentence(stopped[1]),)
+        )
+    if stopped and (last(events, TargetRaised) or not policy.kept(faults)):
+        outcome, problem = stopped
+        # Breaks say little about a target that does not run; those found before a hang still hold.
+        findings = _findings(events) if outcome in (Outcome.TIMEOUT, Outcome.MEMORY, Outcome.INTERNAL_ERROR) else []
+        backends = _backends(events, options, findings, unreached="the check stopped early")
+        kept = policy.kept([*findings, *faults])
+        return Result(target, outcome, backends, kept, inputs=inputs, problem=problem)
+
+    findings = [*(one for one in _findings(events) if not (faults and one.rule == backend_failure.RULE.id)), *faults]
+    backends = _backends(events, options, findings, unreached="an earlier stage failed")
+    if not findings and any(backend.status is not Status.PASS for backend in backends.values()):
+        problem = Problem("a backend was not run, and compilecheck cannot say why", "Please report this.")
+        return Result(target, Outcome.INTERNAL_ERROR, backends, inputs=inputs, problem=problem)
+    findings = causes.joined(findings, correctness.verdicts(events))
+    kept = policy.kept(findings)
+    return Result(
+        target,
+        policy.outcome(kept),
+        backends,
+        kept,
+        tuple(dict.fromkeys(_not_checked(events, options, findings))),
+        inputs,
+        (*_notes(events), *policy.notes(findings)),
+        probes=audited_ops(events, kept),
+    )
+
+
+def _sentence(problem: Problem) -> str:
+    return f"{problem.message[0].upper()}{problem.message[1:]}."
+
+
+def _findings(events: Sequence[Event]) -> list[Finding]:
+    findings = [finding for rules in _JUDGES for finding in rules.findings(events)]
+    died, entered = last(events, Died), last(events, Entered)
+    if died and entered and entered.backend and crashed_only_compiled(events):
+        findings.append(backend_failure.for_crash(entered.backend, how_it_died(died), died.stack, events))
+    return findings
+
+
+def _stops_capture(finding: Finding) -> bool:
+    return RULES[finding.rule].family is Family.BREAKS or finding.rule == "needs-gpu"
+
+
+def _backends(
+    events: Sequence[Event], options: CompileOptions, findings: Sequence[Finding], unreached: str
+) -> dict[str, BackendResult]:
+    ran = {event.backend: event for event in each(events, BackendRan)}
+    is_garbage = wrong_result.is_garbage(events)
+    wrong = [event.backend for event in each(events, Differed) if not (is_garbage or event.may_be_deliberate)]
+    wrong += [event.backend for event in each(events, Merged)]
+    faults = dict.fromkeys(wrong, "it runs, but the result is wrong")
+    faults |= {
+        event.backend: "it runs on the example, and raises on other values" for event in each(events, BackendRaised)
+    }
+    stoppers = [f for f in findings if f.severity is Severity.ERROR and RULES[f.rule].family is not Family.CORRECTNESS]
+    results = {}
+    for backend in options.backends:
+        if run := ran.get(backend):
+            status, reason = Status.FAIL if backend in faults else Status.PASS, faults.get(backend)
+            compared = run.compared and not is_garbage
+            results[backend] = BackendResult(status, reason, run.seconds, run.graphs, run.backward, compared)
+        elif stoppers:
+            results[backend] = BackendResult(Status.FAIL, _implication(backend, stoppers[0]))
+            stoppers, unreached = [], f"it builds on the stage that failed under {backend}"
+        else:
+            results[backend] = BackendResult(Status.SKIPPED, unreached)
+    return results
+
+
+def _implication(backend: str, finding: Finding) -> str:
+    if finding.evidence:
+        return "the environment cannot compile it"
+    if _stops_capture(finding):
+        return "Dynamo cannot capture one graph, so no backend can compile it"
+    return (
+        _STAGES[backend] if finding.rule == backend_failure.RULE.id else "Dynamo stops compiling at the recompile limit"
+    )
+
+
+def _not_checked(events: Sequence[Event], options: CompileOptions, findings: Sequence[Finding]) -> Iterator[NotChecked]:
+    if options.quick:
+        yield NotChecked("custom ops, new values and dangling pointers", "a quick check skips the audit", Scope.AUDIT)
+    if any(map(_stops_capture, findings)):
+        yield NotChecked("results and recompiles", "they need a graph without breaks")
+    for event in each(events, Unchecked):
+        yield NotChecked(event.what, event.reason, event.scope)
+
+
+def _notes(events: Sequence[Event]) -> Iterator[str]:
+    loaded, printed = last(events, TargetLoaded), last(events, Printed)
+    if loaded and loaded.was_compiled:
+        yield f"`{loaded.name}` is already wrapped by torch.compile; what it wraps was checked."
+    if any(ran.needs_fullgraph for ran in each(events, BackendRan)):
+        yield f"A size or a number in it depends on a tensor's values. {data_dependent.CAPTURING}"
+    if printed and printed.total_bytes > _MUCH_OUTPUT:
+        yield f"The target printed {format_size(printed.total_bytes)}B, which was cut."
+
+
+def audited_ops(events: Sequence[Event], findings: Sequence[Finding]) -> dict[str, BackendResult]:
+    examined, results = each(events, Examined), {}
+    for op in dict.fromkeys(one.op for one in examined):
+        varied = {one.variation for one in examined if one.op == op and one.variation.kind is not Varied.NOTHING}
+        is_faulty = any(f.severity is Severity.ERROR and f.op == op for f in findings)
+        remark = f"audited on the example and {len(varied)} variation{'s' * (len(varied) != 1)} of it"
+        results[op] = BackendResult(Status.FAIL if is_faulty else Status.PASS, remark)
+    return results

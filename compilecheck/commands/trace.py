@@ -1,0 +1,127 @@
+"""Checking targets, each in a process of its own."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from ..environment.interpreter import find_interpreter
+from ..model.env_checks import EnvCheck, Step
+from ..model.errors import UsageError
+from ..model.events import Died, Entered, Event, Phase, Refused, Started, last
+from ..model.report import Report, Result
+from ..model.request import AuditTask, CompileOptions, Job, Limits, TraceTask
+from ..model.specs import parse_specs
+from ..model.targets import existing_file, names_saved_inputs, parse_reference
+from ..runner.supervisor import Supervisor
+from ..runner.trials import trial_timeout
+from ..settings.ignores import without_ignored
+from ..settings.policy import Policy
+from .audit import with_audit
+from .env_probes import run_env_check
+from .results.blame import faults_of_environment
+from .results.fixable import with_fixable_marked
+from .results.judge import judge
+from .results.problems import crashed_before_reference
+from .results.repro import ScriptFolder
+
+Progress = Callable[[Job, Entered], None]
+
+
+def trace(
+    jobs: Sequence[Job],
+    python: str | None,
+    limits: Limits,
+    policy: Policy,
+    progress: Progress,
+    scripts: ScriptFolder | None = None,
+) -> Report:
+    """The jobs differ only in their targets and inputs."""
+    results: list[Result] = []
+    with tracer_for(jobs, python, limits, policy, progress) as tracer:
+        for job in jobs:
+            result, events = tracer.check(job)
+            results.append(scripts.add(result, events, job) if scripts else result)
+    return Report("trace", tracer.environment, tuple(results))
+
+
+@contextlib.contextmanager
+def tracer_for(
+    jobs: Sequence[Job], python: str | None, limits: Limits, policy: Policy, progress: Progress
+) -> Iterator["Tracer"]:
+    for job in jobs:
+        _validate_inputs(job)
+    python = find_interpreter(python)
+    with Supervisor(python, jobs[0].options.backends, limits) as supervisor:
+        yield Tracer(supervisor, python, limits, policy, progress)
+
+
+class Tracer:
+    def __init__(self, supervisor: Supervisor, python: str, limits: Limits, policy: Policy, progress: Progress) -> None:
+        self.supervisor, self._policy = supervisor, policy
+        self._python, self._limits, self._progress = python, limits, progress
+        self.environment: dict[str, str] = {}
+        self._audits: dict[str, list[Event]] = {}
+        self._control = functools.cache(self._compile_apart)
+
+    def check(self, job: Job) -> tuple[Result, list[Event]]:
+        began = time.monotonic()
+        events = self.observe(job)
+        spent = time.monotonic() - began
+        seconds = min(trial_timeout(spent), max(self._limits.seconds - spent, 1))
+        events = with_audit(events, job.options, functools.partial(self._audit, job), seconds)
+        return self.judged(job, events), events
+
+    def observe(self, job: Job) -> list[Event]:
+        try:
+            parse_reference(job.target, job.start)
+        except UsageError as error:
+            return [Refused(str(error))]
+
+        def on_event(event: Event) -> None:
+            if isinstance(event, Entered):
+                self._progress(job, event)
+
+        on_event(Entered(Phase.START))
+        events = self.supervisor.run(job, on_event)
+        if not crashed_before_reference(events) or job.task != TraceTask():
+            return events
+        # Whose fault the crash is shows only if the uncompiled run goes first.
+        retried = self.supervisor.run(dataclasses.replace(job, task=TraceTask(cold=False)), on_event)
+        compiling = Entered(Phase.COMPILED, job.options.backends[0])
+        if compiling in retried and not last(retried, Died):
+            return [*events, compiling]  # only tracing before the first call crashes it
+        return retried
+
+    def judged(self, job: Job, events: Sequence[Event]) -> Result:
+        if started := last(events, Started):
+            self.environment = started.environment
+        faults = faults_of_environment(events, self._python, self._control)
+        result = judge(job.target, events, job.options, self._policy, faults)
+        return with_fixable_marked(without_ignored(result, self._policy, job.start, job.copies), events)
+
+    def _audit(self, job: Job, task: AuditTask, first: int, seconds: float) -> list[Event]:
+        """A copy never changes, so its audit holds whichever backends it is then compiled with."""
+        self._progress(job, Entered(Phase.AUDIT))
+        job = dataclasses.replace(
+            job, task=task, first_trial=first, options=CompileOptions(dynamic=job.options.dynamic)
+        )
+        if not job.copies:
+            return self.supervisor.run(job, seconds=seconds)
+        if repr(job) not in self._audits:
+            self._audits[repr(job)] = self.supervisor.run(job, seconds=seconds)
+        return self._audits[repr(job)]
+
+    def _compile_apart(self, device: str) -> str | None:
+        with Supervisor(self._python, (), self._limits) as apart:
+            return run_env_check(apart, EnvCheck(Step.COMPILE, device)).error
+
+
+def _validate_inputs(job: Job) -> None:
+    """Before torch is loaded, so that a slip costs no wait."""
+    parse_specs(job.specs)
+    if job.inputs and names_saved_inputs(job.inputs):
+        existing_file(job.inputs, job.start, suffix=".pt")
+    elif job.inputs:
+        parse_reference(job.inputs, job.start)

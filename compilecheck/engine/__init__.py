@@ -1,1 +1,0 @@
-"""A request in, a report out."""

@@ -1,0 +1,1 @@
+"""Reads and edits the user's source files."""

@@ -1,1 +1,0 @@
-"""From samples of real calls to an op's contract."""

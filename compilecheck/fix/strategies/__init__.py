@@ -1,0 +1,51 @@
+"""The kinds of edit that `fix` makes. A rule declares which of them apply to its findings."""
+
+from collections.abc import Callable, Iterator
+
+from ...commands.results.fixable import is_wrapped
+from ...model.report import Finding
+from ...rules.catalog import RULES
+from ...rules.rule import Strategy
+from ..context import Cause, FixContext, Step
+from . import addresses, disabling, effects, fakes, hoisting, layouts, locks, mutations, own_code, wrapping
+
+_PROPOSERS: dict[Strategy, Callable[[Cause, FixContext], Iterator[Step]]] = {
+    Strategy.HOIST: hoisting.propose,
+    Strategy.ALWAYS_COPY: addresses.propose,
+    Strategy.DEFER_LOCK: locks.propose,
+    Strategy.WRAP: wrapping.propose,
+    Strategy.SKIP_EFFECT: effects.propose,
+    Strategy.REMOVE_DISABLE: disabling.propose,
+    Strategy.OWN_CODE: own_code.propose,
+    Strategy.DECLARE_WRITES: mutations.propose,
+    Strategy.MAKE_CONTIGUOUS: layouts.propose,
+    Strategy.WRITE_FAKE: fakes.propose,
+}
+
+
+def strategies_for(finding: Finding) -> tuple[Strategy, ...]:
+    return RULES[finding.rule].strategies or RULES[finding.rule].fallbacks
+
+
+def urgency(finding: Finding) -> int:
+    """Return a key to sort findings by. Launches go first, since whatever lies beneath one goes away with it."""
+    if finding.rule in ("native-call", "ctypes") and is_wrapped(finding):
+        return 0
+    # A break of an unknown kind may go away with any launch, so it waits for those.
+    return max(strategies_for(finding)[0].value, Strategy.WRAP.value * bool(RULES[finding.rule].fallbacks))
+
+
+def proposals(cause: Cause, context: FixContext) -> Iterator[Step]:
+    for strategy in _in_order(cause, context):
+        with context.attempt():
+            yield from _PROPOSERS[strategy](cause, context)
+
+
+def _in_order(cause: Cause, context: FixContext) -> list[Strategy]:
+    # Without a GPU, Triton's interpreter breaks the graph itself, so hoisting the build alone could not be proved.
+    beside = (other for other in context.causes if other.finding.rule == "needs-gpu" and other.places)
+    is_interpreted = any(other.places[-1].statement is place.statement for other in beside for place in cause.places)
+    wraps_first = Strategy.HOIST in RULES[cause.finding.rule].strategies and (
+        is_wrapped(cause.finding) or is_interpreted
+    )
+    return sorted(strategies_for(cause.finding), key=lambda strategy: not (wraps_first and strategy is Strategy.WRAP))

@@ -1,0 +1,195 @@
+"""Memory with known contents: what `empty` returns, and a band on each side of a tensor."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._torch import dispatch
+from .._torch.dispatch import Interceptor, Overload
+from .._torch.gpu import synchronize
+from ..values.tensors import bits, is_plain, pieces
+from ..values.walk import tensors_in
+
+ZEROS, ONES = 0x00, 0xFF
+"""The bytes to fill with. `ONES` reads as NaN in a float and as -1 in an integer."""
+_BAND = 64 * 1024
+_ALIGNMENT = 512
+_MOST_GUARDED = 64
+_UNINITIALIZED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+_INITIALIZED = (
+    "zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full", "clone",
+    "_to_copy", "contiguous", "to",
+)  # fmt: skip
+
+
+class Communicates(BaseException):
+    """An op was about to talk to other ranks. It is no `Exception`, so that the op cannot swallow it."""
+
+
+@dataclass(frozen=True)
+class Damage:
+    before: int
+    after: int
+    """How many elements past each end the writes reached."""
+    between: bool = False
+
+
+class Guarded:
+    """Memory for views of one storage, between two bands. Each view keeps its strides and alignment."""
+
+    def __init__(self, originals: Sequence[torch.Tensor], byte: int) -> None:
+        self._start = min(_first_byte(tensor) for tensor in originals) // _ALIGNMENT * _ALIGNMENT
+        self._used = (
+            _BAND + min(_first_byte(tensor) for tensor in originals) - self._start,
+            _BAND + max(_end_byte(tensor) for tensor in originals) - self._start,
+        )
+        # A kernel that ignores an expanded tensor's strides goes as far as if it were dense.
+        reach = max(_first_byte(tensor) + tensor.numel() * tensor.itemsize for tensor in originals) - self._start
+        size = max(self._used[1], _BAND + reach) + _BAND
+        self._byte, self._whole = byte, torch.full((size,), byte, dtype=torch.uint8, device=originals[0].device)
+        self._storage = self._whole.untyped_storage()[_BAND : self._used[1]]
+        self.views = [self._view_like(tensor, self._storage) for tensor in originals]
+
+    def _view_like(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+        offset = (_first_byte(tensor) - self._start) // tensor.itemsize
+        view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return view.set_(storage, offset, tensor.shape, tensor.stride())
+
+    def damage(self) -> Damage | None:
+        first, end = self._used
+        before, after = (self._touched(band) for band in (self._whole[:first].flip(0), self._whole[end:]))
+        between = not any(_end_byte(view) - _first_byte(view) == view.nbytes == end - first for view in self.views)
+        between = between and self._gaps_are_touched()
+        size = self.views[0].itemsize
+        return Damage(-(-before // size), -(-after // size), between) if before or after or between else None
+
+    def _touched(self, band: torch.Tensor) -> int:
+        changed = band != self._byte
+        return int(changed.nonzero()[-1]) + 1 if changed.any() else 0
+
+    def _gaps_are_touched(self) -> bool:
+        rest = self._whole[_BAND : self._used[1]].clone()
+        for view in self.views:
+            twin = torch.empty(0, dtype=view.dtype, device=view.device)
+            fill(twin.set_(rest.untyped_storage(), view.storage_offset(), view.shape, view.stride()), self._byte)
+        return not holds_only(rest[self._used[0] - _BAND :], self._byte)
+
+
+class Allocations(Interceptor):
+    """Fills each `empty` with one byte. With `guard`, new tensors also get bands."""
+
+    def __init__(self, byte: int, *, guard: bool = False, waits: bool = True) -> None:
+        """`waits` finishes each fill at once, so that it cannot race with a kernel on another stream."""
+        super().__init__()
+        self._byte, self._guard, self._waits = byte, guard, waits
+        self.guarded: list[Guarded] = []
+        self.seen: set[int] = set()
+        """The storages that torch's own operations made."""
+        self.written: set[int] = set()
+        """The storages that they were to write in place."""
+
+    def on_custom_op(self, op: Overload, arguments: dispatch.Arguments) -> Any:
+        return self.inside(op, arguments)
+
+    def on_torch_op(self, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._guard and dispatch.is_collective(op):
+            raise Communicates
+        result, name = op(*args, **kwargs), op.overloadpacket.__name__
+        if name in _UNINITIALIZED and not dispatch.declares_aliases(op) and _can_be_moved(result):
+            result = self._prepared(result, is_blank=True)
+        if self._guard:
+            for argument in dispatch.declared_writes(op):
+                self.written |= _storages(dispatch.named(op, args, kwargs)[argument])
+            # `contiguous` and `to` may or may not copy, so only the storages tell what is new.
+            given = _storages([args, kwargs])
+            if name in _INITIALIZED and _can_be_moved(result) and dispatch.storage_of(result) not in given:
+                result = self._prepared(result, is_blank=False)
+            self.seen |= _storages(result) - given
+        return result
+
+    def _prepared(self, tensor: torch.Tensor, *, is_blank: bool) -> torch.Tensor:
+        # Pinned memory would stop being so.
+        if self._guard and len(self.guarded) < _MOST_GUARDED and not _is_pinned(tensor):
+            self.guarded.append(block := Guarded([tensor], self._byte))
+            tensor = block.views[0] if is_blank else copy_into(block.views[0], tensor)
+        elif is_blank:
+            tensor.untyped_storage().fill_(self._byte)
+        if self._waits and not tensor.is_cpu:
+            synchronize()
+        return tensor
+
+
+def guarded_copies(tensors: Iterable[torch.Tensor], byte: int) -> dict[int, tuple[torch.Tensor, Guarded]]:
+    """By each tensor's `id`. Tensors that share memory have copies that do."""
+    groups: dict[int, dict[int, torch.Tensor]] = {}
+    for tensor in filter(_can_be_moved, tensors):
+        groups.setdefault(dispatch.storage_of(tensor), {})[id(tensor)] = tensor
+    copies = {}
+    for group in groups.values():
+        originals = list(group.values())
+        # A kernel that strays beside an index must find a valid one there.
+        block = Guarded(originals, ZEROS if any(map(may_be_index, originals)) else byte)
+        for original, view in zip(originals, block.views, strict=True):
+            copies[id(original)] = copy_into(view, original), block
+    return copies
+
+
+def may_be_index(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64)
+
+
+def copy_into(view: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    _unexpanded(bits(view), like=view).copy_(_unexpanded(bits(source), like=view))
+    return view
+
+
+def fill(view: torch.Tensor, byte: int) -> None:
+    _unexpanded(bits(view), like=view).fill_(_as_integer(byte))
+
+
+def holding(tensor: torch.Tensor, byte: int) -> torch.Tensor:
+    """Which elements consist of this byte alone."""
+    matches = bits(tensor) == _as_integer(byte)
+    return matches.all(-1) if matches.dim() > tensor.dim() else matches
+
+
+def holds_only(tensor: torch.Tensor, byte: int) -> bool:
+    return all(bool(holding(part, byte).all()) for _, (part,) in pieces(tensor))
+
+
+def _as_integer(byte: int) -> int:
+    return {ZEROS: 0, ONES: -1}[byte]
+
+
+def _unexpanded(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    expanded = (axis for axis, stride in enumerate(like.stride()) if stride == 0 and like.shape[axis] > 1)
+    return functools.reduce(lambda part, axis: part.narrow(axis, 0, 1), expanded, tensor)
+
+
+def _storages(value: object) -> set[int]:
+    return {dispatch.storage_of(tensor) for tensor in tensors_in(value).values() if is_plain(tensor)}
+
+
+def holds_memory(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and is_plain(value) and value.numel() > 0
+
+
+def _can_be_moved(value: Any) -> bool:
+    """A new view of its bytes would lose the conjugate bit."""
+    return holds_memory(value) and not value.is_conj()
+
+
+def _is_pinned(tensor: torch.Tensor) -> bool:
+    return bool(tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned())
+
+
+def _first_byte(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset() * tensor.itemsize)
+
+
+def _end_byte(tensor: torch.Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return int(_first_byte(tensor) + (last + 1) * tensor.itemsize)

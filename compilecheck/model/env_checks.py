@@ -1,0 +1,48 @@
+"""The small, real runs that test an environment rather than a target."""
+
+import enum
+from dataclasses import dataclass
+
+
+class Vendor(enum.Enum):
+    CPU = "CPU"
+    CUDA = "CUDA"
+    ROCM = "ROCm"
+    XPU = "XPU"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    vendor: Vendor
+    device: str = "cuda"
+    capability: int | None = None
+    """NVIDIA's compute capability as it appears in `sm_90`."""
+
+
+class Step(enum.Enum):
+    FIND_GPUS = "find-gpus"
+    COMPILE = "compile"
+    LAUNCH = "launch"
+    IMPORT = "import"
+    FAST_PATH = "fast-path"
+
+
+@dataclass(frozen=True)
+class EnvCheck:
+    """One step, as it is handed to a worker."""
+
+    step: Step
+    subject: str = ""
+    """The device to compile for or launch on, or the library to import."""
+    modules: tuple[str, ...] = ()
+    binaries: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return {
+            Step.FIND_GPUS: "import torch",
+            Step.COMPILE: f"inductor on {self.subject}",
+            Step.LAUNCH: f"Triton on {self.subject}",
+            Step.IMPORT: f"import {self.subject}",
+            Step.FAST_PATH: "custom_op's fast path",
+        }[self.step]

@@ -1,0 +1,1 @@
+"""Compiles the target under each backend, and compares it with the uncompiled run."""

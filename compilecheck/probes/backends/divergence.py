@@ -1,0 +1,158 @@
+"""Tracing a wrong result to the first custom op at which the compiled run departs from the uncompiled one."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..._torch import dispatch, entry, isolation
+from ..._torch.dispatch import Arguments, Interceptor, Overload
+from ...kernels.call import labelled_outputs
+from ...model.audit import Diverged, Divergence, Merged
+from ...model.code import Frame
+from ...model.kernels import Label, Part
+from ...values.compare import first_difference
+from ...values.tensors import is_plain, pieces, readable
+from ...values.tolerance import EXACT, Tolerance
+from ...values.walk import leaves
+from ..target.calls import Call
+from ..target.describe import Describer
+from ..target.subject import Subject, came_from_target
+
+_MOST_CALLS = 2000
+_MOST_CANDIDATES = 16
+_MOST_ELEMENTS = 4096
+
+
+@dataclass(frozen=True)
+class _Record:
+    op: str
+    stack: tuple[Frame, ...]
+    received: dict[Label, Any]
+    produced: dict[Label, Any]
+    returns: bool
+
+
+class _Log(Interceptor):
+    def __init__(self, describer: Describer | None = None) -> None:
+        super().__init__()
+        self._describer = describer
+        self.records: list[_Record] = []
+
+    def on_custom_op(self, op: Overload, arguments: Arguments) -> Any:
+        if len(self.records) >= _MOST_CALLS:
+            return super().on_custom_op(op, arguments)
+        written = dispatch.declared_writes(op)
+        received = _sampled(arguments)
+        result = super().on_custom_op(op, arguments)
+        produced = {label: _sample(one) for label, one in labelled_outputs(result).items()}
+        produced |= _sampled({name: arguments[name] for name in written})
+        # An out-parameter arrives holding anything.
+        received = {label: one for label, one in received.items() if label not in produced}
+        stack = self._describer.stack_beneath(Subject.observe.__code__) if self._describer else ()
+        self.records.append(_Record(op.name(), stack, received, produced, result is not None))
+        return result
+
+
+def _sampled(arguments: Arguments) -> dict[Label, Any]:
+    parts = (part for name, value in arguments.items() for part in leaves(value, name))
+    return {Label(Part.ARGUMENT, path): _sample(value) for path, value in parts}
+
+
+def _sample(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    if not is_plain(value):
+        return None
+    step = max(value.numel() // _MOST_ELEMENTS, 1) | 1
+    return torch.cat([part.reshape(-1)[::step].clone() for _, (part,) in pieces(readable(value.detach()))])
+
+
+class Logs:
+    """The calls of custom ops in an uncompiled and a compiled run of the last of these calls.
+
+    The target is compiled on the first. If a run raises, as it may under a dispatch mode, it tells nothing.
+    """
+
+    def __init__(self, subject: Subject, calls: Sequence[Call], backend: str, dynamic: bool | None) -> None:
+        self._subject, self._calls, self._backend, self._dynamic = subject, calls, backend, dynamic
+
+    def first_divergence(self, tolerance: Tolerance) -> Diverged | None:
+        compiled, plain = self._compiled(), self._plain()
+        return None if compiled is None or plain is None else _compare(plain, compiled, tolerance)
+
+    def merged_calls(self) -> Merged | None:
+        plain = self._plain() or []
+        redrawn = [
+            record for at, record in enumerate(plain) if _is_redrawn(record, plain[max(at - _MOST_CANDIDATES, 0) : at])
+        ]
+        compiled = self._compiled() if redrawn else None
+        for record in redrawn if compiled is not None else ():
+            expected, actual = _count(record.op, plain), _count(record.op, compiled or ())
+            if 0 < actual < expected:
+                return Merged(self._backend, record.op, record.stack, expected, actual)
+        return None
+
+    def _plain(self) -> list[_Record] | None:
+        log = _Log(self._subject.describer)
+
+        def logged(*args: Any, **kwargs: Any) -> Any:
+            with log:
+                return self._subject.target(*args, **kwargs)
+
+        with torch.compiler.set_stance("force_eager"):
+            return self._run(logged, self._calls[-1], log)
+
+    def _compiled(self) -> list[_Record] | None:
+        log = _Log()
+        with isolation.fresh_dynamo(), isolation.quiet():
+            backend = entry.running_under(self._backend, log)
+            compiled = entry.compile_apart(self._subject.target, backend=backend, dynamic=self._dynamic)
+            return [self._run(compiled, call, log) for call in self._calls][-1]
+
+    def _run(self, function: Callable[..., Any], call: Call, log: _Log) -> list[_Record] | None:
+        log.records = []
+        try:
+            self._subject.observe(function, call, around_backward=log)
+        except Exception as error:
+            if not came_from_target(error):
+                raise
+            return None
+        return log.records
+
+
+def _is_redrawn(record: _Record, earlier: Sequence[_Record]) -> bool:
+    """Return whether an earlier call of the op had the same arguments and another result."""
+    twins = (
+        one for one in earlier if one.op == record.op and not first_difference(one.received, record.received, EXACT)
+    )
+    return any(first_difference(twin.produced, record.produced, Tolerance(share=0.0).loosened()) for twin in twins)
+
+
+def _count(op: str, records: Sequence[_Record]) -> int:
+    return sum(record.op == op for record in records)
+
+
+def _compare(plain: list[_Record], compiled: list[_Record], tolerance: Tolerance) -> Diverged | None:
+    counts, compiled_counts = Counter(one.op for one in plain), Counter(one.op for one in compiled)
+    unused, agreed = None, None
+    for at, record in enumerate(plain):
+        # The compiler may reorder calls, so the nearest are tried first.
+        nearest = sorted((abs(place - at), place) for place, one in enumerate(compiled) if one.op == record.op)
+        candidates = [compiled[place] for _, place in nearest[:_MOST_CANDIDATES]]
+        twin = next((one for one in candidates if not first_difference(record.received, one.received, tolerance)), None)
+        if twin is None and compiled_counts[record.op] < counts[record.op]:
+            dropped = Diverged(record.op, record.stack, Divergence.DROPPED)
+            if not record.returns:
+                return dropped
+            unused = unused or dropped  # harmless, if nothing wanted its result
+        elif twin is None:
+            found = first_difference(record.received, candidates[0].received, tolerance)
+            return Diverged(record.op, record.stack, Divergence.RECEIVES, str(found.what) if found else "", agreed)
+        elif found := first_difference(record.produced, twin.produced, tolerance):
+            return Diverged(record.op, record.stack, Divergence.PRODUCES, str(found.what), agreed)
+        else:
+            agreed = record.op
+    return unused or (Diverged(plain[-1].op, plain[-1].stack, Divergence.AFTERWARDS) if plain else None)

@@ -1,0 +1,1 @@
+"""Finds the graph breaks of a target."""

@@ -1,0 +1,242 @@
+"""Records what the original code returns, and compares an edited copy with that in another process."""
+
+import functools
+import operator
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..._torch import custom_ops, entry, isolation
+from ...kernels.memory import ONES, ZEROS, Allocations, copy_into, holds_memory
+from ...model.events import Emit
+from ...model.fixing import Launched, Recorded, Replayed
+from ...model.kernels import Label, Part, Variation, Varied
+from ...model.request import CompileOptions, ReplayTask, TraceRecordedTask
+from ...values import compare
+from ...values.copying import map_tensors
+from ...values.tensors import bits, is_plain, readable
+from ..audit.needs import OpCounter
+from ..target.calls import MOST_CALLS_EXPLORED, Call
+from ..target.exercise import exercise, summary
+from ..target.observation import Observation, differences
+from ..target.subject import Subject
+from ..target.variations import InputVariations, Variant
+from ..trace import trace
+from ..trials import Trial, run_trials
+
+_MOST_SECONDS, _MOST_BYTES = 5.0, 2**30
+"""Past either, only one more call of each kind is recorded."""
+
+
+def variants_of(subject: Subject) -> list[Variant]:
+    """A trial's number is its place here, from one."""
+    examples = range(min(len(subject.calls), MOST_CALLS_EXPLORED))
+    return [
+        *(Variant(Variation(), functools.partial(subject.calls.__getitem__, at)) for at in examples),
+        *InputVariations(subject).all(),
+    ]
+
+
+def start_alike(subject: Subject, folder: str) -> None:
+    """Give the examples and the parameters the values that they had in the first process. A seed may not do that."""
+    named = ((f"{at} {name}", one) for at, call in enumerate(subject.calls) for name, one in subject.named_inputs(call))
+    tensors = {name: one for name, one in (*named, *subject.kept.items()) if holds_memory(one)}
+    if not os.path.exists(path := os.path.join(folder, "start.pt")):
+        torch.save({name: bits(one).cpu().clone() for name, one in tensors.items()}, path)
+    for name, values in torch.load(path, weights_only=True).items():
+        if name in tensors and (own := bits(tensors[name].data)).shape == values.shape and own.dtype == values.dtype:
+            copy_into(own, values.to(own.device))
+    subject.keep_state()
+
+
+@dataclass(frozen=True)
+class Record:
+    outputs: dict[Label, Any]
+    afterwards: dict[Label, Any]
+    gradients: dict[Label, torch.Tensor]
+    undefined: dict[Label, torch.Tensor | None]
+    """The elements that are so, or `None` for the whole."""
+
+    @classmethod
+    def load(cls, folder: str, trial: int) -> "Record":
+        groups = torch.load(os.path.join(folder, f"{trial}.pt"), weights_only=True)
+        return cls(*({Label(Part(part), path): value for part, path, value in group} for group in groups))
+
+    def save(self, folder: str, trial: int) -> int:
+        groups = [
+            [(what.part.value, what.path, value) for what, value in group.items()] for group in vars(self).values()
+        ]
+        torch.save(groups, path := os.path.join(folder, f"{trial}.pt"))
+        return os.path.getsize(path)
+
+    def difference(self, seen: Observation) -> str | None:
+        if self.gradients and seen.backward_error:
+            return f"backward raises {summary(seen.backward_error)}"
+        # Which tensors outlive a call is found by following references, and an edit can change those.
+        expected, actual = (
+            self._observation(self.outputs, self.afterwards, self.gradients),
+            self._observation(*_portable(seen)),
+        )
+        found = differences(expected, actual, seen.estimated_tolerance())
+        return f"{found[0].what} differs: {found[0].detail}" if found else None
+
+    def _observation(self, *parts: dict[Label, Any]) -> Observation:
+        outputs, afterwards, gradients = map(self._defined, parts)
+        return Observation(outputs, afterwards, gradients=gradients, ran_backward=True)
+
+    def _defined(self, values: dict[Label, Any]) -> dict[Label, Any]:
+        defined = {}
+        for what, value in values.items():
+            mask = self.undefined.get(what)
+            if mask is not None and getattr(value, "shape", None) == mask.shape:
+                defined[what] = torch.where(mask, torch.zeros_like(value), value)
+            elif mask is not None or what not in self.undefined:
+                defined[what] = value
+        return defined
+
+
+class Recorder:
+    def __init__(self, subject: Subject, folder: str, emit: Emit) -> None:
+        self._subject, self._folder, self._emit = subject, folder, emit
+        self._undefined_in_examples: set[Label] = set()
+        self._kinds: set[Varied] = set()
+        self._bytes, self._began = 0, time.monotonic()
+
+    def run(self, first: int) -> None:
+        start_alike(self._subject, self._folder)
+        variants = enumerate(variants_of(self._subject), 1)
+        run_trials((Trial(functools.partial(self._trial, *one)) for one in variants), first, self._emit)
+
+    def _trial(self, number: int, variant: Variant) -> None:
+        variation, is_example = variant.variation, variant.variation.kind is Varied.NOTHING
+        is_costly = self._bytes > _MOST_BYTES or time.monotonic() - self._began > _MOST_SECONDS
+        if is_costly and variation.kind in self._kinds and not is_example:
+            return
+        call = variant.make()
+        try:
+            first, second = (observed(self._subject, call, byte) for byte in (ZEROS, ONES))
+        except Exception:
+            return  # the original refuses these inputs
+        record = Record(*_portable(first), _undefined(first, second))
+        if is_example:
+            self._undefined_in_examples.update(record.undefined)
+            self._began = time.monotonic()  # a first call may build for a long time
+        elif record.undefined.keys() - self._undefined_in_examples:
+            return
+        if variation.kind is Varied.LAYOUT and not _ignores_layout(self._subject, call, record):
+            return
+        self._kinds.add(variation.kind)
+        self._bytes += record.save(self._folder, number)
+        is_undefined = all(what in record.undefined and record.undefined[what] is None for what in first.outputs)
+        facts = first.ran_backward, tuple(record.undefined), is_undefined
+        self._emit(Recorded(number, variation.kind, variation.description, variation.size, *facts))
+
+
+def observed(subject: Subject, call: Call, byte: int) -> Observation:
+    allocations = Allocations(byte, guard=True)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with allocations:
+            return subject.target(*args, **kwargs)
+
+    with isolation.uncompiled():
+        seen = subject.observe(run, call, around_backward=allocations)
+    if all(call is not example for example in subject.calls) and any(block.damage() for block in allocations.guarded):
+        raise OverflowError("a kernel writes outside a tensor")
+    return seen
+
+
+def _ignores_layout(subject: Subject, call: Call, kept: Record) -> bool:
+    """A kernel that takes no notice of strides has no well-defined result on any layout but its own."""
+
+    def dense(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.is_contiguous() else tensor.detach().contiguous().requires_grad_(tensor.requires_grad)
+
+    try:
+        return not kept.difference(observed(subject, Call(*map_tensors(dense, (call.args, call.kwargs))), ZEROS))
+    except Exception:
+        return False
+
+
+def _undefined(first: Observation, second: Observation) -> dict[Label, torch.Tensor | None]:
+    ours, theirs = (functools.reduce(operator.or_, _portable(seen)) for seen in (first, second))
+    undefined: dict[Label, torch.Tensor | None] = {}
+    for difference in compare.differences(ours, theirs, first.estimated_tolerance()):
+        one, other = ours.get(difference.what), theirs.get(difference.what)
+        is_partial = isinstance(one, torch.Tensor) and getattr(other, "shape", None) == one.shape and is_plain(one)
+        mask: Any = one != other if is_partial else None
+        undefined[difference.what] = None if mask is None or mask.all() else mask
+    return undefined
+
+
+def _portable(seen: Observation) -> tuple[dict[Label, Any], dict[Label, Any], dict[Label, Any]]:
+    """Return the outputs, the tensors afterwards and the gradients, in a form that another process can load."""
+
+    def loadable(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            value = readable(value.detach())
+            return value.cpu().clone() if is_plain(value) else f"a {type(value).__name__} {list(value.shape)}"
+        return value if type(value) in (bool, int, float, str, bytes, type(None)) else f"a {type(value).__name__}"
+
+    # An unnamed tensor goes by its `id`, which is another in each process.
+    labels = (Label(what.part, str(at)) if what.path.isdigit() else what for at, what in enumerate(seen.gradients))
+    gradients = dict(zip(labels, seen.gradients.values(), strict=True))
+    return (
+        {what: loadable(value) for what, value in seen.outputs.items()},
+        {what: "as it was" if what in seen.untouched else loadable(one) for what, one in seen.afterwards.items()},
+        {what: gradient.cpu().to_dense() for what, gradient in gradients.items()},
+    )
+
+
+def replay(subject: Subject, task: ReplayTask, emit: Emit) -> None:
+    start_alike(subject, task.folder)
+    variants = variants_of(subject)
+    for trial in task.trials:
+        emit(_held(task, trial, functools.partial(observed, subject, variants[trial - 1].make(), ZEROS)))
+
+
+def replay_compiled(subject: Subject, task: ReplayTask, emit: Emit, scratch: str) -> None:
+    """The first example, twice, before any uncompiled call has built whatever is lazy."""
+    start_alike(subject, task.folder)
+    example = subject.calls[0]
+    with isolation.fresh_graph_caches(scratch), isolation.fresh_dynamo(), isolation.quiet():
+        compiled = entry.compile_apart(subject.target, backend="aot_eager")
+        results = [_held(task, 1, functools.partial(subject.observe, compiled, example)) for _ in range(2)]
+        for result in results:
+            emit(result)
+        if any(result.difference for result in results):
+            return
+        compiled_calls = _ops_called_by(compiled, subject)
+    exercise(subject, example, counter := OpCounter(), finish=lambda output: None)
+    for op, count in counter.ops.items():
+        emit(Launched(op, count, compiled_calls[op]))
+
+
+def trace_recorded(
+    subject: Subject, task: TraceRecordedTask, options: CompileOptions, emit: Emit, scratch: str
+) -> None:
+    start_alike(subject, task.folder)
+    variants = variants_of(subject)
+    calls = [variants[number - 1].make() for number in task.trials]
+    trace(Subject(subject.target, subject.name, calls, subject.describer), options, emit, scratch=scratch)
+
+
+def _ops_called_by(function: Callable[..., object], subject: Subject) -> Counter[str]:
+    """By the profiler, since a dispatch mode does not see inside the higher-order ops of a compiled graph."""
+    with subject.fresh(subject.calls[0]) as call, torch.autograd.profiler.profile() as profile:
+        function(*call.args, **call.kwargs)
+    calls = (one for one in profile.function_events if not one.cpu_parent or one.cpu_parent.name != one.name)
+    return Counter(one.name for one in calls if "::" in one.name and custom_ops.is_foreign(one.name))
+
+
+def _held(task: ReplayTask, trial: int, run: Callable[[], Observation]) -> Replayed:
+    try:
+        seen = run()
+    except Exception as error:
+        return Replayed(trial, f"it raises {summary(error)}")
+    return Replayed(trial, Record.load(task.folder, trial).difference(seen))

@@ -1,1 +1,0 @@
-"""The probes that `fix` runs on its drafts."""

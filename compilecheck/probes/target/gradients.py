@@ -1,0 +1,66 @@
+"""A backward pass that leaves no trace on the tensors it reaches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...kernels import randomness
+from ...values.copying import kept
+from ...values.scopes import object_scopes
+from ...values.tensors import is_plain
+from ...values.walk import tensors_in
+
+
+def roots_of(output: object) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors_in(output, open_=object_scopes).values() if tensor.grad_fn]
+
+
+def incoming_gradients(roots: list[torch.Tensor]) -> list[torch.Tensor]:
+    generator = torch.Generator().manual_seed(randomness.SEED)
+    return [
+        torch.randn(root.shape, generator=generator, device="cpu").to(root.device, root.dtype)
+        if is_plain(root)
+        else torch.ones_like(root)
+        for root in roots
+    ]
+
+
+def backward(
+    output: object, lay_out: Callable[[torch.Tensor], torch.Tensor] = lambda gradient: gradient
+) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+    """Each leaf's gradient for a fixed random gradient of the output. No `.grad` is changed."""
+    roots = roots_of(output)
+    if not roots:
+        return []
+    incoming = list(map(lay_out, incoming_gradients(roots)))
+    sources = _leaves_of_graph(roots)
+    earlier = [leaf.grad for leaf in sources]
+    try:
+        for leaf in sources:
+            leaf.grad = None
+        # `autograd.grad` would be simpler, but reentrant checkpoints refuse it.
+        with torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.backward(roots, incoming)
+        return [(leaf, kept(leaf.grad)) for leaf in sources]
+    finally:
+        for leaf, gradient in zip(sources, earlier, strict=True):
+            leaf.grad = gradient
+
+
+def nodes_under(roots: list[torch.Tensor]) -> list[Any]:
+    nodes = list(dict.fromkeys(root.grad_fn for root in roots))
+    seen = set(nodes)
+    for node in nodes:  # grows as it goes
+        fresh = dict.fromkeys(parent for parent, _ in node.next_functions if parent and parent not in seen)
+        seen.update(fresh)
+        nodes += fresh
+    return nodes
+
+
+def _leaves_of_graph(roots: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [node.variable for node in nodes_under(roots) if hasattr(node, "variable")]
+
+
+def leaf_under(tensor: torch.Tensor) -> torch.Tensor:
+    return next(iter(_leaves_of_graph([tensor])), tensor) if tensor.grad_fn else tensor

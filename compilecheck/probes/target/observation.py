@@ -1,0 +1,89 @@
+"""What one call produced or changed, and where two such records differ."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ...model.kernels import Label
+from ...values import compare
+from ...values.compare import Difference, Values
+from ...values.snapshots import Snapshot
+from ...values.tensors import is_plain
+from ...values.tolerance import Tolerance
+from .calls import Call
+
+LARGEST_KEPT = 2**29
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What a call that changed something has left for the next."""
+
+    state: Snapshot
+    arguments: Call | None
+    """They are given only if the call changed them."""
+    size: int
+    """The bytes that it takes to keep."""
+
+
+@dataclass
+class Observation:
+    outputs: dict[Label, Any] = field(default_factory=dict)
+    afterwards: dict[Label, torch.Tensor] = field(default_factory=dict)
+    """The tensors among the arguments and in the state, after the call and its backward."""
+    numbers: dict[Label, float] = field(default_factory=dict)
+    """The Python numbers there."""
+    gradients: dict[Label, torch.Tensor] = field(default_factory=dict)
+    untouched: set[Label] = field(default_factory=set)
+    """Those of `afterwards` that are as they were before the call."""
+    too_large: list[Label] = field(default_factory=list)
+    """The containers that were not opened."""
+    ran_backward: bool = False
+    backward_error: Exception | None = None
+    generators_used: frozenset[str] = frozenset()
+    ending: Ending | None = None
+    changes_state: bool = False
+    is_whole: bool = True
+
+    @property
+    def values(self) -> dict[Label, Any]:
+        return self.outputs | self.afterwards
+
+    def without_large_values(self) -> "Observation":
+        """Running again costs less than holding them while a backend makes its own copies."""
+        values = (value for what, value in (self.values | self.gradients).items() if what not in self.untouched)
+        if sum(value.nbytes for value in values if isinstance(value, torch.Tensor) and is_plain(value)) <= LARGEST_KEPT:
+            return self
+        return replace(self, outputs={}, afterwards={}, gradients={}, ending=None, is_whole=False)
+
+    def estimated_tolerance(self) -> Tolerance:
+        return Tolerance.estimated(self.afterwards.values())
+
+
+def paired(expected: Observation, actual: Observation) -> tuple[Values, Values]:
+    """Return the values to compare. A tensor that only one of the calls has left behind is not among them."""
+    shared = [what for what in expected.afterwards if what in actual.afterwards]
+    ours, theirs = (seen.outputs | {what: seen.afterwards[what] for what in shared} for seen in (expected, actual))
+    if expected.ran_backward and not actual.backward_error:
+        # Whether an unused input gets zeros or no gradient at all differs by design.
+        for what, either in (actual.gradients | expected.gradients).items():
+            zeros = either.new_zeros(()).expand(either.shape) if either.layout is torch.strided else either * 0
+            ours[what], theirs[what] = expected.gradients.get(what, zeros), actual.gradients.get(what, zeros)
+    return ours, theirs
+
+
+def differences(expected: Observation, actual: Observation, tolerance: Tolerance) -> list[Difference]:
+    return compare.differences(*paired(expected, actual), tolerance)
+
+
+def differences_in_bookkeeping(expected: Observation, actual: Observation) -> list[Difference]:
+    """Return what may be a cache or a counter that compiled code skips on purpose."""
+    one_sided = expected.afterwards.keys() ^ actual.afterwards.keys()
+    shared = expected.numbers.keys() & actual.numbers.keys()
+    ours, theirs = (
+        {what: value for what, value in seen.afterwards.items() if what in one_sided}
+        | {what: number for what, number in seen.numbers.items() if what in shared}
+        for seen in (expected, actual)
+    )
+    return compare.differences(ours, theirs, Tolerance(share=0.0).loosened())

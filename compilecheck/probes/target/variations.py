@@ -1,0 +1,207 @@
+"""Other inputs for the target. Varying these, not an op's, keeps whatever the target checks or ensures."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from ...kernels.layouts import LARGEST_VARIED, TILE, interleaved, padded, resized, transposed
+from ...kernels.memory import may_be_index
+from ...kernels.sizes import sizes_fixed_by_indices
+from ...model.events import Unchecked
+from ...model.kernels import Variation, Varied
+from ...model.phrases import joined
+from ...model.request import format_size
+from ...values.copying import like, map_tensors
+from ...values.spelling import spell_tensor
+from ...values.tensors import is_plain, largest, pieces, readable
+from .calls import Call
+from .subject import Subject
+
+_MOST_SIZES = 4
+_MOST_SINGLED_OUT = 4
+_MOST_NAMED = 3
+
+Convert = Callable[[torch.Tensor], torch.Tensor]
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Variant:
+    variation: Variation
+    make: Callable[[], Call]
+    risky: bool = True
+    """A kernel that mishandles it could reach past the guard bands."""
+    lay_out: Convert = lambda gradient: gradient
+
+
+LAYOUTS: dict[str, Convert] = {
+    "transposed in memory": transposed,
+    "as every second element of a wider tensor": interleaved,
+    "as the first columns of a wider tensor": padded,
+}
+
+
+def with_new_values(call: Call, round_: int = 0) -> Call:
+    """Each float moves towards zero, keeping its sign and its rank. Indices, lengths and masks stay."""
+
+    def shrunk(tensor: torch.Tensor) -> torch.Tensor:
+        if not _is_float(tensor):
+            return tensor
+        top, twin = largest(tensor) or 1.0, torch.empty_like(tensor, requires_grad=False)
+        for _, (old, new) in pieces(tensor.detach(), twin):
+            values = old.to(torch.float64 if old.dtype is torch.float64 else torch.float32)
+            new.copy_(values * 0.8 ** (round_ + 1) * (1 - 0.25 * (values.abs() / top).clamp(max=1)))
+        return like(tensor, twin)
+
+    return _converted(call, shrunk)
+
+
+def has_floats(subject: Subject, call: Call) -> bool:
+    return any(isinstance(value, torch.Tensor) and _is_float(value) for _, value in subject.named_inputs(call))
+
+
+class InputVariations:
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._call = subject, subject.calls[0]
+        self._tensors = self._tensors_of(self._call)
+        self._fixed = sizes_fixed_by_indices([*self._tensors.values(), *subject.kept_tensors])
+        self._kept_sizes = {size for tensor in subject.kept_tensors for size in tensor.shape}
+        self.is_cut_down = self._bytes(self._shapes()) > LARGEST_VARIED
+        self._base = self._cut_down()
+        self.are_too_large = self._bytes(self._base) > LARGEST_VARIED
+
+    def all(self) -> list[Variant]:
+        return [] if self.are_too_large else [*self._layouts(), *self._values(), *self._flags(), *self._reshapings()]
+
+    def gaps(self) -> Iterator[Unchecked]:
+        if self.are_too_large:
+            reason = f"the inputs exceed {format_size(LARGEST_VARIED)}B, and cannot be cut down"
+            yield Unchecked("other layouts and shapes", reason)
+            return
+        for what, count, most in (
+            ("sizes", len(self._sizes()), _MOST_SIZES),
+            ("flags", len(self._bools()), _MOST_SINGLED_OUT),
+        ):
+            if count > most:
+                yield Unchecked(f"further {what} of the inputs", f"only {most} of {count} are varied")
+
+    def _sizes(self) -> list[int]:
+        shapes = self._base.values()
+        ends_first = [shape[axis] for axis in (-1, 0, 1, 2, 3) for shape in shapes if len(shape) > max(axis, 0)]
+        return [size for size in dict.fromkeys(ends_first) if size > 1 and size not in self._fixed]
+
+    def _bools(self) -> list[tuple[str, bool]]:
+        return [(name, one) for name, one in self._subject.named_arguments(self._call).items() if type(one) is bool]
+
+    def _tensors_of(self, call: Call) -> dict[str, torch.Tensor]:
+        named = ((name, one) for name, one in self._subject.named_inputs(call) if isinstance(one, torch.Tensor))
+        distinct = {id(one): (name, one) for name, one in named if is_plain(one) and readable(one) is one}
+        return dict(distinct.values())
+
+    def _shapes(self) -> Shapes:
+        return {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+
+    def _bytes(self, shapes: Shapes) -> int:
+        return sum(torch.Size(shape).numel() * self._tensors[name].itemsize for name, shape in shapes.items())
+
+    def _cut_down(self) -> Shapes:
+        """Halve the largest size for as long as needed. An index might point at what is cut off."""
+        shapes = self._shapes()
+        while self._bytes(shapes) > LARGEST_VARIED and not any(map(may_be_index, self._tensors.values())):
+            free = {size for shape in shapes.values() for size in shape if size > TILE} - self._kept_sizes
+            if not free:
+                break
+            shapes = _replaced(shapes, {max(free): max(max(free) // 2 // TILE, 1) * TILE})
+        return shapes
+
+    def _made(self, shapes: Shapes, convert: Convert = lambda tensor: tensor, only: list[str] | None = None) -> Call:
+        names = {id(tensor): name for name, tensor in self._tensors.items()}
+
+        def make(tensor: torch.Tensor) -> torch.Tensor:
+            if (name := names.get(id(tensor))) is None:
+                return tensor
+            twin = resized(tensor.detach(), shapes[name])
+            return like(tensor, convert(twin) if only is None or name in only else twin)
+
+        return _converted(self._call, make)
+
+    def _described(self, kind: Varied, change: str, shapes: Shapes, size: int | None = None) -> Variation:
+        reshaped = [
+            f"`{name}` as {spell_tensor(self._tensors[name].dtype, shape)}"
+            for name, shape in shapes.items()
+            if shape != tuple(self._tensors[name].shape)
+        ]
+        return Variation(kind, joined([*reshaped[:_MOST_NAMED], *filter(None, [change])]), size)
+
+    def _layouts(self) -> Iterator[Variant]:
+        """All at once, then singly: the target may refuse one, and two that are laid out alike can hide the fault."""
+        movable = [name for name, shape in self._base.items() if torch.Size(shape).numel() > 1]
+        for words, convert in LAYOUTS.items():
+            names = [name for name in movable if convert is interleaved or len(self._base[name]) > 1]
+            data = [name for name in names if not may_be_index(self._tensors[name])]
+            singles = [[name] for name in names[:_MOST_SINGLED_OUT]] if convert is interleaved else []
+            for group in dict.fromkeys(map(tuple, filter(None, [data, names, *singles]))):
+                change = f"{joined([f'`{name}`' for name in group[:_MOST_NAMED]])} {words}"
+                yield Variant(
+                    self._described(Varied.LAYOUT, change, self._base),
+                    functools.partial(self._made, self._base, convert, list(group)),
+                    risky=self.is_cut_down or not set(group) <= set(data),
+                    lay_out=convert,
+                )
+
+    def _values(self) -> Iterator[Variant]:
+        if has_floats(self._subject, self._call):
+            variation = self._described(Varied.VALUES, "other values in the inputs", self._base)
+            yield Variant(variation, lambda: with_new_values(self._made(self._base)), risky=self.is_cut_down)
+
+    def _flags(self) -> Iterator[Variant]:
+        for name, value in self._bools()[:_MOST_SINGLED_OUT]:
+            variation = self._described(Varied.SETTING, f"`{name}={not value}`", self._base)
+            yield Variant(variation, functools.partial(self._flipped, name))
+
+    def _flipped(self, flag: str) -> Call:
+        call = self._made(self._base)
+        values = [not one if name == flag else one for name, one in self._subject.named_arguments(call).items()]
+        return Call(tuple(values[: len(call.args)]), dict(zip(call.kwargs, values[len(call.args) :], strict=True)))
+
+    def _reshapings(self) -> Iterator[Variant]:
+        """Sizes only grow, so that each index stays in range."""
+        tried = [self._base]
+        for shapes, size in self._other_shapes():
+            if shapes not in tried and self._bytes(shapes) <= 4 * LARGEST_VARIED:
+                tried.append(shapes)
+                yield Variant(self._described(Varied.SHAPE, "", shapes, size), functools.partial(self._made, shapes))
+
+    def _other_shapes(self) -> Iterator[tuple[Shapes, int | None]]:
+        base, sizes = self._base, self._sizes()[:_MOST_SIZES]
+        for size in sizes:
+            yield _replaced(base, {size: size + 1}), size
+            yield _replaced(base, {size: (size // TILE + 1) * TILE}), size
+        yield _replaced(base, {size: size + 1 for size in sizes if size not in self._kept_sizes}), None
+        if 1 not in self._fixed:  # a batch of one
+            yield {name: (2, *s[1:]) if len(s) > 1 and s[0] == 1 else s for name, s in base.items()}, None
+        # Equal sizes can hide which of them a fake takes.
+        places = [
+            (name, axis) for name, shape in base.items() for axis in range(-len(shape), 0) if shape[axis] in sizes
+        ]
+        repeated = [(name, axis) for name, axis in places if sum(base[name][axis] == base[n][a] for n, a in places) > 1]
+        for name, axis in repeated[:_MOST_SINGLED_OUT]:
+            grown = list(base[name])
+            grown[axis] += 1
+            yield {other: tuple(grown) if shape == base[name] else shape for other, shape in base.items()}, None
+            yield {**base, name: tuple(grown)}, None
+
+
+def _replaced(shapes: Shapes, sizes: Mapping[int, int]) -> Shapes:
+    return {name: tuple(sizes.get(size, size) for size in shape) for name, shape in shapes.items()}
+
+
+def _is_float(tensor: torch.Tensor) -> bool:
+    is_dense = is_plain(tensor) and torch.empty_like(tensor, device="meta").stride() == tensor.stride()
+    return is_dense and tensor.is_floating_point() and readable(tensor) is tensor
+
+
+def _converted(call: Call, convert: Convert) -> Call:
+    return Call(*map_tensors(convert, (tuple(call.args), dict(call.kwargs))))

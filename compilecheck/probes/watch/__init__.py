@@ -1,0 +1,1 @@
+"""Records the compiles that a program or a test session makes itself."""

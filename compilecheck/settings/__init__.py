@@ -1,0 +1,1 @@
+"""What a project configures: settings, ignore comments, the baseline, and which findings fail."""
