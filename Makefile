@@ -6,8 +6,6 @@ JOBS ?= 2
 TORCH_FACING = tests/_torch tests/kernels tests/values tests/ops tests/probes tests/rules tests/worker tests/commands tests/fix tests/pytest_plugin tests/test_api.py
 KERNEL_LIBRARIES = cffi flydsl==0.5.0 ninetoothed==0.26.0 ninja numba tilelang==0.1.16 triton
 ORDINARY = not libraries and not round_trip
-# Test processes whose idle threads spin slow each other down.
-test matrix libraries: export OMP_NUM_THREADS = 1
 
 .PHONY: demo test lint matrix libraries docs benchmarks compatibility
 

@@ -18,6 +18,11 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("fork"):
+        import torch
+
+        if torch.cuda.is_initialized():
+            pytest.skip("needs a fork, which has no CUDA context")
 
 
 @pytest.fixture

@@ -1,13 +1,27 @@
+import atexit
+import contextlib
+import functools
+import gc
 import importlib.util
+import io
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from compilecheck import cli
+from compilecheck.commands import trace as trace_command
+from compilecheck.model.request import BACKENDS, Limits
+from compilecheck.runner.supervisor import Supervisor
+
 ROOT = Path(__file__).resolve().parent.parent
+_VARIABLES_AT_START = dict(os.environ)
 
 EXTENSION_SOURCE = r"""
 #include <Python.h>
@@ -39,9 +53,34 @@ def run(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
 
 
+@functools.cache
+def shared_supervisor():
+    """One worker serves all the tests of a process, since starting torch takes longer than most checks."""
+    supervisor = Supervisor(sys.executable, BACKENDS, Limits(), variables=_VARIABLES_AT_START).__enter__()
+    atexit.register(supervisor.__exit__, None, None, None)
+    return supervisor
+
+
+def run_here(*arguments):
+    """Run the command in this process, with the shared worker. That has its own limits, folder and variables."""
+    cli.options.settings.cache_clear()
+    with (
+        mock.patch.object(sys, "argv", ["compilecheck", *map(str, arguments)]),
+        mock.patch.object(trace_command, "Supervisor", lambda *_: contextlib.nullcontext(shared_supervisor())),
+        mock.patch.object(cli, "gc", mock.Mock(gc)),
+        mock.patch.object(cli, "signal", mock.Mock(signal)),
+        contextlib.redirect_stdout(io.StringIO()) as stdout,
+        contextlib.redirect_stderr(io.StringIO()) as stderr,
+        pytest.raises(SystemExit) as stopped,
+    ):
+        cli.main()
+    return subprocess.CompletedProcess(arguments, stopped.value.code or 0, stdout.getvalue(), stderr.getvalue())
+
+
 def trace(*arguments, **options):
     """The results of `compilecheck trace`, by target, after checking the exit status against them."""
-    done = run("trace", *arguments, "--format", "json", **options)
+    needs_own_worker = options or {"--python", "--timeout", "--max-memory"} & set(map(str, arguments))
+    done = (run if needs_own_worker else run_here)("trace", *arguments, "--format", "json", **options)
     assert done.stderr == ""
     results = json.loads(done.stdout)["results"]
     assert done.returncode == max({"pass": 0, "findings": 1}.get(r["outcome"], 2) for r in results)

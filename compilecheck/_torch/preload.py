@@ -7,7 +7,12 @@ from unittest import mock
 
 import torch
 
-_TRACING = ("torch._dynamo",)
+_TRACING = (
+    "torch._dynamo",
+    "torch.export._trace",
+    *["torch.distributed.tensor.experimental"] * torch.distributed.is_available(),
+)
+"""Dynamo imports the others during its first trace, which each fork would otherwise repeat."""
 _BY_BACKEND = {
     "aot_eager": ("torch._functorch._aot_autograd.autograd_cache", "torch._inductor.codecache"),
     "inductor": ("torch._inductor.compile_fx",),

@@ -8,7 +8,7 @@ import pytest
 
 from compilecheck.rules.catalog import RULES
 
-from ..support import ROOT, run
+from ..support import ROOT, run, run_here
 
 BROKEN = "def fn(x):\n    print('from the target')\n    return x + 1\n"
 
@@ -42,7 +42,7 @@ def test_a_terminal_gets_progress_and_colour_unless_told_not_to(write):
 
 def test_output_to_a_file_with_torchs_own_error(write, tmp_path):
     write("m.py", "import os\nos.chdir('/')\n" + BROKEN)
-    done = run("trace", "m.py:fn", "-v", "--output", "report.txt")
+    done = run_here("trace", "m.py:fn", "-v", "--output", "report.txt")
     assert (done.returncode, done.stdout, done.stderr) == (1, "", "")
     report = (tmp_path / "report.txt").read_text()
     assert "--> m.py:4" in report
@@ -82,7 +82,7 @@ def test_the_command_never_imports_torch(write):
 )
 def test_a_wrong_option_is_one_line(write, options, message):
     write("m.py", BROKEN)
-    done = run("trace", "m.py:fn", *options)
+    done = run_here("trace", "m.py:fn", *options)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
     assert len(done.stderr.splitlines()) == 1
@@ -103,3 +103,9 @@ def test_the_manual_lists_every_option(command, page):
     manual = (ROOT / f"docs/reference/{page}.md").read_text()
     assert "--format" in options
     assert {option for option in options if f"`{option}" not in manual} == set()
+
+
+def test_a_second_v_shows_a_debug_log(write):
+    write("m.py", "def fn(x):\n    return x + 1\n")
+    done = run("trace", "m.py:fn", "--backend", "eager", "-vv")
+    assert (done.returncode, "compilecheck.runner.supervisor: BackendRan(" in done.stderr) == (0, True)

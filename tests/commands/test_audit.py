@@ -1,13 +1,12 @@
 """The audit as the command runs it: in a worker of its own, and with `--repro`."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from ..support import ROOT, run, trace
+from .. import warm
+from ..support import ROOT, run, run_here, trace
 
 KERNELS = """
 import ctypes, os, time
@@ -53,6 +52,7 @@ for script in sys.argv[1:]:
             runpy.run_path(script)
         except Exception as error:
             print(type(error).__name__, flush=True)
+        sys.stdout.flush()
         os._exit(0)
     os.wait()
 """
@@ -102,7 +102,7 @@ def test_each_script_shows_its_fault_without_compilecheck(write, monkeypatch):
     assert len(set(scripts)) == len(ONE_OF_EACH_KIND) + 1
     assert not [script for script in scripts if "import compilecheck" in Path(script).read_text()]
 
-    done = subprocess.run([sys.executable, "-c", RUN_EACH, *scripts], capture_output=True, text=True)
+    done = warm.python("-c", RUN_EACH, *scripts)
     expected = ["OpCheckError" if finding["rule"] == "fake-mismatch" else "AssertionError" for finding in findings]
     assert [line for line in done.stdout.splitlines() if not line.endswith(":")] == expected, done.stderr
 
@@ -144,7 +144,7 @@ def test_scripts_pass_once_the_fault_is_fixed_and_spare_other_files(write):
     assert mine.read_text() == "# mine"
 
     def outcomes():
-        return subprocess.run([sys.executable, "-uc", RUN_EACH, *scripts], capture_output=True, text=True).stdout
+        return warm.python("-c", RUN_EACH, *scripts).stdout
 
     assert outcomes() == "AssertionError\n" * 2
     source.write_text(MODEL.replace("clamp_", "clamp").replace("/ peak(x)", "/ x.abs().max()"))
@@ -153,7 +153,7 @@ def test_scripts_pass_once_the_fault_is_fixed_and_spare_other_files(write):
 
 def test_an_argument_without_a_literal_gets_a_note_instead_of_a_script(write):
     write("kernels.py", MODEL.replace("*, text):", "*, text, extra):").replace('{"x":', '{"extra": object(), "x":'))
-    done = run("trace", "kernels.py:Model", "--backend", "eager", "--repro", "out", "--format", "json")
+    done = run_here("trace", "kernels.py:Model", "--backend", "eager", "--repro", "out", "--format", "json")
     finding = json.loads(done.stdout)["results"][0]["findings"][-1]
     assert (finding["repro"], "`extra` cannot be written as Python" in finding["notes"][-1]) == (None, True)
 

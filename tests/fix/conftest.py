@@ -41,7 +41,6 @@ def site(tmp_path_factory):
 def tracer(site):
     """One for all tests, since starting torch takes longer than most fixes."""
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))}
-    variables["OMP_NUM_THREADS"] = "1"  # two test processes whose threads spin slow each other down threefold
     with Supervisor(sys.executable, BACKENDS, Limits(), variables=variables) as supervisor:
         yield Tracer(supervisor, sys.executable, Limits(), Policy(), lambda job, entered: None)
 
@@ -82,7 +81,7 @@ class Fixed:
     def is_declined(self, reason):
         assert self.path.read_bytes() == self.before, self.report
         assert self.result.outcome.value == "findings"
-        assert reason in self.report, self.report
+        assert reason.id in [finding.declined for finding in self.result.findings], self.report
 
 
 def _imported(path):

@@ -3,13 +3,9 @@
 import libcst
 import pytest
 
-from compilecheck.commands.results import fixable
 from compilecheck.fix.codegen.source import each_in
 from compilecheck.fix.draft import Draft
-from compilecheck.fix.strategies import is_fixable
 from compilecheck.fix.strategies.registrations import switched
-from compilecheck.model.report import Finding, Severity
-from compilecheck.rules.catalog import RULES
 
 CHAIN = """
 from torch.library import custom_op
@@ -71,10 +67,3 @@ def test_an_import_goes_only_when_nothing_needs_it(tmp_path, before, after):
     source = (draft := Draft()).source(str(path))
     result = switched(draft, source, each_in(source.module, libcst.Call)[:1]).content(str(path)).decode()
     assert result.replace("compilecheck.custom_op", "OURS").replace("\n\n\n", "\n") == after
-
-
-def test_what_trace_marks_as_fixable_has_a_mend():
-    marked = {*fixable.LAUNCH_OR_SET_UP, *fixable.CONTRACT, *fixable.OTHERS}
-    mendable = {rule for rule in RULES if is_fixable(Finding(rule, Severity.ERROR, "", ""))}
-    assert mendable - marked == {"other-break", "data-dependent"}  # these go only along with a launch or a fake
-    assert marked <= mendable

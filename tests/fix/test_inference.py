@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from compilecheck.fix.infer.op_spec import infer_op_spec
-from compilecheck.fix.reasons import Declined
+from compilecheck.fix.reasons import Declined, Reason
 from compilecheck.model.events import each
 from compilecheck.model.fixing import CAPTURE, Sample
 from compilecheck.probes.fix.samples import Capture, sample_kernel
@@ -83,8 +83,9 @@ def test_the_contract_holds_on_unseen_sizes(seed, monkeypatch):
     kernel, rules, written = generated(dice)
     example = arguments(*(dice.choice((4, 4, 6, 8)) for _ in "mkn"), 2)
     if "irregular" in rules:
-        with pytest.raises(Declined, match="no rule"):
+        with pytest.raises(Declined) as raised:
             contract_of(kernel, example, monkeypatch)
+        assert raised.value.reason is Reason.NO_SHAPE_RULE
         return
     contract = contract_of(kernel, example, monkeypatch)
     idle = tuple(name for name in "ab" if name != written and not any(name in READS[rule] for rule in rules))

@@ -1,13 +1,12 @@
 """Fixes hold on calls that differ from every example."""
 
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from compilecheck.fix.strategies import wrapping
 
+from .. import warm
 from .conftest import both_ways
 
 
@@ -148,10 +147,10 @@ def test_a_declared_write_takes_effect_on_a_warm_cache(fix, plain, site, monkeyp
         """
     path = fix(source, write=False).path
     monkeypatch.setenv("PYTHONPATH", str(site))
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.chdir(path.parent)
 
     def is_right():
-        return not subprocess.run([sys.executable, "-c", _RUN_WITH_CACHES, path.stem], cwd=path.parent).returncode
+        return not warm.python("-c", _RUN_WITH_CACHES, path.stem).returncode
 
     assert not is_right()
     assert ("compilecheck" in fix(path, plain=plain).code) != plain

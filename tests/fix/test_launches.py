@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from compilecheck.fix.reasons import Reason
+
 from .conftest import both_ways
 
 
@@ -167,7 +169,7 @@ def test_an_autograd_function_keeps_its_gradients(fix):
 def test_gradients_through_foreign_code_are_not_cut(fix):
     source = "\ndef fn(x):\n    return vendor.differentiable(x)\n"
     with_gradients = "\ndef example_inputs():\n    return (torch.randn(4, requires_grad=True),)\n"
-    fix(source + with_gradients).is_declined("gradients flow through it")
+    fix(source + with_gradients).is_declined(Reason.HAS_GRADIENTS)
     module = fix(source).holds()
     module.fn(x := torch.full((2,), 3.0, requires_grad=True)).sum().backward()
     assert x.grad.tolist() == [6, 6]
@@ -189,7 +191,7 @@ def test_an_installed_package_is_wrapped_where_it_is_called(fix, site):
 
 
 def test_a_target_that_is_installed_itself_is_not_edited(fix):
-    fix("\nfn = vendor.whole_model\n").is_declined("installed packages are never edited")
+    fix("\nfn = vendor.whole_model\n").is_declined(Reason.INSTALLED)
 
 
 @pytest.mark.parametrize(
@@ -294,7 +296,7 @@ def test_a_write_to_a_tensor_that_the_op_would_not_get_is_not_hidden(fix):
             return TOTAL * 2
         """
     )
-    fixed.is_declined("writes to `TOTAL`")
+    fixed.is_declined(Reason.HIDDEN_WRITE)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from compilecheck.fix.reasons import Reason
+
 from .conftest import both_ways
 
 
@@ -27,8 +29,7 @@ def test_a_cached_probe_runs_while_compiling(fix, plain):
     fixed.holds().tile.cache_clear()
 
 
-@both_ways
-def test_an_architecture_probe_is_a_constant(fix, plain):
+def test_a_process_that_is_asked_at_each_call_is_still_asked(fix):
     fixed = fix(
         """
         import subprocess
@@ -36,12 +37,10 @@ def test_an_architecture_probe_is_a_constant(fix, plain):
         def fn(x):
             arch = subprocess.check_output(["uname", "-m"], text=True).strip()
             return x.relu() if arch.startswith("x") else x.tanh()
-        """,
-        plain=plain,
+        """
     )
     fixed.holds()
-    assert "changes behaviour" in fixed.report
-    assert ("assume_constant_result\ndef" in fixed.code) == plain
+    assert "hoist(recheck=True)" in fixed.code
 
 
 @both_ways
@@ -134,7 +133,7 @@ def test_a_counter_under_a_lock_is_no_constant(fix):
             return x * step()
         """
     )
-    fixed.is_declined("`fix` leaves this")
+    fixed.is_declined(Reason.CHANGING_STATE)
 
 
 def test_a_value_from_a_tensor_is_no_constant(fix):
@@ -200,14 +199,14 @@ def test_logging_and_timing_are_skipped_only_while_compiling(fix, capsys):
 
 def test_a_time_that_the_result_depends_on_is_not_skipped(fix):
     fix("\nimport time\n\ndef fn(x):\n    now = time.time()\n    return x * (now > 0)\n").is_declined(
-        "result depends on it"
+        Reason.AFFECTS_RESULT
     )
 
 
 @pytest.mark.parametrize(
     "body",
     [
-        "return x.clone() if x.data_ptr() % 16 else x",
+        "rest = x.data_ptr() % 16\n    return x if not rest else x.clone()",
         "if x.data_ptr() % 16 == 0:\n        return x\n    return x.clone()",
     ],
 )
@@ -216,7 +215,7 @@ def test_a_copy_that_depends_on_an_address_is_always_made(fix, body):
 
 
 def test_another_branch_on_an_address_is_left(fix):
-    fix("\ndef fn(x):\n    return x + 1 if x.data_ptr() % 16 else x - 1\n").is_declined("`fix` leaves this")
+    fix("\ndef fn(x):\n    return x + 1 if x.data_ptr() % 16 else x - 1\n").is_declined(Reason.UNKNOWN)
 
 
 @both_ways

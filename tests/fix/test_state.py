@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from compilecheck.fix.reasons import Reason
+
 
 def test_a_flag_that_no_trial_raises_is_declared(fix):
     fixed = fix(
@@ -117,7 +119,7 @@ def test_a_kernel_that_reads_a_stored_address_is_left_if_some_branch_writes_ther
             return before + add(x)
         """
     )
-    fixed.is_declined("it reads `TABLE` without being given it, and `fn` may write that")
+    fixed.is_declined(Reason.HIDDEN_READ)
 
 
 def test_an_autotuner_keeps_its_timings(fix):
@@ -136,7 +138,7 @@ def test_an_autotuner_keeps_its_timings(fix):
             return x * best()
         """
     )
-    fixed.is_declined("the result depends on it")
+    fixed.is_declined(Reason.AFFECTS_RESULT)
 
 
 def test_a_limit_above_every_size_that_is_tried_is_still_learned(fix):

@@ -1,18 +1,19 @@
 """What the audit builds on, for arbitrary shapes, strides and values."""
 
 import torch
-from compilecheck.engine.repro_helpers import HELPERS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compilecheck.kernels.memory import ONES, Damage, Guarded, copy_into
 from compilecheck.kernels.sizes import SizeChange, SizeEqualities, sizes_fixed_by_indices
+from compilecheck.probes.audit.script_parts import with_strides
 from compilecheck.probes.audit.slopes import Slopes
 from compilecheck.probes.target.calls import Call
 from compilecheck.probes.target.variations import LAYOUTS, with_new_values
 from compilecheck.values import tensors
 from compilecheck.values.spelling import source_of
 from compilecheck.values.tensors import same_bytes
+from compilecheck.values.walk import leaves
 
 from .kit import raw
 
@@ -121,10 +122,9 @@ def test_a_gradient_that_is_a_tenth_too_large_is(function, seed):
 @SEEDED
 @given(st.recursive(views() | st.floats() | st.text() | st.none() | st.integers(), st.lists, max_leaves=3))
 def test_a_literal_makes_the_value_again(value):
-    names = {"torch": torch}
-    exec(HELPERS["with_strides"], names)
+    names = {"torch": torch, "with_strides": with_strides}
     again = eval(source_of(value), names)
-    for (_, first), (_, second) in zip(tensors.leaves(value, ""), tensors.leaves(again, ""), strict=True):
+    for (_, first), (_, second) in zip(leaves(value, ""), leaves(again, ""), strict=True):
         assert same_bytes(first, second) if isinstance(first, torch.Tensor) else repr(first) == repr(second)
 
 

@@ -7,6 +7,8 @@ import torch
 
 import compilecheck
 
+from .. import warm
+
 MAKERS = {"torch": torch.library.custom_op, "ours": compilecheck.custom_op}
 _numbers = itertools.count()
 
@@ -29,9 +31,12 @@ def compiled(function, backend="inductor", **options):
     return torch.compile(compilecheck.with_own_code(function), backend=backend, fullgraph=True, **options)
 
 
-def python(*arguments, **variables):
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)], capture_output=True, text=True, env={**os.environ, **variables}
-    )
+def python(*arguments, cold=False, **variables):
+    """Run a program. It gets a new interpreter if it is `cold`, or has variables that torch may read as it loads."""
+    if variables or cold:
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **variables})
+    else:
+        done = warm.python(*arguments)
     assert done.returncode == 0, done.stderr
     return done

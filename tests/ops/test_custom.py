@@ -195,7 +195,7 @@ def test_another_process_uses_the_cached_graph_unless_the_op_has_changed(write, 
         write("late.py", f"import numpy\nSLOPE = numpy.float32({slope})")
         write("helpers.py", f"import torch\ndef dtype():\n    return torch.{dtype}\n")
         write("main.py", PROGRAM.format(gain=gain).replace("cached", namespace))
-        return python("-B", "main.py").stdout.split()
+        return python("main.py").stdout.split()
 
     namespace = fresh_name().partition("::")[0]
     assert run() == ["4.0", "2.0", "0"]
@@ -309,7 +309,7 @@ x = custom_op("light::double", double, mutates_args=())(torch.ones(()))
 print(jit_op("light::scale", scale, outputs={"out": like("x")})(x, {"gain": 3}).item())
 print([name for name in ("torch._dynamo", "torch._inductor", "typer", "rich") if name in sys.modules])
 """
-    assert python("-W", "error", "-c", program).stdout.split() == ["6.0", "[]"]
+    assert python("-W", "error", "-c", program, cold=True).stdout.split() == ["6.0", "[]"]
 
 
 def test_trace_takes_our_ops_as_torchs(write):

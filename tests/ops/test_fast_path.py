@@ -22,7 +22,7 @@ print(double(torch.ones(())).item())
 
 
 def call(sabotage="", **variables):
-    done = python("-c", PROGRAM.format(sabotage=sabotage), **variables)
+    done = python("-c", PROGRAM.format(sabotage=sabotage), cold=True, **variables)
     return done.stdout.split(), done.stderr
 
 

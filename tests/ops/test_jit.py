@@ -199,16 +199,16 @@ def test_outputs_have_the_layout_too():
 
 
 def test_threads_share_one_build():
-    builds, start, results = [], threading.Barrier(8), []
+    builds, arrived, results = [], threading.Semaphore(0), []
 
     def build():
-        builds.append(time.sleep(0.05))
+        builds.append(all(arrived.acquire(timeout=60) for _ in range(8)))
         return lambda x, out, shift: out.copy_(x)
 
-    scale = scaling([], build=build, post_load=lambda kernel: builds.append(time.sleep(0.05) or "hook"))
+    scale = scaling([], build=build, post_load=lambda kernel: builds.append("hook"))
 
     def work():
-        start.wait()
+        arrived.release()
         results.append((scale(X, 1).tolist(), list(builds)))
 
     threads = [threading.Thread(target=work) for _ in range(8)]
@@ -216,7 +216,7 @@ def test_threads_share_one_build():
         thread.start()
     for thread in threads:
         thread.join()
-    assert results == [(X.tolist(), [None, "hook"])] * 8
+    assert results == [(X.tolist(), [True, "hook"])] * 8
 
 
 @pytest.mark.parametrize("backend", ["uncompiled", "inductor"])

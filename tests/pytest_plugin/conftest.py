@@ -3,6 +3,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from .. import warm
+
 KERNELS = """
 import threading
 import torch
@@ -69,11 +71,16 @@ def compiled(fn, **options):
 
 
 class Run:
-    def __init__(self, pytester, *arguments):
+    def __init__(self, pytester, *arguments, cold):
         files = ("--junitxml=junit.xml", "--compilecheck-output=report.json", "--compilecheck-format=json")
         is_on = "--compilecheck" in arguments
-        done = pytester.runpytest_subprocess("-p", "no:hypothesispytest", *files[: 3 if is_on else 1], *arguments)
-        self.status, self.text = done.ret, done.stdout.str() + done.stderr.str()
+        arguments = "-p", "no:hypothesispytest", *files[: 3 if is_on else 1], *arguments
+        if cold:  # for a test of what happens before torch is loaded
+            done = pytester.runpytest_subprocess(*arguments)
+            self.status, self.text = done.ret, done.stdout.str() + done.stderr.str()
+        else:
+            done = warm.python("-m", "pytest", f"--basetemp={pytester.path / 'temporary'}", *arguments)
+            self.status, self.text = done.returncode, done.stdout + done.stderr
         # Where CI is set, pytest repeats each failure's whole message in its short summary.
         self.summary = self.text.partition("= compilecheck =")[2].partition("= short test summary info =")[0]
         junit, report = pytester.path / "junit.xml", pytester.path / "report.json"
@@ -89,9 +96,9 @@ class Run:
 def suite(pytester):
     pytester.makepyfile(kernels=KERNELS)
 
-    def suite(source, *arguments):
+    def suite(source, *arguments, cold=False):
         if source:
             pytester.makepyfile(test_it=source)
-        return Run(pytester, *arguments)
+        return Run(pytester, *arguments, cold=cold)
 
     return suite

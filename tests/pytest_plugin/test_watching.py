@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 SUITE = """
@@ -233,6 +235,7 @@ def test_markers_and_the_fixture_need_no_flag(suite, arguments):
 
 
 def test_the_fixture_alone_wakes_the_plugin(suite):
+    suite = functools.partial(suite, cold=True)
     run = suite("""
         import torch, kernels
         def test_it(assert_compiles): assert_compiles(kernels.noisy, torch.ones(3), backends="eager")
@@ -242,6 +245,7 @@ def test_the_fixture_alone_wakes_the_plugin(suite):
 
 
 def test_the_ini_option_checks_tests_that_import_torch_late(pytester, suite):
+    suite = functools.partial(suite, cold=True)
     pytester.makeini("[pytest]\ncompilecheck = true\nfilterwarnings = error::pytest.PytestWarning")
     run = suite("""
         def test_it():
@@ -253,6 +257,7 @@ def test_the_ini_option_checks_tests_that_import_torch_late(pytester, suite):
 
 @pytest.mark.parametrize(("arguments", "most"), [((), 2), (("--compilecheck",), 1000)])
 def test_no_torch_is_imported_for_tests_that_have_none(suite, arguments, most):
+    suite = functools.partial(suite, cold=True)
     source = f"""
         import sys
         def test_it():
@@ -276,6 +281,7 @@ def test_a_marker_on_the_module_covers_its_tests(suite):
 
 
 def test_the_fixture_may_be_the_first_to_load_dynamo(suite):
+    suite = functools.partial(suite, cold=True)
     source = """
         import torch
         def test_fixture(assert_compiles): assert_compiles(lambda x: x.sin(), torch.ones(3), backends="eager")

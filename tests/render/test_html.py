@@ -9,7 +9,7 @@ from compilecheck.model.report import Bench, Boundary, Change, Edit, Fix, Inputs
 from compilecheck.render import html
 from compilecheck.rules.catalog import RULES
 
-from ..support import run
+from ..support import run_here
 from .test_markdown import report_with
 
 MARKUP = [
@@ -100,6 +100,6 @@ def test_bars_are_to_scale():
 def test_the_commands(write, tmp_path, arguments, shown):
     write("m.py", 'def inner(x):\n    print("<b>")\n    return x + 1\ndef fn(x):\n    return inner(x)\n')
     write("listing.txt", "torch==2.7.1\ntriton==3.5.0\n")
-    run(arguments[0], "--format", "html", "-o", "report.html", *arguments[1:])
+    run_here(arguments[0], "--format", "html", "-o", "report.html", *arguments[1:])
     page = Page((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert [text for text in shown if text not in page.text] == []

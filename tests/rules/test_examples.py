@@ -13,7 +13,7 @@ from ..pastes import rules_in_log
 from ..support import ROOT
 
 ABOUT_CODE = [
-    pytest.param(rule, marks=[pytest.mark.gpu] * (rule == "wrong-stream"))
+    pytest.param(rule, marks=pytest.mark.gpu if rule == "wrong-stream" else pytest.mark.fork)
     for rule in RULES
     if rule != "needs-gpu" and rule not in ENVIRONMENT_RULES and RULES[rule].family is not Family.COST
 ]

@@ -47,7 +47,7 @@ def is_gone(pid):
 def run_all(write, sources, *options):
     for name, source in sources.items():
         write(f"{name}.py", source)
-    results = trace(*(f"{name}.py:fn" for name in sources), "--backend", "eager", *options)
+    results = trace(*(f"{name}.py:fn" for name in sources), "--backend", "eager", *options, cwd=".")
     return {target.removesuffix(".py:fn"): result for target, result in results.items()}
 
 

@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from compilecheck.model.audit import GPU_TRIALS, WHOLE_AUDIT
 from compilecheck.model.errors import UsageError
-from compilecheck.model.report import Finding, Location, NotChecked, Outcome, Problem, Report, Result, Severity
+from compilecheck.model.report import Finding, Location, NotChecked, Outcome, Problem, Report, Result, Scope, Severity
 from compilecheck.settings.baseline import Baseline
 from compilecheck.settings.policy import Policy
 
@@ -31,7 +30,7 @@ def found(line, function="f", severity=Severity.ERROR, file="ops.py"):
 
 def settled(folder, *findings, target="ops.py:f", updating=False, problem=None, policy=None, start=None, gaps=()):
     result = Result(target, Outcome.CRASH if problem else Outcome.FINDINGS, findings=findings, problem=problem)
-    result = dataclasses.replace(result, not_checked=tuple(NotChecked(what, "") for what in gaps))
+    result = dataclasses.replace(result, not_checked=tuple(NotChecked("", "", what) for what in gaps))
     baseline = Baseline.opened(folder / "known.json", start or folder, updating=updating)
     return baseline.settled(Report("trace", {}, (result,)), policy or Policy())
 
@@ -39,7 +38,7 @@ def settled(folder, *findings, target="ops.py:f", updating=False, problem=None, 
 def test_a_run_that_left_out_part_of_the_audit_keeps_those_entries(project):
     rules = ["fake-mismatch", "side-effect", "wrong-stream"]
     settled(project, *(dataclasses.replace(found(2), rule=rule) for rule in rules), updating=True)
-    stale = [settled(project, gaps=gaps).baseline.stale for gaps in ([WHOLE_AUDIT], [GPU_TRIALS], [])]
+    stale = [settled(project, gaps=gaps).baseline.stale for gaps in ([Scope.AUDIT], [Scope.GPU], [])]
     assert [[entry.rule for entry in entries] for entries in stale] == [["side-effect"], rules[:2], rules]
 
 
@@ -120,7 +119,7 @@ def test_version_1_opens_however_it_was_saved(project, encoding):
     [
         (VERSION_1.replace('version": 1', 'version": 2'), "Upgrade compilecheck"),
         (VERSION_1.replace("side-effect", "side_effect"), "Did you mean `side-effect`?"),
-        (VERSION_1.replace('"copy": 0', '"copy": "0"'), "entry 1 has a wrong value for `copy`"),
+        (VERSION_1.replace('"copy": 0', '"copy": "0"'), "entries[0].copy"),
         (f"<<<<<<< HEAD\n{VERSION_1}", "merge conflict"),
         ('{"schema_version": 1}', "some other file"),
         ("[" * 100_000, "not valid JSON"),

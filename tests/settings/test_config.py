@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from compilecheck.model.errors import UsageError
 from compilecheck.settings.config import Config, Target, load_config
 
-from ..support import run
+from ..support import run, run_here
 
 SETTINGS = """[tool.compilecheck]
 targets = ["a.py:f", { target = "b:g", input = ["f32[2]"] }]  # café
@@ -36,16 +36,16 @@ def test_settings_are_found_above_and_read_however_they_were_saved(tmp_path, enc
     [
         ("target = []", "unknown key `target`. Did you mean `targets`?"),
         ('ignore = ["ctype"]', "in `ignore`: unknown rule `ctype`. Did you mean `ctypes`?"),
-        ('timeout = "long"', "expected a number"),
+        ('timeout = "long"', "Expected `float`, got `str` - at `$.timeout`"),
         ("timeout = nan", "positive number"),
-        ('targets = [{ input = "f32[2]" }]', "needs a `target`"),
+        ('targets = [{ input = "f32[2]" }]', "missing required field `target`"),
         ('targets = [{ target = "a:f", imput = [] }]', "Did you mean `input`?"),
         ("ignore = [", "not valid TOML"),
     ],
 )
 def test_a_mistake_is_named(write, line, complaint):
     write("pyproject.toml", f"[tool.compilecheck]\n{line}\n")
-    done = run("trace")
+    done = run_here("trace")
     assert done.returncode == 2
     assert done.stderr.startswith("error: pyproject.toml: ")
     assert complaint in done.stderr

@@ -196,7 +196,7 @@ def test_files_as_people_save_them_give_the_same_findings(tmp_path):
     }
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
-    results = trace(*(f"{name}:fn" for name in files), *EAGER, cwd=tmp_path)
+    results = trace(*(f"{name}:fn" for name in files), *EAGER)
     assert "Save it as UTF-8" in results.pop("utf16.py:fn")["problem"]["message"]
     places = {
         target: [(f["rule"], *(f["location"][key] for key in ("line", "column", "source"))) for f in result["findings"]]

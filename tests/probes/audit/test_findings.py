@@ -5,6 +5,8 @@ from compilecheck import check
 
 from . import faulty, sound
 
+pytestmark = pytest.mark.fork
+
 
 @pytest.mark.parametrize("name", [*faulty.CASES, *sound.CASES])
 def test_each_case_gets_its_findings_and_no_others(name):

@@ -14,6 +14,8 @@ from compilecheck import check
 from . import faulty
 from .kit import floats, fresh, op
 
+pytestmark = pytest.mark.fork
+
 CALLS = []
 
 

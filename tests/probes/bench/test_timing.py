@@ -10,12 +10,14 @@ from compilecheck.model.phrases import amount_of_memory, duration
 from compilecheck.model.report import Outcome, Pace
 from compilecheck.model.timings import Timed, WarmedUp
 
-from ...support import run
+from ...support import run_here
 
 
 def test_the_command(write):
     write("m.py", "def fn(x):\n    return (x @ x) @ x\n")
-    done = run("bench", "m.py:fn", "-i", "f32[64,64]", "--backend", "eager", "--seconds", "0.05", "--format", "json")
+    done = run_here(
+        "bench", "m.py:fn", "-i", "f32[64,64]", "--backend", "eager", "--seconds", "0.05", "--format", "json"
+    )
     report = json.loads(done.stdout)
     timed = report["results"][0]["bench"]
     assert (done.returncode, done.stderr, report["command"]) == (0, "", "bench")
@@ -28,7 +30,7 @@ def test_the_command(write):
 
 @pytest.mark.parametrize("seconds", ["0", "-1", "nan", "inf", "601"])
 def test_a_wrong_duration_is_refused(seconds):
-    done = run("bench", "m.py:fn", f"--seconds={seconds}")
+    done = run_here("bench", "m.py:fn", f"--seconds={seconds}")
     assert (done.returncode, done.stderr) == (2, "error: --seconds must be above 0, and below the --timeout of 600.\n")
 
 
