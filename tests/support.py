@@ -66,7 +66,7 @@ def run_here(*arguments):
     cli.options.settings.cache_clear()
     with (
         mock.patch.object(sys, "argv", ["compilecheck", *map(str, arguments)]),
-        mock.patch.object(trace_command, "Supervisor", lambda *_: contextlib.nullcontext(shared_supervisor())),
+        mock.patch.object(trace_command, "Supervisor", return_value=contextlib.nullcontext(shared_supervisor())),
         mock.patch.object(cli, "gc", mock.Mock(gc)),
         mock.patch.object(cli, "signal", mock.Mock(signal)),
         contextlib.redirect_stdout(io.StringIO()) as stdout,

@@ -81,14 +81,12 @@ def test_a_signal_reaches_the_program_once(write, send, number):
     write(
         "wait.py",
         f"""
-        import signal, time
-        received = []
-        signal.signal({int(number)}, lambda *_: received.append(1))
+        import signal
+        awaited = [{int(number)}, signal.SIGUSR1]
+        signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
         print("ready", flush=True)
-        while not received:
-            time.sleep(0.01)
-        time.sleep(0.6)
-        print(len(received))
+        while signal.sigwait(awaited) != signal.SIGUSR1:
+            print("received", flush=True)
         """,
     )
     with subprocess.Popen(
@@ -99,7 +97,9 @@ def test_a_signal_reaches_the_program_once(write, send, number):
     ) as process:
         assert process.stdout.readline() == b"ready\n"
         send(process.pid, number)
-        assert process.communicate(timeout=60)[0] == b"1\n"
+        assert process.stdout.readline() == b"received\n"
+        process.send_signal(signal.SIGUSR1)  # it is passed on after any second copy of the first
+        assert process.communicate(timeout=60)[0] == b""
     assert (process.returncode, result()["problem"]["message"]) == (2, f"the program was interrupted by {number.name}")
 
 

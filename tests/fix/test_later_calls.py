@@ -1,6 +1,5 @@
 """Fixes hold on calls that differ from every example."""
 
-
 import pytest
 import torch
 

@@ -5,7 +5,6 @@ import functools
 import os
 import random
 import threading
-import time
 from typing import Optional
 
 import pytest
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
 from compilecheck import Stream, jit_op, like
+from compilecheck.ops import plan
 
 from .support import compiled, fresh_name
 
@@ -237,7 +237,7 @@ def test_a_failed_build_raises_its_own_error_and_is_tried_again(backend):
     assert torch.equal(model(X), X)
 
 
-def test_a_link_inputs_content_is_part_of_the_key(tmp_path):
+def test_a_link_inputs_content_is_part_of_the_key(tmp_path, monkeypatch):
     library, builds = tmp_path / "gain.bc", []
 
     def build(links):
@@ -247,10 +247,12 @@ def test_a_link_inputs_content_is_part_of_the_key(tmp_path):
     scale = scaling([], build=build, links=library)
     with pytest.raises(FileNotFoundError, match=r"cannot read its link input.*gain.bc"):
         scale(X, 1)
-    for gain, wait in ((2, 0), (3, 0.1), (3, 0), (2, 0.1), (4, 0)):
-        library.write_text(str(gain))
-        os.utime(library, ns=(0, 0))
-        time.sleep(wait)
+    for gain, is_long_after in ((2, False), (3, True), (3, False), (2, True), (4, False)):
+        before = library.stat().st_ctime_ns if library.exists() else None
+        while not library.exists() or library.stat().st_ctime_ns == before:
+            library.write_text(str(gain))
+            os.utime(library, ns=(0, 0))
+        monkeypatch.setattr(plan, "_TICK_NS", 0 if is_long_after else 10**12)
         assert torch.equal(scale(X, 1), X * gain)
     library.unlink()
     assert torch.equal(scale(X, 1), X * 4)

@@ -183,7 +183,8 @@ def test_slips_get_the_nearest_spelling(write):
     assert results["syntax.py:fn"]["problem"]["location"]["line"] == 2
 
 
-def test_files_as_people_save_them_give_the_same_findings(tmp_path):
+def test_files_as_people_save_them_give_the_same_findings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     text = 'import os\ndef fn(x):\n\tprint("é")\n\ty = "é" and os.stat(".")\n\treturn x + 1\n'
     files = {
         "clean.py": text.encode(),

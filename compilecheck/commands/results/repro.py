@@ -103,7 +103,7 @@ def _needed_by(script: str) -> tuple[list[str], list[str]]:
     """Return the imports and the definitions from `_SOURCES` that the script uses, directly or through others."""
     statements = []
     for name in _SOURCES:
-        text = (Path(__file__).parents[1] / name).read_text(encoding="utf-8")
+        text = (Path(__file__).parents[2] / name).read_text(encoding="utf-8")
         statements += [(node, text.splitlines()) for node in ast.parse(text).body if not getattr(node, "level", 0)]
     names, needed = _names_in(ast.parse(script), ast.Load) - _names_bound(*ast.parse(script).body), set()
     while found := [node for node, _ in statements if node not in needed and _names_bound(node) & names]:

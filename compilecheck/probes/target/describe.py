@@ -47,7 +47,7 @@ def find_roots(start: str) -> Roots:
     return Roots(
         start=start,
         torch=os.path.dirname(torch.__file__),
-        checker=os.path.dirname(os.path.dirname(__file__)),
+        checker=os.path.dirname(os.path.dirname(os.path.dirname(__file__))),
         stdlib=sysconfig.get_path("stdlib"),
         installed=tuple(sorted(installed)),
     )
