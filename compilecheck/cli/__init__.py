@@ -1,4 +1,4 @@
-"""The `compilecheck` command. It never imports torch or the user's code."""
+"""Defines the `compilecheck` command. It never imports torch or the user's code."""
 
 import gc
 import signal

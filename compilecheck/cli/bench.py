@@ -1,4 +1,4 @@
-"""`compilecheck bench`."""
+"""Defines the `compilecheck bench` command."""
 
 import dataclasses
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`compilecheck env`."""
+"""Defines the `compilecheck env` command."""
 
 from typing import Annotated
 

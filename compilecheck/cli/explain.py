@@ -1,4 +1,4 @@
-"""`compilecheck explain`."""
+"""Defines the `compilecheck explain` command."""
 
 import os
 import re

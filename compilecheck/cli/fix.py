@@ -1,4 +1,4 @@
-"""`compilecheck fix`."""
+"""Defines the `compilecheck fix` command."""
 
 from pathlib import Path
 from typing import Annotated

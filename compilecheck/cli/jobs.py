@@ -13,13 +13,13 @@ from ..settings.config import Config, Target
 def compile_options(
     config: Config, backends: Sequence[str] | None, dynamic: bool | None, mode: str | None = None, quick: bool = False
 ) -> CompileOptions:
-    """The settings' `mode` is for inductor, so it counts only when that is among the backends."""
+    """Return the compile options. The settings' `mode` is for inductor, so it counts only with that backend."""
     mode = config.mode if mode is None and "inductor" in (backends or ()) else mode
     return CompileOptions.validated(backends or (), dynamic, mode, quick)
 
 
 def named_target(config: Config, target: str, specs: Sequence[str] | None, inputs: str | None) -> Target:
-    """Given no inputs, a target that the settings list keeps those it has there."""
+    """Return the target with the given inputs or, if there are none, with those that the settings list for it."""
     given = Target(target, tuple(specs or ()), inputs)
     if specs or inputs or config.folder != Path.cwd():
         return given

@@ -1,4 +1,4 @@
-"""The options that several commands share, and their defaults from `[tool.compilecheck]`."""
+"""Defines the options that several commands share, and their defaults from `[tool.compilecheck]`."""
 
 import functools
 import logging

@@ -1,4 +1,4 @@
-"""Reading a file, or standard input, that holds pasted text."""
+"""Reads pasted text from a file or from standard input."""
 
 import contextlib
 import io

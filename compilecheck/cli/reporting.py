@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Destination:
-    """Made before the work, so that a wrong option does not cost its result."""
+    """Says where and how a report is written. It is validated before the work, so a wrong option loses no result."""
 
     format: str
     output: Path | None
@@ -34,7 +34,7 @@ class Destination:
     baseline_file: Path | None = None
     on_stderr: bool = False
     start: Path | None = None
-    """The folder that the report's paths are relative to, if that is not the working directory."""
+    """The report's paths are relative to this folder, or to the working directory if it is `None`."""
 
     def __post_init__(self) -> None:
         choose("format", self.format, FORMATS)
@@ -91,7 +91,7 @@ def deliver(text: str, output: Path | None = None, stream: TextIO | None = None)
 
 @contextlib.contextmanager
 def status_line() -> Iterator[Callable[[str], None]]:
-    """A spinner on standard error if that is a terminal, and otherwise nothing."""
+    """Yield a function that shows a status beside a spinner on standard error, if that is a terminal."""
     if not is_fancy(sys.stderr):
         yield lambda text: None
         return

@@ -1,4 +1,4 @@
-"""`compilecheck run`."""
+"""Defines the `compilecheck run` command."""
 
 from pathlib import Path
 from typing import Annotated

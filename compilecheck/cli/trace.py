@@ -1,4 +1,4 @@
-"""`compilecheck trace`."""
+"""Defines the `compilecheck trace` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -66,13 +66,13 @@ def trace(
     if not chosen:
         raise UsageError("give a TARGET, such as `kernels.py:fn`, or list `targets` in [tool.compilecheck].")
     if specs or inputs:
-        chosen = tuple(Target(one.target, tuple(specs or ()), inputs) for one in chosen)
+        chosen = tuple(Target(entry.target, tuple(specs or ()), inputs) for entry in chosen)
     destination = Destination(report_format, output, verbose > 0, baseline_file, start=start)
     limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore)
     baseline = Baseline.opened(baseline_file, start, updating=update_baseline)
     compiling = compile_options(config, backends, dynamic, mode, quick)
     scripts = ScriptFolder(repro) if repro else None
-    jobs = [job_for(one, start, compiling, device, grad) for one in chosen]
+    jobs = [job_for(target, start, compiling, device, grad) for target in chosen]
 
     with reporting.status_line() as show:
 

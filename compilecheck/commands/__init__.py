@@ -1,1 +1,1 @@
-"""One module for each command: a request goes in, and a report comes out."""
+"""Holds one module for each command, which takes a request and returns a report."""

@@ -1,4 +1,4 @@
-"""`bench`: times a target, and says what can be told from the rounds."""
+"""Implements `bench`, which times a target and says what can be told from the rounds."""
 
 import dataclasses
 import math
@@ -68,7 +68,7 @@ def _with_timing_kept(events: list[Event]) -> list[Event]:
 def _notes(events: Sequence[Event], timed: Bench | None) -> Iterator[str]:
     if last(events, BackendRaised):
         yield "`trace` looks for the cause. If it lies in a backward pass that you do not need, pass --no-grad."
-    warmed = next((one for one in reversed(each(events, WarmedUp)) if one.way != CUDA_GRAPHS), None)
+    warmed = next((event for event in reversed(each(events, WarmedUp)) if event.way != CUDA_GRAPHS), None)
     if not (warmed and timed):
         return
     graphs = each(events, BackendRan)[0].graphs
@@ -90,8 +90,8 @@ def _notes(events: Sequence[Event], timed: Bench | None) -> Iterator[str]:
 def summarised(events: Sequence[Event]) -> Bench | None:
     if not (timed := last(events, Timed)):
         return None
-    peaks = {one.way: one.bytes for one in each(events, PeakMeasured)}
-    compiles = {one.way: one.compile_seconds for one in each(events, WarmedUp)}
+    peaks = {peak.way: peak.bytes for peak in each(events, PeakMeasured)}
+    compiles = {warmed.way: warmed.compile_seconds for warmed in each(events, WarmedUp)}
     plain = timed.rounds[UNCOMPILED]
     timings = {}
     for way, rounds in timed.rounds.items():
@@ -106,9 +106,9 @@ def summarised(events: Sequence[Event]) -> Bench | None:
 
 
 def pace_of(rounds: Sequence[float], others: Sequence[float]) -> Pace:
-    """Round is held against round, since a machine's drift moves both alike."""
+    """Return whether `rounds` is faster or slower. Rounds are compared in pairs, since drift moves both alike."""
     for pace, quicker, slower in ((Pace.FASTER, rounds, others), (Pace.SLOWER, others, rounds)):
-        wins = sum(one < other for one, other in zip(quicker, slower, strict=True))
+        wins = sum(quick < other for quick, other in zip(quicker, slower, strict=True))
         chance = 2 * sum(math.comb(len(rounds), count) for count in range(wins, len(rounds) + 1)) / 2 ** len(rounds)
         is_large = statistics.median(slower) > (1 + _SMALLEST_DIFFERENCE) * statistics.median(quicker)
         if is_large and wins >= _FEWEST_WINS * len(rounds) and chance < _MOST_CHANCE:

@@ -1,4 +1,4 @@
-"""Judging an environment without running it: a pasted one, or a real one from its files."""
+"""Judges an environment without running it, from a pasted listing or from its files."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,12 +11,7 @@ from ..rules.environment import inspect
 from ..settings.policy import Policy
 from .results import overview
 
-TURN_COMPILING_OFF = (
-    "TORCHDYNAMO_DISABLE",
-    "TORCH_COMPILE_DISABLE",
-    "TORCHDYNAMO_SUPPRESS_ERRORS",
-    "TRITON_INTERPRET",
-)
+TURN_COMPILING_OFF = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "TORCHDYNAMO_SUPPRESS_ERRORS", "TRITON_INTERPRET")
 
 
 def judge_listing(chunks: Iterable[str], name: str, policy: Policy) -> Report:

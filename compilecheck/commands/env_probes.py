@@ -1,4 +1,4 @@
-"""`env` without `--quick`: judges an environment by compiling and importing in it."""
+"""Implements `env` without `--quick`, which judges an environment by compiling and importing in it."""
 
 import dataclasses
 import os
@@ -32,7 +32,7 @@ _TURN_CACHES_OFF = (
 class Answer:
     output: str = ""
     error: str | None = None
-    """With the output before it, since a compiler prints its complaint and Python only its exit status."""
+    """The error starts with the output, since a compiler prints its complaint and Python only its exit status."""
     seconds: float | None = None
     gpus: tuple[Gpu, ...] = ()
     unloadable: tuple[str, ...] = ()
@@ -51,12 +51,8 @@ class Answer:
 
 def run_env_check(supervisor: Supervisor, env_check: EnvCheck) -> Answer:
     events = supervisor.run(env_check)
-    done, died, found, printed = (
-        last(events, EnvChecked),
-        last(events, Died),
-        last(events, GpusFound),
-        last(events, Printed),
-    )
+    done, died = last(events, EnvChecked), last(events, Died)
+    found, printed = last(events, GpusFound), last(events, Printed)
     output = printed.tail if printed else ""
     if done:
         error = done.error and f"{output}\n{done.error}"
@@ -91,7 +87,7 @@ def judge_by_running(python: str, limits: Limits, policy: Policy, progress: Call
 
 
 def _probe_variables(caches: str) -> dict[str, str]:
-    """Caches are empty, so that everything is built, but switched on, since making a cache key can fail too."""
+    """Return the probes' variables. Caches are empty, so all is built, but on, since making a key can fail too."""
     kept = {name: value for name, value in os.environ.items() if name not in (*TURN_COMPILING_OFF, *_TURN_CACHES_OFF)}
     folders = {name: os.path.join(caches, name) for name in _CACHE_FOLDERS}
     return {**kept, **folders, "PYTHONDONTWRITEBYTECODE": "1"}
@@ -154,7 +150,7 @@ class _Probes:
             self.diagnosis.clear(list(map(str, env_checks)))
 
     def _build_fast_path(self) -> None:
-        """Ops work without it, so its absence is no finding."""
+        """Try to build the fast path. Ops work without it, so a failure is a note and not a finding."""
         env_check = EnvCheck(Step.FAST_PATH)
         if error := self._run(env_check).error:
             self.rows[str(env_check)] = BackendResult(Status.SKIPPED, "not available")
@@ -169,7 +165,7 @@ class _Probes:
         mismatches = [
             text
             for text in answer.unloadable
-            if any(one.rule == "extension-abi" for one in signs_in(text, self.environment))
+            if any(sign.rule == "extension-abi" for sign in signs_in(text, self.environment))
         ]
         self.rows[str(env_check)] = dataclasses.replace(answer, unloadable=tuple(mismatches)).row
         if mismatches:

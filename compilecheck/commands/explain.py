@@ -1,4 +1,4 @@
-"""Diagnosing a log."""
+"""Diagnoses a pasted log."""
 
 import contextlib
 import dataclasses
@@ -46,7 +46,7 @@ def diagnose(chunks: Iterator[str], name: str, policy: Policy) -> Report:
 
 
 def _described_with(head: str, name: str) -> Environment:
-    """A bug report often holds `collect_env` beside the error, which makes the command an exact one."""
+    """Return the environment in the log. A bug report often holds `collect_env`, which makes the fix command exact."""
     lowered = head.lower()
     if any(mark in lowered for mark in _LOOKS_LIKE_LISTING):
         with contextlib.suppress(UsageError):

@@ -1,4 +1,4 @@
-"""The audit of a live callable: what cannot corrupt memory runs in the caller's process, and the rest in a fork."""
+"""Audits a live callable. Trials that cannot corrupt memory run in the caller's process, and the rest in a fork."""
 
 import dataclasses
 import functools

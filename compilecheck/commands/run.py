@@ -1,4 +1,4 @@
-"""Watching an unmodified program."""
+"""Runs an unmodified program, and watches its compiles."""
 
 import dataclasses
 import math
@@ -48,7 +48,7 @@ class Program:
 
 
 def run(program: Program, launch: Launch | None, limits: Limits, policy: Policy, signals: HeldSignals) -> Report | int:
-    """The report or, if another rank will give it, this one's exit status."""
+    """Return the report or, if another rank will give it, this rank's exit status."""
     start, rank_folder = os.getcwd(), RankFolder(launch)
     grace = _GRACE_UNDER_TORCHRUN if launch else math.inf
     with Cleaner(rank_folder.own_folder) as cleaner:
@@ -65,7 +65,7 @@ def run(program: Program, launch: Launch | None, limits: Limits, policy: Policy,
     gaps = tuple(_not_checked(runs, launch, compiled=bool(compiles or findings)))
     notes = (*_notes(runs, findings), *policy.notes(findings))
     facts = {"compiles": str(compiles)}
-    if ranks := sorted({one.rank for one in each(events, Started) if one.rank is not None}):
+    if ranks := sorted({event.rank for event in each(events, Started) if event.rank is not None}):
         facts["ranks"] = ", ".join(map(str, ranks))
     result = Result(str(program), outcome, {}, kept, gaps, notes=notes, problem=problem, facts=facts)
     started = last(events, Started)
@@ -101,7 +101,7 @@ def _failure(runs: Sequence[Ran]) -> tuple[Outcome, Problem] | None:
 
 
 def _switch_that_fails(events: Sequence[Event]) -> Switch | None:
-    """A program may use `force_eager` for a while, to have something to compare its compiled results with."""
+    """Return a switch that turned Dynamo off. A stance such as `force_eager` may serve to compare compiled results."""
     switches = (event.switch for event in each(events, SwitchedOff))
     return next((switch for switch in switches if not switch.is_stance or not last(events, Compiled)), None)
 

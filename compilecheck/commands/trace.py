@@ -1,4 +1,4 @@
-"""Checking targets, each in a process of its own."""
+"""Checks targets, each in a process of its own."""
 
 import contextlib
 import dataclasses
@@ -37,7 +37,7 @@ def trace(
     progress: Progress,
     scripts: ScriptFolder | None = None,
 ) -> Report:
-    """The jobs differ only in their targets and inputs."""
+    """Check each job, and return the report. The jobs differ only in their targets and inputs."""
     results: list[Result] = []
     with tracer_for(jobs, python, limits, policy, progress) as tracer:
         for job in jobs:
@@ -102,7 +102,7 @@ class Tracer:
         return with_fixable_marked(without_ignored(result, self._policy, job.start, job.copies), events)
 
     def _audit(self, job: Job, task: AuditTask, first: int, seconds: float) -> list[Event]:
-        """A copy never changes, so its audit holds whichever backends it is then compiled with."""
+        """Run the audit. An edited copy never changes, so its audit is cached, and holds for any backends."""
         self._progress(job, Entered(Phase.AUDIT))
         job = dataclasses.replace(
             job, task=task, first_trial=first, options=CompileOptions(dynamic=job.options.dynamic)
@@ -119,7 +119,7 @@ class Tracer:
 
 
 def _validate_inputs(job: Job) -> None:
-    """Before torch is loaded, so that a slip costs no wait."""
+    """Validate the job's inputs before torch is loaded, so that a mistake fails at once."""
     parse_specs(job.specs)
     if job.inputs and names_saved_inputs(job.inputs):
         existing_file(job.inputs, job.start, suffix=".pt")

@@ -1,4 +1,4 @@
-"""All that is known about a draft's causes: what each kind of fix works from."""
+"""Gathers all that is known about a draft's causes, for the strategies to work from."""
 
 import contextlib
 import enum
@@ -25,24 +25,15 @@ from .reasons import Declined
 from .workers import Diagnosis, DraftRunner
 
 _TAKEN_NAMESPACES = (
-    "aten",
-    "prim",
-    "prims",
-    "quantized",
-    "sparse",
-    "inductor",
-    "export",
-    "profiler",
-    "streams",
-    "onnx",
-)
+    "aten", "prim", "prims", "quantized", "sparse", "inductor", "export", "profiler", "streams", "onnx",
+)  # fmt: skip
 _HARMLESS_BUILTINS = ("len", "int", "float", "bool", "range", "tuple", "list", "min", "max", "isinstance", "zip")
 
 _log = logging.getLogger(__name__)
 
 
-class Weight(enum.IntEnum):
-    """How far a change got before it was declined. The furthest gives the most telling reason."""
+class AttemptDepth(enum.IntEnum):
+    """Says how far a change got before it was declined. The one that got furthest gives the most useful reason."""
 
     PLANNED = 0
     STUDIED = 1
@@ -54,13 +45,13 @@ class Step:
     draft: Draft
     edit: Edit
     op: str | None = None
-    """The op that it defines."""
+    """This names the op that the step defines, if any."""
     not_proved: tuple[NotChecked, ...] = ()
 
 
 @dataclass(frozen=True)
 class Place:
-    """A line on the way to a cause."""
+    """Identifies a line on the call path to a cause."""
 
     source: Source
     location: Location
@@ -72,13 +63,13 @@ class Place:
 
     @property
     def is_generic(self) -> bool:
-        """In a launcher or a decorator, which other code goes through as well."""
+        """Return whether the line is in a launcher or a decorator, which other code goes through as well."""
         function = self.function
         return function is not None and (function.name.value == "__call__" or bool(self.source.function_of(function)))
 
     @functools.cached_property
     def expressions(self) -> list[cst.BaseExpression]:
-        """Those of the statement itself, without any block's under it, that reach this line."""
+        """Return the statement's expressions that cover this line, except those in its nested blocks."""
         source = self.source
         blocks = [node for node in walk(self.statement) if isinstance(node, cst.IndentedBlock)]
         nested = {node for block in blocks for node in walk(block)}
@@ -90,25 +81,25 @@ class Place:
 class Cause:
     finding: Finding
     places: tuple[Place, ...]
-    """Outermost first."""
+    """The outermost place comes first."""
 
 
 class FixContext:
     def __init__(self, diagnosis: Diagnosis, runner: DraftRunner, *, plain: bool) -> None:
         self.draft, self.events, self.runner, self.plain = diagnosis.draft, diagnosis.events, runner, plain
-        self._findings = [one for one in diagnosis.result.findings if one.severity is not Severity.NOTE]
+        self._findings = [finding for finding in diagnosis.result.findings if finding.severity is not Severity.NOTE]
         self._project = project = Project(self.events)
         imported = listed_modules.modules if (listed_modules := last(self.events, ModulesListed)) else {}
         self._modules = {project.path_of(file): name for file, name in imported.items() if project.holds(file)}
-        self.reasons: list[tuple[Weight, Declined]] = []
+        self.reasons: list[tuple[AttemptDepth, Declined]] = []
 
     @contextlib.contextmanager
-    def attempt(self, weight: Weight = Weight.PLANNED) -> Iterator[None]:
+    def attempt(self, depth: AttemptDepth = AttemptDepth.PLANNED) -> Iterator[None]:
         try:
             yield
         except Declined as declined:
             _log.debug("An edit is declined: %s", declined)
-            self.reasons.append((weight, declined))
+            self.reasons.append((depth, declined))
 
     def cause(self, finding: Finding) -> Cause:
         return Cause(finding, tuple(filter(None, map(self._place, self._project.lines_to(finding)))))
@@ -127,17 +118,16 @@ class FixContext:
         return Place(source, location, statement) if statement else None
 
     def definition(self, frame: Frame | None) -> tuple[Source, cst.BaseStatement] | None:
-        """The statement at a function's first line, if that can be edited."""
+        """Return the statement at a function's first line, if its file can be edited."""
         place = self._place(Location.of(frame)) if frame and self._project.holds(frame.file) else None
         return (place.source, place.statement) if place else None
 
     def sites(self, cause: Cause) -> Iterator[Site]:
-        """The breaks behind a finding."""
+        """Yield the graph breaks behind a finding."""
         location = cause.places[-1].location
         sites = (Site(event.found) for event in each(self.events, BreakSeen))
-        return (
-            one for one in sites if one.frame and (one.frame.file, one.frame.line) == (location.file, location.line)
-        )
+        line = location.file, location.line
+        return (site for site in sites if site.frame and (site.frame.file, site.frame.line) == line)
 
     def sources_mentioning(self, word: str) -> Iterator[Source]:
         for path in self._modules:
@@ -153,26 +143,26 @@ class FixContext:
         facts.learn(each(self.runner.run_task(self.draft.patched(*facts.instruments), ValuesTask()), Evaluated))
         return facts
 
-    def culprits(self, place: Place) -> list[cst.BaseExpression]:
-        """What the line does on the way to the cause. Without columns, each call in it that is not torch's."""
+    def break_nodes(self, place: Place) -> list[cst.BaseExpression]:
+        """Return the expressions on the line that lead to the cause. Without columns, return its non-torch calls."""
         location, span = place.location, place.source.span
         columns = (location.column or 0) - 1, (location.end_column or 0) - 1
-        exact = [one for one in place.expressions if (span(one).start.column, span(one).end.column) == columns]
+        exact = [node for node in place.expressions if (span(node).start.column, span(node).end.column) == columns]
         calls: list[cst.BaseExpression] = [
-            one for one in place.expressions if isinstance(one, cst.Call) and self._is_foreign(one)
+            node for node in place.expressions if isinstance(node, cst.Call) and self._is_foreign(node)
         ]
-        return exact[:1] or [one for one in calls if span(one).start.column == columns[0]][:1] or calls
+        return exact[:1] or [call for call in calls if span(call).start.column == columns[0]][:1] or calls
 
     def _is_foreign(self, call: cst.Call) -> bool:
         return Sort.TORCH not in self.facts.sorts(call.func) and dotted(call.func) not in _HARMLESS_BUILTINS
 
     def namespace(self, source: Source) -> str:
-        """From the module's name, so that no two files define the same op."""
+        """Return an op namespace made from the module's name, so that no two files define the same op."""
         name = self._modules.get(source.path) or os.path.splitext(os.path.basename(source.path))[0]
         name = re.sub(r"[^A-Za-z0-9]+", "_", name.replace("_target_", "")).strip("_")
         return name if re.match("[A-Za-z]", name) and name not in _TAKEN_NAMESPACES else f"kernels_{name}".rstrip("_")
 
 
 def _outermost_code(place: Place) -> cst.CSTNode:
-    functions = [one for one in place.source.ancestors(place.statement) if isinstance(one, cst.FunctionDef)]
+    functions = [node for node in place.source.ancestors(place.statement) if isinstance(node, cst.FunctionDef)]
     return functions[-1] if functions else place.statement

@@ -1,4 +1,4 @@
-"""`fix --cost`: the remedy for `dispatch-overhead`, on top of whatever else was fixed."""
+"""Implements `fix --cost`, which removes `dispatch-overhead` on top of whatever else was fixed."""
 
 import dataclasses
 from collections import defaultdict
@@ -19,38 +19,38 @@ from .workers import Diagnosis, DraftRunner
 
 
 @dataclass(frozen=True)
-class Saving:
+class CostResult:
     found: tuple[Finding, ...] = ()
     left: tuple[Finding, ...] = ()
     proved: tuple[Stage, Proof] | None = None
     note: str | None = None
 
 
-def cut_dispatch(runner: DraftRunner, original: Diagnosis, stage: Stage, *, plain: bool) -> Saving:
+def cut_dispatch(runner: DraftRunner, original: Diagnosis, stage: Stage, *, plain: bool) -> CostResult:
     before = runner.bench(stage.diagnosis.draft)
     if not before.bench:
-        return Saving(note="It could not be timed, so no cost was looked for. `bench` says why.")
+        return CostResult(note="It could not be timed, so no cost was looked for. `bench` says why.")
     if not (found := _overheads(before)):
-        return Saving(note="No op spends a noticeable share of the call in dispatch.")
+        return CostResult(note="No op spends a noticeable share of the call in dispatch.")
     try:
         if plain:
             raise Declined(Reason.NEEDS_COMPILECHECK)
         step, ops = _switch(found, FixContext(stage.diagnosis, runner, plain=plain))
         after = runner.bench(step.draft)
         require_no_errors(after, ())
-        if not after.bench or ops & {one.op for one in _overheads(after)}:
+        if not after.bench or ops & {finding.op for finding in _overheads(after)}:
             raise Declined(Reason.NOT_REMOVED)
         steps = (*stage.steps, step)
         proof = Prover(runner, original).prove(step.draft, steps)
     except Declined as declined:
-        return Saving(found, tuple(left_as_it_is(one, declined) for one in found))
+        return CostResult(found, tuple(left_as_it_is(finding, declined) for finding in found))
     # Times from two processes differ by more than most savings, so only the dispatch itself is compared.
-    saved = duration(sum(one.cost.seconds for one in found if one.cost and one.cost.op in ops))
+    saved = duration(sum(finding.cost.seconds for finding in found if finding.cost and finding.cost.op in ops))
     proof = dataclasses.replace(
         proof, proved=(*proof.proved, f"`bench` no longer finds {saved} of dispatch in a call.")
     )
-    left = tuple(left_as_it_is(one, Declined(Reason.NOT_SWITCHABLE)) for one in _overheads(after))
-    return Saving(found, left, (Stage(runner.trace(step.draft, runner.job.options), steps), proof))
+    left = tuple(left_as_it_is(finding, Declined(Reason.NOT_SWITCHABLE)) for finding in _overheads(after))
+    return CostResult(found, left, (Stage(runner.trace(step.draft, runner.job.options), steps), proof))
 
 
 def _overheads(result: Result) -> tuple[Finding, ...]:

@@ -1,4 +1,4 @@
-"""The user's files as `fix` would leave them."""
+"""Holds the user's files as `fix` would leave them."""
 
 import difflib
 import io
@@ -17,7 +17,7 @@ from .codegen.source import Source, parsed
 @dataclass(frozen=True)
 class Draft:
     originals: dict[str, bytes] = field(default_factory=dict)
-    """By real path, as each was when it was first read. All drafts of a run share this."""
+    """This maps each real path to the file's content when it was first read. All drafts of a run share it."""
     edited: Mapping[str, bytes] = field(default_factory=dict)
 
     def content(self, path: str) -> bytes:
@@ -51,7 +51,7 @@ class Draft:
             yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
 
     def write(self) -> None:
-        """Every file or none."""
+        """Write every edited file, or none of them if any write fails."""
         for path, original in self.originals.items():
             if path in self.edited and not (os.access(path, os.W_OK) and os.access(os.path.dirname(path), os.W_OK)):
                 raise UsageError(f"`{path}` or its folder is read-only, so nothing was written.")
@@ -62,7 +62,7 @@ class Draft:
             for path, content in self.edited.items():
                 begun.append(path)
                 write_atomically(Path(path), content)
-        except BaseException:
+        except BaseException:  # an interrupt, too, must not leave only some files written
             for path in begun:
                 if _read(path) != self.originals[path]:
                     write_atomically(Path(path), self.originals[path])
@@ -77,6 +77,6 @@ def _read(path: str) -> bytes:
 
 
 def _lines(content: bytes) -> list[str]:
-    """Split as `patch` splits them, with their own line ends and any byte order mark."""
+    """Split the content into lines as `patch` does, keeping the line ends and any byte order mark."""
     encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
     return [line.decode(encoding.removesuffix("-sig")) for line in io.BytesIO(content)]

@@ -1,4 +1,4 @@
-"""Holding a draft to the original code."""
+"""Proves that a draft behaves as the original code does."""
 
 import dataclasses
 import functools
@@ -20,19 +20,15 @@ from .draft import Draft
 from .reasons import Declined, Reason
 from .workers import Diagnosis, DraftRunner
 
-KERNELS_OWN = ("out-of-bounds-write", "uninitialized-output", "wrong-stream", "wrong-gradient", "assumes-contiguous")
-"""Faults that a kernel had before it became an op. Only then can the audit see them."""
+PRIOR_FAULTS = ("out-of-bounds-write", "uninitialized-output", "wrong-stream", "wrong-gradient", "assumes-contiguous")
+"""These rules find faults that a kernel already had, but that the audit can see only once it is an op."""
 _MOST_SHAPES_COMPILED = 2
-_NOUNS = {
-    Varied.SHAPE: "other shape",
-    Varied.LAYOUT: "other layout",
-    Varied.SETTING: "flipped flag",
-}
+_NOUNS = {Varied.SHAPE: "other shape", Varied.LAYOUT: "other layout", Varied.SETTING: "flipped flag"}
 Key = tuple[str, str, str]
 
 
 def key_of(finding: Finding) -> Key:
-    """What stays the same when lines move."""
+    """Return a key for the finding that stays the same when lines move."""
     place = finding.location
     return finding.rule, place.file if place else "", place.function if place else ""
 
@@ -44,7 +40,7 @@ def count_findings(result: Result) -> Counter[Key]:
 def new_errors(before: Result, after: Result) -> list[Finding]:
     new = count_findings(after) - count_findings(before)
     errors = (finding for finding in after.findings if finding.severity is Severity.ERROR)
-    return [finding for finding in errors if key_of(finding) in new and finding.rule not in KERNELS_OWN]
+    return [finding for finding in errors if key_of(finding) in new and finding.rule not in PRIOR_FAULTS]
 
 
 def compiles(result: Result) -> bool:
@@ -80,21 +76,21 @@ class Prover:
         return each(self._runner.run_task(self._original.draft, RecordTask(self._folder)), Recorded)
 
     def require_same_results(self, draft: Draft, steps: Sequence[Step], *, compiled: bool) -> list[Launched]:
-        """Uncompiled on every recorded call and, with `compiled`, from a cold start on the example."""
-        if not any(one.trial == 1 and not one.is_undefined for one in self._recorded):
+        """Compare with the original: uncompiled on every recorded call and, if `compiled`, cold on the example."""
+        if not any(call.trial == 1 and not call.is_undefined for call in self._recorded):
             raise Declined(Reason.NOT_REPRODUCIBLE)
         self._replay(draft, compiled=False)
         events = self._replay(draft, compiled=True) if compiled else []
-        launches = [one for one in each(events, Launched) if any(step.op == one.op for step in steps)]
-        if dropped := next((one for one in launches if not one.compiled), None):
+        launches = [launch for launch in each(events, Launched) if any(step.op == launch.op for step in steps)]
+        if dropped := next((launch for launch in launches if not launch.compiled), None):
             raise Declined(Reason.CALL_DROPPED, op=dropped.op)
         return launches
 
     def _replay(self, draft: Draft, *, compiled: bool) -> list[Event]:
         how = "compiled with the change" if compiled else "with the change"
-        recorded = {one.trial: one for one in self._recorded}
+        recorded = {call.trial: call for call in self._recorded}
         events = self._runner.run_task(draft, ReplayTask(self._folder, tuple(recorded), compiled))
-        if failed := next((one for one in each(events, Replayed) if one.difference), None):
+        if failed := next((replay for replay in each(events, Replayed) if replay.difference), None):
             raise Declined(
                 Reason.RESULTS_DIFFER,
                 how=how,
@@ -125,11 +121,11 @@ class Prover:
             before, after = (sum(count_findings(result).values()) for result in (self._original.result, final))
             proved.append(f"Findings go from {before} to {after}.")
         proved += (
-            f"`{one.op}` is called {_times(one.compiled)} compiled and {_times(one.uncompiled)} uncompiled."
-            for one in launches
+            f"`{launch.op}` is called {_times(launch.compiled)} compiled and {_times(launch.uncompiled)} uncompiled."
+            for launch in launches
         )
-        faults = [one for one in final.findings if RULES[one.rule].family is Family.CORRECTNESS]
-        if clean := [f"`{op}`" for op in final.probes if not any(one.op == op for one in faults)]:
+        faults = [finding for finding in final.findings if RULES[finding.rule].family is Family.CORRECTNESS]
+        if clean := [f"`{op}`" for op in final.probes if not any(fault.op == op for fault in faults)]:
             proved.append(f"The audit finds nothing in {joined(clean)}.")
         return Proof(final, tuple(proved), tuple(dict.fromkeys(gaps)))
 
@@ -140,26 +136,26 @@ class Prover:
         )
         if not example.has_gradients:
             yield NotChecked("gradients", "no example's result needs any")
-        if not any(one.kind is Varied.SHAPE for one in self._recorded):
+        if not any(call.kind is Varied.SHAPE for call in self._recorded):
             yield NotChecked("other shapes", "none was found that suits the original. `example_calls()` can give some")
-        if not any(one.kind is Varied.VALUES for one in self._recorded):
+        if not any(call.kind is Varied.VALUES for call in self._recorded):
             yield NotChecked("other values", "only floats are varied, where the original takes that")
 
     def _compile_variants(self, draft: Draft) -> tuple[list[Recorded], list[NotChecked]]:
-        """A few of each kind, so that sizes become symbolic. One that takes a path of its own is left out."""
-        by_kind = {kind: [one for one in self._recorded if one.kind is kind] for kind in Varied}
-        shapes = list({one.size: one for one in reversed(by_kind[Varied.SHAPE])}.values())[::-1]
-        shapes += [one for one in by_kind[Varied.SHAPE] if one not in shapes]
+        """Compile a few calls of each kind, so that sizes become symbolic. Leave out any that takes another path."""
+        by_kind = {kind: [call for call in self._recorded if call.kind is kind] for kind in Varied}
+        shapes = list({call.size: call for call in reversed(by_kind[Varied.SHAPE])}.values())[::-1]
+        shapes += [call for call in by_kind[Varied.SHAPE] if call not in shapes]
         others = [*shapes[:_MOST_SHAPES_COMPILED], *by_kind[Varied.LAYOUT][:1], *by_kind[Varied.SETTING][:1]]
         base = [self._recorded[0], *by_kind[Varied.VALUES]]
         if not self._obstacle(draft, [*base, *others]):
             return [*by_kind[Varied.NOTHING], *base[1:], *others], []
-        obstacles = {one: self._obstacle(draft, [*base, one]) for one in others}
-        gaps = [NotChecked(f"compiling with {one.description}", why) for one, why in obstacles.items() if why]
-        return [*by_kind[Varied.NOTHING], *(one for one, why in obstacles.items() if not why)], gaps
+        obstacles = {call: self._obstacle(draft, [*base, call]) for call in others}
+        gaps = [NotChecked(f"compiling with {call.description}", why) for call, why in obstacles.items() if why]
+        return [*by_kind[Varied.NOTHING], *(call for call, why in obstacles.items() if not why)], gaps
 
     def _obstacle(self, draft: Draft, calls: Sequence[Recorded]) -> str | None:
-        """Why these calls do not compile, if that is not the change's fault."""
+        """Return why these calls do not compile, if they do not. Decline the change if it is at fault."""
         options = dataclasses.replace(self._runner.job.options, quick=True)
         traced = self._runner.trace(
             draft, options, TraceRecordedTask(self._folder, tuple(call.trial for call in calls))
@@ -167,7 +163,7 @@ class Prover:
         errors = [finding for finding in traced.result.findings if finding.severity is Severity.ERROR]
         if any(seen.found.failed_check for seen in each(traced.events, BreakSeen)):
             return "a `torch._check` in the fake refuses it"
-        ours = [one for one in errors if RULES[one.rule].family is not Family.BREAKS or self.is_in_new_code(one, draft)]
+        ours = [err for err in errors if RULES[err.rule].family is not Family.BREAKS or self.is_in_new_code(err, draft)]
         require_no_errors(traced.result, ours)
         return (
             f"it takes another path, on which {errors[0].message}. Add such a call to the examples" if errors else None
@@ -181,7 +177,7 @@ class Prover:
 
 
 def _counted(calls: Sequence[Recorded]) -> str:
-    counts = Counter(one.kind for one in calls)
+    counts = Counter(call.kind for call in calls)
     examples = counts.pop(Varied.NOTHING)
     parts = [
         "other values" if kind is Varied.VALUES else f"{n} {_NOUNS[kind]}{'s' * (n > 1)}" for kind, n in counts.items()

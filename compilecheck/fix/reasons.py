@@ -1,4 +1,4 @@
-"""The reasons why `fix` leaves a finding as it is."""
+"""Lists the reasons why `fix` leaves a finding as it is."""
 
 import dataclasses
 import enum

@@ -1,4 +1,4 @@
-"""`fix`, from a job to a report."""
+"""Runs `fix` on a job, and builds its report."""
 
 import dataclasses
 import os
@@ -15,7 +15,7 @@ from ..model.fixing import ModulesListed
 from ..model.report import Finding, Fix, Outcome, Report, Result
 from ..model.request import Job, Limits
 from ..settings.policy import Policy
-from .costs import Saving, cut_dispatch
+from .costs import CostResult, cut_dispatch
 from .draft import Draft
 from .proof import key_of
 from .reasons import left_as_it_is
@@ -52,7 +52,7 @@ def fix_with(
             raise
         except WorkerFailed as failed:
             failure = failed.failure
-        except Exception as error:
+        except Exception as error:  # a bug in `fix` becomes an internal-error result, not a verdict on the target
             failure = Failure(type(error).__name__, str(error), traceback=traceback.format_exc())
         return Result(job.target, Outcome.INTERNAL_ERROR, problem=internal_error("fixing the target", failure))
 
@@ -63,21 +63,22 @@ def _fixed(runner: DraftRunner, original: Diagnosis, write: bool, plain: bool, c
         plain, notes = True, ["The target's interpreter has no compilecheck, so the change uses only torch."]
     search = Search(runner, original, plain=plain)
     found = search.run()
-    saving = cut_dispatch(runner, original, found[0] if found else Stage(original), plain=plain) if cost else Saving()
-    found, about_cost = saving.proved or found, (saving.note,) if saving.note else ()
+    latest = found[0] if found else Stage(original)
+    costs = cut_dispatch(runner, original, latest, plain=plain) if cost else CostResult()
+    found, about_cost = costs.proved or found, (costs.note,) if costs.note else ()
 
     def explained(finding: Finding) -> Finding:
         return left_as_it_is(finding, search.reasons.get(identity(finding)))
 
     if found is None:
-        remaining = (*map(explained, original.result.findings), *saving.left)
+        remaining = (*map(explained, original.result.findings), *costs.left)
         unchanged = Fix(complete=original.result.outcome is Outcome.PASS, plain_torch=plain, remaining=remaining)
         return dataclasses.replace(
             original.result, findings=remaining, notes=(*original.result.notes, *about_cost), fix=unchanged
         )
 
     stage, proof = found
-    draft, remaining = stage.diagnosis.draft, (*map(explained, proof.final.findings), *saving.left)
+    draft, remaining = stage.diagnosis.draft, (*map(explained, proof.final.findings), *costs.left)
     notes += about_cost
     if any(
         b"compilecheck" in new and b"compilecheck" not in draft.originals[path] for path, new in draft.edited.items()
@@ -102,9 +103,8 @@ def _fixed(runner: DraftRunner, original: Diagnosis, write: bool, plain: bool, c
     if write:
         return dataclasses.replace(proof.final, findings=remaining, notes=(*proof.final.notes, *notes), fix=made)
     left = set(map(key_of, remaining))
-    findings = tuple(
-        dataclasses.replace(one, fixable=key_of(one) not in left) for one in (*original.result.findings, *saving.found)
-    )
+    before = (*original.result.findings, *costs.found)
+    findings = tuple(dataclasses.replace(finding, fixable=key_of(finding) not in left) for finding in before)
     return dataclasses.replace(
         original.result, outcome=Outcome.FINDINGS, findings=findings, notes=(*original.result.notes, *notes), fix=made
     )

@@ -1,4 +1,4 @@
-"""One cause after another, each with the first change that holds up, until a whole draft is proved."""
+"""Fixes one cause after another, each with the first change that holds up, until a whole draft is proved."""
 
 import dataclasses
 import itertools
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..model.report import Finding, Severity
 from ..rules.catalog import RULES
 from ..rules.rule import Family
-from .context import FixContext, Step, Weight
+from .context import AttemptDepth, FixContext, Step
 from .proof import Proof, Prover, compiles, count_findings, key_of, new_errors, require_no_errors
 from .reasons import Declined, Reason
 from .strategies import proposals, strategies_for, urgency
@@ -16,9 +16,9 @@ from .workers import Diagnosis, DraftRunner
 
 MOST_STEPS = 50
 _MOST_TRIED = 8
-"""Changes for one cause."""
+"""At most this many changes are tried for one cause."""
 _MOST_PROOFS = 4
-_NONE_KNOWN = Weight.PLANNED, Declined(Reason.UNKNOWN)
+_NONE_KNOWN = AttemptDepth.PLANNED, Declined(Reason.UNKNOWN)
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Stage:
 
 
 def identity(finding: Finding) -> tuple[str, ...]:
-    """Tells the findings in one function apart, wherever their lines move."""
+    """Return a key that tells the findings in one function apart, wherever their lines move."""
     place = finding.location if RULES[finding.rule].family is not Family.CORRECTNESS else None
     return *key_of(finding), place.source.strip() if place else finding.op or finding.message
 
@@ -39,9 +39,9 @@ class Search:
         self._prover = Prover(runner, original)
         self._stages = [Stage(original)]
         self._refuted: dict[frozenset[bytes], Declined] = {}
-        """By the lines that an edit changes, why a draft with it could not be proved."""
+        """This maps the lines that an edit changes to the reason why a draft with it could not be proved."""
         self.reasons: dict[tuple[str, ...], Declined] = {}
-        """By a finding's identity, why it stays."""
+        """This maps a finding's identity to the reason why it is not fixed."""
         # AOTAutograd shows most faults of an op, in a fraction of inductor's time.
         backends = runner.job.options.backends
         self._options = dataclasses.replace(
@@ -84,13 +84,13 @@ class Search:
 
     def _advance(self, stage: Stage) -> Stage | None:
         context = FixContext(stage.diagnosis, self._runner, plain=self._plain)
-        findings = (one for one in stage.diagnosis.result.findings if one.severity is not Severity.NOTE)
+        findings = (finding for finding in stage.diagnosis.result.findings if finding.severity is not Severity.NOTE)
         for finding in sorted(filter(strategies_for, findings), key=urgency):
             if identity(finding) not in self.reasons:
                 context.reasons.clear()
                 if found := next(self._stages_without(finding, stage, context), None):
                     return found
-                _, self.reasons[identity(finding)] = max(context.reasons, key=lambda one: one[0], default=_NONE_KNOWN)
+                _, self.reasons[identity(finding)] = max(context.reasons, key=lambda pair: pair[0], default=_NONE_KNOWN)
         return None
 
     def _stages_without(self, finding: Finding, stage: Stage, context: FixContext) -> Iterator[Stage]:
@@ -100,7 +100,7 @@ class Search:
                 raise Declined(Reason.INSTALLED)
             self._runner.announce(f"fixing {finding.rule} in `{cause.places[-1].location.function}`")
             for _, step in zip(range(_MOST_TRIED), proposals(cause, context), strict=False):
-                with context.attempt(Weight.TRIED):
+                with context.attempt(AttemptDepth.TRIED):
                     yield self._tried(step, finding, stage)
 
     def _tried(self, step: Step, finding: Finding, stage: Stage) -> Stage:
@@ -108,11 +108,11 @@ class Search:
             raise reason
         before, after = stage.diagnosis, self._runner.trace(step.draft, self._options)
         errors = [
-            one
-            for one in new_errors(before.result, after.result)
-            if one.rule == "data-dependent"
-            or not strategies_for(one)
-            or self._prover.is_in_new_code(one, step.draft, before.draft)
+            error
+            for error in new_errors(before.result, after.result)
+            if error.rule == "data-dependent"
+            or not strategies_for(error)
+            or self._prover.is_in_new_code(error, step.draft, before.draft)
         ]
         require_no_errors(after.result, errors)
         gone = count_findings(before.result) - count_findings(after.result)

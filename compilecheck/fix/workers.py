@@ -1,4 +1,4 @@
-"""Running drafts in workers. The user's own files are only ever read."""
+"""Runs drafts in workers. The user's own files are only ever read."""
 
 import dataclasses
 import hashlib
@@ -39,7 +39,7 @@ class Diagnosis:
 @dataclass(frozen=True)
 class KernelSamples:
     samples: list[Sample]
-    """The first is the example."""
+    """The first sample is the example."""
     hidden_state: HiddenState
     declared: Declared | None
 
@@ -67,7 +67,7 @@ class DraftRunner:
         return bench_with(self.tracer, dataclasses.replace(job, options=options))[0]
 
     def sample(self, draft: Draft, name: str) -> KernelSamples:
-        """On the op of that name or, for a plain name, on the function that the draft captures."""
+        """Sample calls of the op of that name or, for a plain name, of the function that the draft captures."""
         self.announce(f"learning the contract of `{name}`")
         events = self.run_task(draft, SampleTask(name if "::" in name else None))
         samples, hidden_state, gap = each(events, Sample), last(events, HiddenState), last(events, Unchecked)

@@ -1,1 +1,1 @@
-"""What a project configures: settings, ignore comments, the baseline, and which findings fail."""
+"""Reads what a project configures: settings, ignore comments, the baseline, and which findings fail."""

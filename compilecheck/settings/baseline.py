@@ -1,4 +1,4 @@
-"""Findings that a project already knows of, so that only new ones fail."""
+"""Keeps the findings that a project already knows of, so that only new ones fail."""
 
 import dataclasses
 import functools
@@ -19,14 +19,14 @@ from .policy import Policy
 from .source_files import canonical, source_file
 
 _INSTALLED = "site-packages/"
-_MOST_WITNESSES = 5
-"""A cause that a thousand tests meet should not add a thousand lines."""
+_MOST_SEEN_IN = 5
+"""This limits `seen_in`, so that a cause which a thousand tests meet does not add a thousand lines."""
 Key = tuple[str, str, str, int, str]
 
 
 class Baseline:
     def __init__(self, path: Path, start: Path, arguments: Sequence[str], *, updating: bool) -> None:
-        """`start` is the folder that the findings' paths are relative to. `arguments` are a watched program's."""
+        """Read the baseline. Findings' paths are relative to `start`, and `arguments` are a watched program's."""
         # Other arguments take other paths. They may hold secrets, and the file gets committed.
         self._variant = f":{zlib.crc32(json.dumps(list(arguments)).encode()) % 2**16:04x}" if arguments else ""
         self._path, self._start, self._updating = path, start, updating
@@ -56,7 +56,7 @@ class Baseline:
         return entry is not None and entry.severity.reaches(finding.severity)
 
     def settled(self, report: Report, policy: Policy, tests_run: Iterable[str] = ()) -> Report:
-        """The report without what is known. The file is written if it is being updated."""
+        """Return the report without its known findings, and write the file if it is being updated."""
         if not self._updating:
             return self._settled(report, policy, tests_run)
         with baseline_file.locked(self._path):
@@ -67,13 +67,14 @@ class Baseline:
         return _by_key(baseline_file.read(self._path) if self._path.exists() else ())
 
     def _settled(self, report: Report, policy: Policy, tests_run: Iterable[str]) -> Report:
-        tests = set(map(self._witness, tests_run))
+        tests = set(map(self._check_name, tests_run))
 
         @functools.cache
         def checked(rule: str) -> set[str]:
-            return tests | {self._witness(one.target + self._variant) for one in report.results if _tells(one, rule)}
+            targets = (result.target for result in report.results if _would_find(result, rule))
+            return tests | {self._check_name(target + self._variant) for target in targets}
 
-        seen = _by_key(self._sightings(report))
+        seen = _by_key(self._entries_in(report))
         standing = [
             left
             for entry in self._entries.values()
@@ -93,19 +94,19 @@ class Baseline:
         results = tuple(policy.without(result, is_known) for result in report.results)
         return dataclasses.replace(report, results=results, baseline=use)
 
-    def _sightings(self, report: Report) -> Iterator[BaselineEntry]:
+    def _entries_in(self, report: Report) -> Iterator[BaselineEntry]:
         for result in report.results:
             for finding in result.findings:
                 if finding.severity is not Severity.NOTE:
                     yield self._entry(finding, finding.tests or (result.target + self._variant,))
 
-    def _entry(self, finding: Finding, witnesses: Iterable[str]) -> BaselineEntry:
+    def _entry(self, finding: Finding, checks: Iterable[str]) -> BaselineEntry:
         file, function, code, copy = "", "", finding.message, 0
         if place := finding.location:
             file, function, code = self._portable(place.file), place.function, place.source.strip()
             if source := source_file(str(self._start / place.file)):
                 code, copy = source.code_at(place.line), source.earlier_copies(place.line)
-        seen_in = tuple(map(self._witness, witnesses))
+        seen_in = tuple(map(self._check_name, checks))
         return BaselineEntry(file, function, code, copy, finding.rule, finding.severity, seen_in)
 
     def _portable(self, file: str) -> str:
@@ -114,22 +115,22 @@ class Baseline:
             return _INSTALLED + installed[1]
         return file if file.startswith("<") else Path(os.path.relpath(path, self._project)).as_posix()
 
-    def _witness(self, name: str) -> str:
-        """A target, a test or a script, by a name that holds in any checkout."""
+    def _check_name(self, name: str) -> str:
+        """Return a name for a target, a test or a script that is the same in any checkout."""
         file, rest = _split(name)
         return self._portable(file) + rest if file else name
 
     def _not_disproved(self, entry: BaselineEntry, checked: set[str]) -> BaselineEntry | None:
-        """With the witnesses that this run says nothing about, since it may be a part of the project's checks."""
+        """Return the entry with only the checks that this run says nothing about, since it may be a partial run."""
         if _is_in_project(entry.file):
             source = source_file(str(self._project / entry.file))
             if source is None or not source.lines_with(entry.code):
                 return None
-        unheard = tuple(name for name in entry.seen_in if name not in checked and self._still_exists(name))
-        return dataclasses.replace(entry, seen_in=unheard) if unheard else None
+        not_run = tuple(name for name in entry.seen_in if name not in checked and self._still_exists(name))
+        return dataclasses.replace(entry, seen_in=not_run) if not_run else None
 
-    def _still_exists(self, witness: str) -> bool:
-        file, rest = _split(witness)
+    def _still_exists(self, check: str) -> bool:
+        file, rest = _split(check)
         if not _is_in_project(file):
             return True
         source = source_file(str(self._project / file))
@@ -137,12 +138,12 @@ class Baseline:
 
     @staticmethod
     def _may_be_test(name: str, text: str) -> bool:
-        """A method may be inherited from another file, so only its class is looked for."""
+        """Return whether the file may hold the test. A method may be inherited, so only its class is looked for."""
         outermost = re.split(r"::|\[|@", name)[1]
         return re.search(rf"\b{re.escape(outermost)}\b", text) is not None
 
 
-def _tells(result: Result, rule: str) -> bool:
+def _would_find(result: Result, rule: str) -> bool:
     """Return whether a finding of this rule would have shown in the result."""
     skipped = {gap.scope for gap in result.not_checked}
     if Scope.AUDIT in skipped and any(rule == audited.id for audited in correctness.RULES):
@@ -170,6 +171,6 @@ def _by_key(entries: Iterable[BaselineEntry]) -> dict[Key, BaselineEntry]:
     for entry in entries:
         earlier = merged.get(_key(entry), entry)
         gravest = earlier if earlier.severity.reaches(entry.severity) else entry
-        seen_in = sorted({*earlier.seen_in, *entry.seen_in})[:_MOST_WITNESSES]
+        seen_in = sorted({*earlier.seen_in, *entry.seen_in})[:_MOST_SEEN_IN]
         merged[_key(entry)] = dataclasses.replace(gravest, seen_in=tuple(seen_in))
     return merged

@@ -1,4 +1,4 @@
-"""The baseline's format, and the lock under which it is updated."""
+"""Reads and writes the baseline file, and locks it for an update."""
 
 import contextlib
 import json
@@ -59,7 +59,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def _acquire(lock_path: Path, held: contextlib.ExitStack) -> bool:
-    """Each holder removes the lock file, so a lock counts only if the path has named one file throughout the wait."""
+    """Take the lock, and return whether it counts. Holders remove the lock file, so it must still be the same file."""
     import filelock  # it loads asyncio, which a run that only reads the baseline would feel
 
     descriptor = os.open(lock_path, os.O_RDONLY | os.O_CREAT, 0o666)

@@ -1,4 +1,4 @@
-"""`[tool.compilecheck]` in pyproject.toml. What is given on a command line comes first."""
+"""Reads `[tool.compilecheck]` from pyproject.toml. Options on the command line take precedence."""
 
 import dataclasses
 import os
@@ -66,7 +66,7 @@ def project_folder(start: Path) -> Path:
 
 
 def load_config(start: Path) -> Config:
-    """From the nearest pyproject.toml that has our table, within the repository."""
+    """Load the settings from the nearest pyproject.toml in the repository that has our table."""
     for folder in (start, *start.parents):
         path = folder / "pyproject.toml"
         text = read_text(path, LARGEST_PYPROJECT) if path.is_file() else ""

@@ -1,4 +1,4 @@
-"""`# compilecheck: ignore[rule]` beside a line of code."""
+"""Applies the `# compilecheck: ignore[rule]` comments beside lines of code."""
 
 import dataclasses
 import os
@@ -14,7 +14,7 @@ _COMMENT = re.compile(r"#\s*compilecheck\s*:\s*ignore\b(?:\s*\[([^\]]*)\])?", re
 
 
 def without_ignored(result: Result, policy: Policy, start: str, copies: Mapping[str, str] | None = None) -> Result:
-    """A comment that cannot be understood, in any file with a finding, becomes the result's problem."""
+    """Drop the findings that a comment ignores. A bad comment in any file with a finding becomes the problem."""
     ignored: set[tuple[str, int, str]] = set()
     for file in dict.fromkeys(finding.location.file for finding in result.findings if finding.location):
         path = os.path.realpath(os.path.join(start, file))

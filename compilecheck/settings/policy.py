@@ -1,4 +1,4 @@
-"""Which findings count."""
+"""Decides which findings are shown, and which fail a check."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""The code and the comments on each line of a user's file."""
+"""Reads the code and the comments on each line of a user's file."""
 
 import ast
 import contextlib
@@ -31,7 +31,7 @@ class SourceFile:
                     first = first or line
 
     def statement_at(self, line: int) -> range:
-        """The lines of the statement or, for one with a block, of its header."""
+        """Return the lines of the statement or, for one with a block, of its header."""
         return self._statements.get(line, range(line, line + 1))
 
     def code_at(self, line: int) -> str:
@@ -41,7 +41,7 @@ class SourceFile:
         return self._lines_by_code.get(canonical(code), [])
 
     def earlier_copies(self, line: int) -> int:
-        """How many lines above it, in the same function, hold the same code."""
+        """Count the lines above this one, in the same function, that hold the same code."""
         start = max((function.start for function in self._functions if line in function), default=1)
         return sum(start <= other < line for other in self.lines_with(self.code_at(line)))
 
@@ -63,7 +63,7 @@ class SourceFile:
 
 
 def canonical(code: str) -> str:
-    """Without what a formatter changes within a line."""
+    """Return the code without the spacing and the quote style, which a formatter may change."""
     return "".join(code.split()).replace("'", '"')
 
 

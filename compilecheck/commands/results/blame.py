@@ -1,4 +1,4 @@
-"""Telling a failure of the environment from one of the target."""
+"""Tells a failure of the environment from a failure of the target."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -12,11 +12,11 @@ from ...rules.diagnosis import Diagnosis, signs_in
 Control = Callable[[str], str | None]
 """Compiles a one-line function for a device in a fresh process, and returns its error."""
 
-_ACQUITTAL = "Your kernel is not at fault; the environment is."
+_KERNEL_NOT_AT_FAULT = "Your kernel is not at fault; the environment is."
 
 
 def faults_of_environment(events: Sequence[Event], python: str, control: Control | None = None) -> list[Finding]:
-    """The faults that caused the target's failure, if any did. Others are left to `env`."""
+    """Return the environment's faults that caused the target's failure, if any did. Others are left to `env`."""
     raised, printed = last(events, BackendRaised), last(events, Printed)
     output = printed.tail if printed else ""
     if stopped := raised or last(events, TargetRaised) or last(events, CheckerFailed):
@@ -40,7 +40,7 @@ def faults_of_environment(events: Sequence[Event], python: str, control: Control
         dataclasses.replace(
             finding,
             backend=raised.backend if raised else None,
-            notes=() if finding.rule == "extension-build" else (_ACQUITTAL,),
+            notes=() if finding.rule == "extension-build" else (_KERNEL_NOT_AT_FAULT,),
             torch_error=error,
         )
         for finding in diagnosis.confirmed

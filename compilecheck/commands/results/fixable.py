@@ -1,4 +1,4 @@
-"""Which findings `fix` has a change for."""
+"""Marks the findings that `fix` has a change for."""
 
 import dataclasses
 import os
@@ -11,7 +11,7 @@ from ...rules.catalog import RULES
 
 
 class Project:
-    """The files that `fix` may edit: those around the working directory and the target, unless they are installed."""
+    """Knows which files `fix` may edit: those around the working directory and the target, unless installed."""
 
     def __init__(self, events: Sequence[Event]) -> None:
         found, imported = last(events, RootsFound), last(events, Imported)
@@ -31,7 +31,7 @@ class Project:
         return is_users and not is_installed and os.path.isfile(paths[1])
 
     def lines_to(self, finding: Finding) -> list[Location]:
-        """Those of its own that lead to the finding, outermost first."""
+        """Return the project's own lines that lead to the finding, outermost first."""
         path = list(finding.call_path)
         lines = [(place.file, place.line) for place in path]
         if (place := finding.location) and (place.file, place.line) in lines:
@@ -51,7 +51,7 @@ def with_fixable_marked(result: Result, events: Sequence[Event]) -> Result:
     project = Project(events)
 
     # No line of the project leads into a library's own backward, and an op around its forward would lose that.
-    differentiable = {one.library for one in result.findings if one.library and not one.location}
+    differentiable = {finding.library for finding in result.findings if finding.library and not finding.location}
 
     def marked(finding: Finding) -> Finding:
         goes_with_launch = finding.boundary is not None and finding.boundary.action is Change.WRAP

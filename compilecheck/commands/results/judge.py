@@ -1,4 +1,4 @@
-"""From one target's events to its result."""
+"""Turns one target's events into its result."""
 
 from collections.abc import Iterator, Sequence
 
@@ -53,7 +53,7 @@ _STAGES = {
 def judge(
     target: str, events: Sequence[Event], options: CompileOptions, policy: Policy, faults: Sequence[Finding] = ()
 ) -> Result:
-    """`faults` are those of the environment that caused the failure among the events."""
+    """Return the target's result. `faults` are the environment's faults that caused the failure among the events."""
     chosen = last(events, InputsChosen)
     inputs = Inputs(chosen.source, chosen.arguments, chosen.calls, chosen.guessed, chosen.no_grad) if chosen else None
     stopped = find_problem(events)
@@ -70,7 +70,8 @@ def judge(
         kept = policy.kept([*findings, *faults])
         return Result(target, outcome, backends, kept, inputs=inputs, problem=problem)
 
-    findings = [*(one for one in _findings(events) if not (faults and one.rule == backend_failure.RULE.id)), *faults]
+    findings = [finding for finding in _findings(events) if not (faults and finding.rule == backend_failure.RULE.id)]
+    findings += faults
     backends = _backends(events, options, findings, unreached="an earlier stage failed")
     if not findings and any(backend.status is not Status.PASS for backend in backends.values()):
         problem = Problem("a backend was not run, and compilecheck cannot say why", "Please report this.")
@@ -116,7 +117,8 @@ def _backends(
     faults |= {
         event.backend: "it runs on the example, and raises on other values" for event in each(events, BackendRaised)
     }
-    stoppers = [f for f in findings if f.severity is Severity.ERROR and RULES[f.rule].family is not Family.CORRECTNESS]
+    errors = (finding for finding in findings if finding.severity is Severity.ERROR)
+    stoppers = [finding for finding in errors if RULES[finding.rule].family is not Family.CORRECTNESS]
     results = {}
     for backend in options.backends:
         if run := ran.get(backend):
@@ -162,9 +164,9 @@ def _notes(events: Sequence[Event]) -> Iterator[str]:
 
 def audited_ops(events: Sequence[Event], findings: Sequence[Finding]) -> dict[str, BackendResult]:
     examined, results = each(events, Examined), {}
-    for op in dict.fromkeys(one.op for one in examined):
-        varied = {one.variation for one in examined if one.op == op and one.variation.kind is not Varied.NOTHING}
-        is_faulty = any(f.severity is Severity.ERROR and f.op == op for f in findings)
+    for op in dict.fromkeys(event.op for event in examined):
+        varied = {run.variation for run in examined if run.op == op and run.variation.kind is not Varied.NOTHING}
+        is_faulty = any(finding.severity is Severity.ERROR and finding.op == op for finding in findings)
         remark = f"audited on the example and {len(varied)} variation{'s' * (len(varied) != 1)} of it"
         results[op] = BackendResult(Status.FAIL if is_faulty else Status.PASS, remark)
     return results

@@ -1,4 +1,4 @@
-"""An environment in a few lines, and what could not be told about it."""
+"""Summarises an environment in a few lines, and lists what could not be told about it."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ def versions(environment: Environment) -> dict[str, str]:
     known = {
         "python": environment.python and environment.python.version,
         "torch": environment.torch and environment.torch.version,
-        "triton": next((one.version for one in environment.providers_in_use), None),
+        "triton": next((provider.version for provider in environment.providers_in_use), None),
         "executable": environment.host.executable if environment.is_local else None,
     }
     return {name: str(value) for name, value in known.items() if value}

@@ -1,4 +1,4 @@
-"""Saying why a target could not be checked."""
+"""Says why a target could not be checked."""
 
 import shlex
 import signal
@@ -49,7 +49,7 @@ def crashed_only_compiled(events: Sequence[Event]) -> bool:
 
 
 def crashed_before_reference(events: Sequence[Event]) -> bool:
-    """It is then still open whether the target crashes by itself."""
+    """Return whether the crash came before the uncompiled run, which leaves open whether the target crashes alone."""
     return _crashed_in(events, Phase.COLD_TRACE) or (
         _crashed_in(events, Phase.BREAK_SEARCH) and Entered(Phase.REFERENCE) not in events
     )
@@ -122,16 +122,11 @@ def _for_death(died: Died, events: Sequence[Event]) -> tuple[Outcome, Problem]:
         outcome, message = Outcome.TIMEOUT, f"stopped after {died.out_of_seconds:g} s, while {doing}"
         remedy = "If it is only slow, allow more with --timeout SECONDS."
     elif died.out_of_memory:
-        outcome, message = (
-            Outcome.MEMORY,
-            f"stopped at the memory limit of {format_size(died.out_of_memory)}, while {doing}",
-        )
+        outcome = Outcome.MEMORY
+        message = f"stopped at the memory limit of {format_size(died.out_of_memory)}, while {doing}"
         remedy = "If it needs that much, allow more with --max-memory."
     elif _phase(events) is Phase.START:
-        outcome, message = (
-            Outcome.TARGET_ERROR,
-            f"the interpreter {how_it_died(died)} before it had loaded torch",
-        )
+        outcome, message = Outcome.TARGET_ERROR, f"the interpreter {how_it_died(died)} before it had loaded torch"
         remedy = "It needs Python 3.10 and torch 2.7, or newer. --python chooses another."
     else:
         outcome, message = Outcome.CRASH, f"the process {how_it_died(died)} while {doing}"
@@ -153,11 +148,7 @@ def _failed_guess(events: Sequence[Event]) -> str | None:
 
 
 def _problem(
-    message: str,
-    remedy: str | None,
-    stack: Sequence[Frame],
-    events: Sequence[Event],
-    traceback: str | None = None,
+    message: str, remedy: str | None, stack: Sequence[Frame], events: Sequence[Event], traceback: str | None = None
 ) -> Problem:
     return Problem(message, remedy, location_in(stack), call_path(stack), _output(events), traceback)
 

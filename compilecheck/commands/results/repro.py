@@ -1,4 +1,4 @@
-"""`--repro`: for each silently wrong result, a script that shows it with nothing but torch and the user's module."""
+"""Writes a `--repro` script for each silently wrong result, which needs only torch and the user's module."""
 
 import ast
 import dataclasses
@@ -20,14 +20,14 @@ from ...rules.correctness.verdict import Verdict
 
 _HEADER = "# Written by compilecheck. It fails for as long as the fault is there.\n#\n"
 _SOURCES = ("values/tensors.py", "values/tolerance.py", "kernels/memory.py", "probes/audit/script_parts.py")
-"""The modules that a script's definitions are taken from. They are read as text, since they import torch."""
+"""A script's definitions are taken from these modules. They are read as text, since they import torch."""
 _MODE_IMPORT = "from torch.utils._python_dispatch import TorchDispatchMode"
 _FACTORIES = ("arguments", "later_arguments")
 
 
 class ScriptFolder:
     def __init__(self, path: Path) -> None:
-        """It is made now, so that a slip costs no wait."""
+        """Create the folder now, so that a wrong path fails before the check runs."""
         try:
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -45,7 +45,7 @@ class ScriptFolder:
             verdict = verdicts.get(_identity(finding))
             if not (verdict and verdict.script and imported and loaded):
                 return finding
-            if opaque := next((one for call in verdict.calls for one in call if one.source is None), None):
+            if opaque := next((arg for call in verdict.calls for arg in call if arg.source is None), None):
                 note = f"There is no script for it, because `{opaque.name}` cannot be written as Python."
                 return dataclasses.replace(finding, notes=(*finding.notes, note))
             name = verdict.op.name if verdict.op else f"{imported.module}.{loaded.name}"
@@ -57,7 +57,7 @@ class ScriptFolder:
         return dataclasses.replace(result, findings=tuple(map(with_script, result.findings)))
 
     def _unused(self, name: str) -> Path:
-        """A script from an earlier run is replaced; any other file is not."""
+        """Return a free path for a script. A script from an earlier run is replaced; any other file is not."""
         stem, number = re.sub(r"\W+", "_", name)[-150:].lstrip("_"), 1
         path = self._path / f"{stem}.py"
         while path in self._written or not _may_replace(path):
@@ -175,7 +175,7 @@ def _target(imported: Imported, arguments: Sequence[Argument], device: str | Non
         target = f"{target}({imported.built_with})"
     if imported.is_module and device:
         target = f"{target}.to({device!r})"
-    keywords = [one.name for one in arguments if one.by_keyword]
+    keywords = [argument.name for argument in arguments if argument.by_keyword]
     passed = "*args.values()"
     if keywords:
         passed = f"*list(args.values())[:-{len(keywords)}], **dict(list(args.items())[-{len(keywords)}:])"
@@ -184,5 +184,5 @@ def _target(imported: Imported, arguments: Sequence[Argument], device: str | Non
 
 
 def _factory(name: str, arguments: Sequence[Argument]) -> str:
-    entries = "".join(textwrap.indent(f"{one.name!r}: {one.source},\n", " " * 8) for one in arguments)
+    entries = "".join(textwrap.indent(f"{argument.name!r}: {argument.source},\n", " " * 8) for argument in arguments)
     return f"def {name}():\n    torch.manual_seed(0)\n    return {{\n{entries}    }}"

@@ -1,4 +1,4 @@
-"""From the events of a program's own compiles to findings."""
+"""Turns the events of a program's own compiles into findings."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -14,11 +14,11 @@ COMPILED_NOTHING = NotChecked("breaks and recompiles", "it compiled nothing with
 
 
 def findings_in(events: Sequence[Event], most_recompiles: int | None = None) -> list[Finding]:
-    """For one process."""
+    """Return the findings in the events of one process."""
     kept: list[Event] = [
         event for event in events if not isinstance(event, BreaksSearched) and not _is_ordinary_error(event)
     ]
-    kept.append(_in_one(each(events, BreaksSearched)))
+    kept.append(_merged_surveys(each(events, BreaksSearched)))
     return merged([*breaks.findings(kept), *shared_wrapper.findings(kept), *recompile.watched(kept, most_recompiles)])
 
 
@@ -49,13 +49,13 @@ def own_failure(events: Sequence[Event]) -> Problem | None:
 
 
 def cause_of(finding: Finding) -> object:
-    """Findings for which this is equal are reported as one."""
+    """Return a key for the finding's cause. Findings with equal keys are reported as one."""
     place = finding.location
     return finding.rule, finding.library, (place.file, place.line) if place else finding.message
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
-    """Each cause once, with all its ranks and tests. The most frequent comes first, and notes last."""
+    """Return each cause once, with all its ranks and tests. The most frequent comes first, and notes last."""
     causes: dict[object, Finding] = {}
     for finding in findings:
         key = cause_of(finding)
@@ -71,16 +71,16 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _is_ordinary_error(event: Event) -> bool:
-    """Such as shapes that do not match: the program has been told, and would be uncompiled too."""
+    """Return whether the program got an error that it would also get uncompiled, such as mismatched shapes."""
     if not isinstance(event, BreakSeen) or not event.raised:
         return False
     return event.found.error_kind in (ErrorKind.FAKE_FAILED, ErrorKind.EXCEPTION) and Site(event.found).op is None
 
 
-def _in_one(surveys: Sequence[BreaksSearched]) -> BreaksSearched:
-    """Counts are running totals. A parameter that is dead by a later break no longer shows its tensor."""
+def _merged_surveys(surveys: Sequence[BreaksSearched]) -> BreaksSearched:
+    """Merge the surveys. Counts are running totals, and a parameter that is dead by a later break shows no tensor."""
     functions: list[Function] = sorted(
-        (one for part in surveys for one in part.functions), key=lambda f: len(f.tensors)
+        (function for part in surveys for function in part.functions), key=lambda function: len(function.tensors)
     )
     counts = {(visits.file, visits.line): visits.count for part in surveys for visits in part.visits}
     return BreaksSearched(tuple(functions), tuple(Visits(*line, count) for line, count in counts.items()))

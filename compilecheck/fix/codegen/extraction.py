@@ -1,4 +1,4 @@
-"""Moving a region into a function of its own."""
+"""Moves a region into a function of its own."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Extraction:
         self._variables_inside: dict[str, str] = {}
         gone = {name for expression in region.lifted for name in each_in(expression, cst.Name)}
         names = (node for node in region.nodes if isinstance(node, cst.Name) and node not in gone)
-        self._taken = {one.value for one in names if self._source.is_read(one) or self._source.is_assigned(one)}
+        self._taken = {name.value for name in names if self._source.is_read(name) or self._source.is_assigned(name)}
         self._taken |= {"torch", "compilecheck"}
         found = [*self._variables(), *self._expressions()]
         self.parameters = [parameter for _, parameter in sorted(found, key=lambda pair: pair[0])]
@@ -42,12 +42,12 @@ class Extraction:
         opening: str = "",
         packed: tuple[str, str] = ("_", "_"),
     ) -> Patch:
-        """`packed` has the templates that the result goes through, in the new function and then in its caller."""
+        """Return the edit. The result goes through the `packed` templates, in the new function, then in its caller."""
         region, patch = self.region, Patch(self._source)
         body = cst.IndentedBlock([*statements(opening), *self._body(packed[0])])
         header = bracketed(f"def {name}", list(map(annotate, self.parameters)), ":\n    pass", self._source)
         patch.define_before(region.parts[0], [definition(header).with_changes(body=body)])
-        call = filled(packed[1], cst.Call(cst.Name(name), [cst.Arg(pass_as(one)) for one in self.parameters]))
+        call = filled(packed[1], cst.Call(cst.Name(name), [cst.Arg(pass_as(param)) for param in self.parameters]))
         for statement in region.statements:
             patch.replace(statement, [])
         if region.expression:
@@ -55,7 +55,7 @@ class Extraction:
             return patch
         stand_in = "return _" if region.returns else f"{', '.join(region.outputs)} = _" if region.outputs else "_"
         line = statements(stand_in)[0]
-        blank = [one for one in getattr(region.statements[0], "leading_lines", ()) if not one.comment]
+        blank = [leading for leading in getattr(region.statements[0], "leading_lines", ()) if not leading.comment]
         line = replaced(line, {each_in(line, cst.Name)[-1]: call}).with_changes(leading_lines=blank)
         patch.replace(region.statements[-1], line)
         return patch
@@ -64,33 +64,34 @@ class Extraction:
         region = self.region
         body = [replaced(statement, self._renamed) for statement in region.statements]
         if body:
-            comments = [one for one in getattr(body[0], "leading_lines", ()) if one.comment]
+            comments = [line for line in getattr(body[0], "leading_lines", ()) if line.comment]
             body[0] = body[0].with_changes(leading_lines=comments)
         if region.expression:
             body.append(
                 cst.SimpleStatementLine([cst.Return(filled(packing, replaced(region.expression, self._renamed)))])
             )
         elif region.outputs and not region.returns:
-            outputs = cst.parse_expression(", ".join(self._variables_inside.get(one, one) for one in region.outputs))
+            outputs = cst.parse_expression(", ".join(self._variables_inside.get(name, name) for name in region.outputs))
             body.append(cst.SimpleStatementLine([cst.Return(filled(packing, outputs))]))
-        declared = (item.name.value for one in each_in(region.function or cst.Pass(), cst.Global) for item in one.names)
+        declarations = each_in(region.function or cst.Pass(), cst.Global)
+        declared = (item.name.value for statement in declarations for item in statement.names)
         assigned = {
             node.value for node in region.nodes if isinstance(node, cst.Name) and self._source.is_assigned(node)
         }
-        if not any(isinstance(only_statement(one), cst.Global) for one in body):
+        if not any(isinstance(only_statement(statement), cst.Global) for statement in body):
             names = [name for name in declared if name in assigned]
             body[:0] = statements(f"global {', '.join(names)}") if names else []
         return body
 
     def _variables(self) -> Iterator[tuple[tuple[int, int], Parameter]]:
         region = self.region
-        originals = {one.name.value: one for one in parameters_of(region.function)} if region.function else {}
+        originals = {param.name.value: param for param in parameters_of(region.function)} if region.function else {}
         for variable, mentions in region.inputs.items():
             seen, name = region.seen(variable, mentions), variable
             if variable in _OWNERS or not variable.isascii():  # a schema takes neither
                 owner = snake_case(seen.class_name) if seen and variable == "self" else "owner"
                 name = self._fresh(owner if variable in _OWNERS else variable)
-                mentioned = (one for part in region.parts for one in region.variables(part) if one.value == variable)
+                mentioned = (use for part in region.parts for use in region.variables(part) if use.value == variable)
                 self._variables_inside[variable] = name
                 self._renamed |= dict.fromkeys(mentioned, cst.Name(name))
             order = (0, 0) if variable in _OWNERS else self._position(mentions[0])
@@ -112,7 +113,7 @@ class Extraction:
     def _name_for(self, expression: cst.BaseExpression) -> str:
         parent = self._source.parent(expression)
         root = next((name.value for name in self.region.variables(expression) if name.value != "self"), "")
-        attributes = [one.attr.value for one in each_in(expression, cst.Attribute)]
+        attributes = [node.attr.value for node in each_in(expression, cst.Attribute)]
         tail = (attributes[0] if attributes else last_name(expression)).strip("_")
         tail = "size" if tail == "shape" and isinstance(expression, cst.Subscript) else tail
         if isinstance(parent, cst.Arg) and parent.keyword:

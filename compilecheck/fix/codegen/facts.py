@@ -1,4 +1,4 @@
-"""What the expressions of some functions evaluated to, in a real run of an instrumented copy."""
+"""Records what the expressions of some functions evaluate to, in a real run of an instrumented copy."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ _UNEVALUATED = (cst.Annotation, cst.Decorator, cst.Parameters, cst.MatchPattern,
 
 
 class Facts:
-    """A function's own entry says when it was called, and a parameter's what it was given."""
+    """Holds the values seen at each node. For a function that is when it was called, for a parameter its arguments."""
 
     def __init__(self, functions: Iterable[tuple[Source, cst.CSTNode]]) -> None:
         self._sites: dict[cst.CSTNode, int] = {}
@@ -35,14 +35,14 @@ class Facts:
         return list(self._patches.values())
 
     def learn(self, seen: Iterable[Evaluated]) -> None:
-        self._seen = {one.site: one for one in seen}
+        self._seen = {evaluated.site: evaluated for evaluated in seen}
 
     def of(self, node: cst.CSTNode | None) -> Evaluated | None:
-        """`None` for what never ran."""
+        """Return what the node evaluated to, or `None` if it never ran."""
         return self._seen.get(self._sites.get(node, -1)) if node else None
 
     def sorts(self, node: cst.CSTNode | None) -> frozenset[Sort]:
-        """With a sequence's items in its place."""
+        """Return the sorts of value that the node had, counting a sequence's items instead of the sequence."""
         seen = self.of(node)
         return frozenset((*seen.sorts, *seen.item_sorts)) - {Sort.SEQUENCE} if seen else frozenset()
 
@@ -57,8 +57,8 @@ class Facts:
             if node in self._sites:
                 continue
             if isinstance(node, cst.FunctionDef):
-                values = [(node, "None"), *((one, one.name.value) for one in parameters_of(node))]
-                probes = "\n".join(f"{NOTICE}({self._number(one)}, {value})" for one, value in values)
+                values = [(node, "None"), *((parameter, parameter.name.value) for parameter in parameters_of(node))]
+                probes = "\n".join(f"{NOTICE}({self._number(site)}, {value})" for site, value in values)
                 patch.replace(node, functools.partial(after_docstring, added=statements(probes)))
             elif isinstance(node, _COMPUTED) or (isinstance(node, cst.BaseExpression) and _is_read(patch.source, node)):
                 patch.replace(node, functools.partial(_noticed, self._number(node)))

@@ -1,4 +1,4 @@
-"""Writing a fake down."""
+"""Writes the source code of an inferred fake."""
 
 from collections.abc import Sequence
 
@@ -36,10 +36,10 @@ def _function(source: Source, header: str, sizes: Sequence[str], fake: Fake) -> 
 def _return(source: Source, fake: Fake) -> str:
     if fake.returned is Returned.TENSOR:
         call = cst.ensure_type(cst.parse_expression(fake.result[0]), cst.Call)
-        arguments = [source.code(one.with_changes(comma=cst.MaybeSentinel.DEFAULT)) for one in call.args]
+        arguments = [source.code(argument.with_changes(comma=cst.MaybeSentinel.DEFAULT)) for argument in call.args]
         return bracketed(f"return {source.code(call.func)}", arguments, "", source, depth=1)
     opening, closing = "[]" if fake.returned is Returned.LIST else "()"
     line = f"return {', '.join(fake.result)}"
     if fake.returned is Returned.TUPLE and len(fake.result) > 1 and len(line) + 4 <= source.line_length:
         return line
-    return "\n".join([f"return {opening}", *(f"    {one}," for one in fake.result), closing])
+    return "\n".join([f"return {opening}", *(f"    {output}," for output in fake.result), closing])

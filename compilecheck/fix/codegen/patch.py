@@ -1,4 +1,4 @@
-"""Changes to one file, gathered and then made at once."""
+"""Collects the changes to one file, and applies them all at once."""
 
 import re
 import sys
@@ -12,12 +12,12 @@ from .source import Source, dotted, each_in, is_docstring, only_statement, walk
 
 N = TypeVar("N", bound=cst.CSTNode)
 Replacement = cst.CSTNode | Sequence[cst.CSTNode] | Callable[[Any], Any]
-"""A node, several or none to stand in its place, or a function of the node with its own parts already changed."""
+"""A replacement is a node, several or none, or a function that gets the node with its children already changed."""
 _GAP = (cst.EmptyLine(indent=False),) * 2
 
 
 def statements(code: str) -> list[cst.BaseStatement]:
-    """They take on the line ends and the indentation of the file that they are put in."""
+    """Parse statements, which take on the line ends and the indentation of the file that they are put in."""
     module = cst.parse_module(code)
     return [*(first.with_changes(leading_lines=module.header) for first in module.body[:1]), *module.body[1:]]
 
@@ -27,7 +27,7 @@ def definition(code: str) -> cst.FunctionDef:
 
 
 def filled(template: str, value: cst.BaseExpression) -> cst.BaseExpression:
-    """The expression, with the value for each `_` in it."""
+    """Parse the template as an expression, and put the value in place of each `_`."""
     expression = cst.parse_expression(template)
     blanks = (name for name in each_in(expression, cst.Name) if name.value == "_")
     return replaced(expression, {name: value.deep_clone() for name in blanks})
@@ -72,7 +72,7 @@ class Patch:
         self._replacements[node] = new
 
     def define_before(self, node: cst.CSTNode, definitions: Iterable[cst.BaseStatement]) -> None:
-        """At the top level, above whatever holds the node."""
+        """Add the definitions at the top level, above the statement that holds the node."""
         self._before.setdefault(self.source.top_statement(node), []).extend(definitions)
 
     def define_after(self, node: cst.CSTNode, definitions: Iterable[cst.BaseStatement]) -> None:
@@ -81,9 +81,9 @@ class Patch:
     def share(self, node: cst.CSTNode, code: str) -> None:
         """Define helpers above the node, or move them there if an earlier change has put them below."""
         helpers, body = statements(code), self.source.module.body
-        spelled = [self.source.code(one).strip() for one in (*helpers, *body)]
+        spelled = [self.source.code(statement).strip() for statement in (*helpers, *body)]
         present = [
-            one for one, text in zip(body, spelled[len(helpers) :], strict=True) if text in spelled[: len(helpers)]
+            line for line, text in zip(body, spelled[len(helpers) :], strict=True) if text in spelled[: len(helpers)]
         ]
         if len(present) < len(helpers):
             if taken := next(
@@ -113,8 +113,8 @@ class Patch:
             lines = list(changed) if isinstance(changed, cst.FlattenSentinel) else [changed]
             before, after = self._before.get(original, []), self._after.get(original, [])
             if lines and (before or needs_gap):
-                lines[0] = _apart(lines[0])
-            body += [*map(_apart, before), *lines, *map(_apart, after)]
+                lines[0] = _with_gap(lines[0])
+            body += [*map(_with_gap, before), *lines, *map(_with_gap, after)]
             needs_gap = bool(after) and bool(lines)
         return source.module.with_changes(body=[*head, *body]).bytes
 
@@ -131,7 +131,7 @@ class Patch:
         return head
 
 
-def _apart(statement: Any) -> Any:
+def _with_gap(statement: Any) -> Any:
     lines = list(statement.leading_lines)
     while lines and not lines[0].comment:
         del lines[0]
@@ -153,7 +153,7 @@ def _is_imported_anywhere(source: Source, module: str) -> bool:
 
 
 def _insert_import(head: list[cst.BaseStatement], module: str) -> None:
-    """Where isort would have it among the plain imports of its kind, or else after the first run of imports."""
+    """Insert an import where isort would among the plain imports of its kind, or after the first run of imports."""
     new = statements(f"import {module}")[0]
     start = next((at for at, line in enumerate(head) if _is_import(line)), int(bool(head) and is_docstring(head[0])))
     end = next((at for at in range(start, len(head)) if not _is_import(head[at])), len(head))

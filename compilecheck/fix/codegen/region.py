@@ -1,4 +1,4 @@
-"""A part of a function that could become a function itself, and the values that cross its border."""
+"""Describes a part of a function that could become a function itself, with its inputs and outputs."""
 
 import functools
 import re
@@ -20,26 +20,17 @@ METADATA = (
     "is_contiguous", "get_device",
 )  # fmt: skip
 _SCOPES = (cst.FunctionDef, cst.Lambda, cst.ClassDef)
-CONDITIONAL = (
-    cst.IfExp,
-    cst.BooleanOperation,
-    cst.BaseComp,
-    cst.If,
-    cst.For,
-    cst.While,
-    cst.Try,
-    cst.Assert,
-    *_SCOPES,
-)
+_CONDITIONAL_STATEMENTS = (cst.If, cst.For, cst.While, cst.Try, cst.Assert)
+CONDITIONAL = (cst.IfExp, cst.BooleanOperation, cst.BaseComp, *_CONDITIONAL_STATEMENTS, *_SCOPES)
 
 
-def is_momentary(code: str) -> bool:
-    """A stream may be a plain 0 here, and must still be looked up at the launch."""
+def is_stream_or_address(code: str) -> bool:
+    """Return whether the code names a stream or an address. Even a stream that is 0 must be looked up at the launch."""
     return "stream" in code.lower() or "data_ptr" in code
 
 
 def returns_in(node: cst.CSTNode) -> Iterator[cst.Return]:
-    """Without those of the functions inside it."""
+    """Yield the `return` statements under the node, except those of nested functions."""
     for child in node.children:
         if isinstance(child, cst.Return):
             yield child
@@ -51,13 +42,13 @@ def returns_in(node: cst.CSTNode) -> Iterator[cst.Return]:
 class Region:
     source: Source
     facts: Facts
-    culprits: Collection[cst.CSTNode]
-    """The expressions that cannot be traced."""
+    break_nodes: Collection[cst.CSTNode]
+    """Dynamo cannot trace these expressions."""
     settings: Collection[str]
-    """The globals and attributes that some function changes. Compiled code makes such a change only as it ends."""
+    """Some function changes these globals and attributes. Compiled code makes such a change only as it ends."""
     statements: tuple[cst.BaseStatement, ...]
     expression: cst.BaseExpression | None = None
-    """Evaluated after the statements, as the result."""
+    """This is evaluated after the statements, and gives the region's result."""
 
     @property
     def parts(self) -> list[cst.CSTNode]:
@@ -73,18 +64,18 @@ class Region:
 
     @functools.cached_property
     def returns(self) -> list[cst.Return]:
-        return [one for statement in self.statements for one in returns_in(cst.IndentedBlock([statement]))]
+        return [node for statement in self.statements for node in returns_in(cst.IndentedBlock([statement]))]
 
     @property
     def result(self) -> Evaluated | None:
-        """The value that the region hands to the code around it, if there is exactly one."""
+        """Return the value that the region hands to the code around it, if there is exactly one."""
         if self.expression:
             return self.facts.of(self.expression)
         return self.seen(self.outputs[0], self.reads_outside) if len(self.outputs) == 1 and not self.returns else None
 
     def variables(self, node: cst.CSTNode) -> list[cst.Name]:
-        """The mentions of variables that live outside the region, and are no globals."""
-        names = (one for one in each_in(node, cst.Name) if self.source.is_read(one) or self.source.is_assigned(one))
+        """Return the node's mentions of variables that live outside the region and are not globals."""
+        names = (name for name in each_in(node, cst.Name) if self.source.is_read(name) or self.source.is_assigned(name))
         return [name for name in names if (home := self.source.home_of(name)) and home not in self.nodes]
 
     def reads(self, node: cst.CSTNode) -> list[cst.Name]:
@@ -105,11 +96,11 @@ class Region:
 
     @functools.cached_property
     def reads_outside(self) -> list[cst.Name]:
-        """Of the variables that the region assigns, wherever they could see its values."""
+        """Return the reads outside the region that could see a value which the region assigns."""
         if not self.function:
             return []
         start = self.source.span(self.parts[0]).start
-        repeats = any(isinstance(one, cst.For | cst.While) for one in self.source.ancestors(self.parts[0]))
+        repeats = any(isinstance(node, cst.For | cst.While) for node in self.source.ancestors(self.parts[0]))
         names = (name for name in self.reads(self.function.body) if name not in self.nodes)
         own = (name for name in names if name.value in self.assigned and self.source.home_of(name) is self.function)
         return [name for name in own if repeats or self.source.span(name).start.line >= start.line]
@@ -120,21 +111,20 @@ class Region:
         return [name for name in self.assigned if name in read]
 
     def seen(self, variable: str, first: Collection[cst.CSTNode] = ()) -> Evaluated | None:
-        """From the mentions in `first` or, if those never ran, from any other."""
+        """Return the variable's value as seen at the mentions in `first` or, if those never ran, at any other."""
         scope = self.function or self.source.top_statement(self.parts[0])
-        parameters = [one for one in parameters_of(scope) if one.name.value == variable] if self.function else []  # type: ignore[arg-type]
-        mentions = [one for one in (*first, *walk(scope)) if isinstance(one, cst.Name) and one.value == variable]
+        parameters = [param for param in parameters_of(scope) if param.name.value == variable] if self.function else []  # type: ignore[arg-type]
+        mentions = [node for node in (*first, *walk(scope)) if isinstance(node, cst.Name) and node.value == variable]
         return next(filter(None, map(self.facts.of, [*mentions, *parameters])), None)
 
     @functools.cached_property
     def lifted(self) -> list[cst.BaseExpression]:
-        """What the caller goes on computing: tensors, and the few numbers that are all the region wants of a value."""
+        """Return the expressions that stay in the caller: tensors, and numbers that are all it needs of a value."""
         tensors, is_sure = list[cst.BaseExpression](), True
         for part in self.parts:
             tensors += self._tensors_in(part, is_sure)
-            is_sure &= not isinstance(part, cst.BaseCompoundStatement) and not isinstance(
-                only_statement(part), cst.Expr
-            )
+            is_effect = isinstance(only_statement(part), cst.Expr)
+            is_sure &= not isinstance(part, cst.BaseCompoundStatement) and not is_effect
         names = self._mentions_beside(tensors)
         for variable in dict.fromkeys(name.value for name in names if name.value not in self.assigned):
             chains = [self._number_from(name) for name in names if name.value == variable]
@@ -143,7 +133,7 @@ class Region:
 
     @functools.cached_property
     def inputs(self) -> dict[str, list[cst.Name]]:
-        """The variables that come in as they are."""
+        """Return the variables that are passed into the region unchanged, with their mentions."""
         inputs: dict[str, list[cst.Name]] = {}
         defined: set[str] = set()
         mentions = set(self._mentions_beside(self.lifted))
@@ -160,22 +150,23 @@ class Region:
 
     @property
     def operations(self) -> list[cst.CSTNode]:
-        """The work on tensors that the compiler would no longer see."""
+        """Return the tensor operations that the compiler would no longer see."""
         outside = {node for expression in self.lifted for node in walk(expression)}
         return [node for node in self.nodes if node not in outside and self._is_operation(node)]
 
     @functools.cached_property
     def _others_settings(self) -> set[str]:
-        """One that the region itself stores to cannot be read beforehand."""
+        """Return the settings that the region does not store to, since only those can be read before it runs."""
         stores = (node for node in self.nodes if self.source.is_assigned(node))
-        return set(self.settings) - {last_name(one.value if isinstance(one, cst.Subscript) else one) for one in stores}
+        stored = {last_name(node.value if isinstance(node, cst.Subscript) else node) for node in stores}
+        return set(self.settings) - stored
 
     def is_data(self, node: cst.CSTNode) -> bool:
-        """A tensor or a setting, which has to be an argument."""
+        """Return whether the node is a tensor or a setting, and so has to be an argument."""
         state = node.value if isinstance(node, cst.Subscript) else node
         is_setting = isinstance(state, cst.Name | cst.Attribute) and last_name(state) in self._others_settings
         return self.facts.has_tensors(node) or (
-            is_setting and self.facts.is_scalar(node) and not is_momentary(last_name(state))
+            is_setting and self.facts.is_scalar(node) and not is_stream_or_address(last_name(state))
         )
 
     def _is_operation(self, node: cst.CSTNode) -> bool:
@@ -186,19 +177,18 @@ class Region:
         if isinstance(node, cst.Subscript):
             return self.source.is_assigned(node) and self.facts.has_tensors(node.value)
         if isinstance(node, cst.Call):
-            is_work = node not in self.culprits and not _COMPUTES_NOTHING.match(last_name(node))
+            is_work = node not in self.break_nodes and not _COMPUTES_NOTHING.match(last_name(node))
             return is_work and self.facts.has_tensors(node)
-        return isinstance(node, cst.BinaryOperation | cst.UnaryOperation | cst.Comparison) and self.facts.has_tensors(
-            node
-        )
+        is_operator = isinstance(node, cst.BinaryOperation | cst.UnaryOperation | cst.Comparison)
+        return is_operator and self.facts.has_tensors(node)
 
     def _is_bound_outside(self, name: cst.Name) -> bool:
         if name.value not in self.assigned:
             return True
         assert self.function
-        others = (one for one in self.variables(self.function.body) if one not in self.nodes)
-        is_parameter = any(one.name.value == name.value for one in parameters_of(self.function))
-        return is_parameter or any(one.value == name.value and self.source.is_assigned(one) for one in others)
+        others = (node for node in self.variables(self.function.body) if node not in self.nodes)
+        is_parameter = any(parameter.name.value == name.value for parameter in parameters_of(self.function))
+        return is_parameter or any(other.value == name.value and self.source.is_assigned(other) for other in others)
 
     def _mentions_beside(self, lifted: Collection[cst.CSTNode]) -> list[cst.Name]:
         gone = {node for expression in lifted for node in walk(expression)}
@@ -209,15 +199,15 @@ class Region:
             yield node
             return
         changes_mode = isinstance(node, cst.With) and any(
-            Sort.TORCH in self.facts.sorts(getattr(one.item, "func", None)) for one in node.items
+            Sort.TORCH in self.facts.sorts(getattr(item.item, "func", None)) for item in node.items
         )
         for child in node.children:
             yield from self._tensors_in(child, is_sure and not changes_mode and not isinstance(node, CONDITIONAL))
 
     def _can_lift(self, node: cst.BaseExpression, is_sure: bool) -> bool:
-        names = [one for one in each_in(node, cst.Name) if self.source.is_read(one)]
+        names = [name for name in each_in(node, cst.Name) if self.source.is_read(name)]
         is_inner = any(self.source.home_of(name) in self.nodes or name.value in self.assigned for name in names)
-        if is_inner or node is self.expression or any(one in self.culprits for one in walk(node)):
+        if is_inner or node is self.expression or any(part in self.break_nodes for part in walk(node)):
             return False
         if isinstance(node, cst.Name):
             return self.source.home_of(node) is None
@@ -228,7 +218,7 @@ class Region:
         return is_sure and not is_result and not stays
 
     def _number_from(self, name: cst.Name) -> cst.BaseExpression | None:
-        """The longest chain such as `x.shape[-1]` or `self.tile` that gives a plain value."""
+        """Return the longest chain, such as `x.shape[-1]` or `self.tile`, that gives a plain value."""
         is_tensor, found = self.facts.has_tensors(name), None
         node: cst.CSTNode = name
         while True:
@@ -242,7 +232,8 @@ class Region:
                 fits &= len(self.variables(parent)) == 1
             else:
                 fits = False
-            if not fits or parent not in self.nodes or parent in self.culprits or is_momentary(last_name(parent)):
+            fits = fits and parent in self.nodes and parent not in self.break_nodes
+            if not fits or is_stream_or_address(last_name(parent)):
                 return found
             assert isinstance(parent, cst.BaseExpression)
             node, found = parent, parent if self.facts.is_scalar(parent) else found

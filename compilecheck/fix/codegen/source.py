@@ -1,4 +1,4 @@
-"""One parsed file, and where things are in it."""
+"""Parses a file, and looks up the positions, parents and scopes of its nodes."""
 
 import functools
 from collections.abc import Iterator
@@ -34,23 +34,23 @@ def walk(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
 
 
 def each_in(node: cst.CSTNode, kind: type[N]) -> list[N]:
-    return [one for one in walk(node) if isinstance(one, kind)]
+    return [part for part in walk(node) if isinstance(part, kind)]
 
 
 def dotted(node: cst.CSTNode) -> str:
-    """`a.b.c` for such a chain of names. Whatever else is in it leaves a gap, as in `.b.c`."""
+    """Return `a.b.c` for such a chain of names. Any other node in the chain leaves a gap, as in `.b.c`."""
     if isinstance(node, cst.Attribute):
         return f"{dotted(node.value)}.{node.attr.value}"
     return node.value if isinstance(node, cst.Name) else ""
 
 
 def last_name(node: cst.CSTNode) -> str:
-    """Of a callee or a decorator, with or without arguments."""
+    """Return the last part of the name of a callee or a decorator, with or without arguments."""
     return dotted(node.func if isinstance(node, cst.Call) else node).rpartition(".")[2]
 
 
 def parameters_of(function: cst.FunctionDef) -> list[cst.Param]:
-    return [one for one in function.params.children if isinstance(one, cst.Param)]
+    return [child for child in function.params.children if isinstance(child, cst.Param)]
 
 
 def only_statement(line: cst.CSTNode) -> cst.BaseSmallStatement | None:
@@ -120,10 +120,10 @@ class Source:
         return statement
 
     def function_of(self, node: cst.CSTNode) -> cst.FunctionDef | None:
-        return next((one for one in self.ancestors(node) if isinstance(one, cst.FunctionDef)), None)
+        return next((ancestor for ancestor in self.ancestors(node) if isinstance(ancestor, cst.FunctionDef)), None)
 
     def statement_at(self, line: int) -> cst.BaseStatement | None:
-        """The innermost one that stands in a block."""
+        """Return the innermost statement that covers the line and stands directly in a block."""
         found, pending = None, list(self.module.children)
         while pending:
             node = pending.pop()
@@ -134,7 +134,7 @@ class Source:
         return found
 
     def top_level_function(self, name: str) -> cst.FunctionDef:
-        return [one for one in self.module.body if isinstance(one, cst.FunctionDef) and one.name.value == name][-1]
+        return [node for node in self.module.body if isinstance(node, cst.FunctionDef) and node.name.value == name][-1]
 
     def block_of(self, statement: cst.CSTNode) -> list[cst.BaseStatement]:
         block = self.parent(statement)
@@ -150,10 +150,10 @@ class Source:
         return self._contexts.get(node) in (ExpressionContext.STORE, ExpressionContext.DEL)
 
     def home_of(self, name: cst.Name) -> cst.CSTNode | None:
-        """The function, lambda or comprehension that has this variable. `None` for a global or a built-in."""
+        """Return the function, lambda or comprehension that owns the variable, or `None` for a global or a built-in."""
         scope: Scope | None = self._scopes.get(name)
         owners = (assignment.scope for assignment in (scope[name.value] if scope else ()))
-        owner = next((one for one in owners if not isinstance(one, GlobalScope | BuiltinScope)), None)
+        owner = next((candidate for candidate in owners if not isinstance(candidate, GlobalScope | BuiltinScope)), None)
         return getattr(owner, "node", None)
 
     def is_global(self, name: str) -> bool:

@@ -42,7 +42,7 @@ def strings(texts: Sequence[str], source: Source) -> str:
 
 
 def bracketed(head: str, items: Sequence[str], tail: str, source: Source, depth: int = 0) -> str:
-    """On one line if that fits, `depth` levels in."""
+    """Format a call or a signature, on one line if that fits at `depth` levels of indentation."""
     room, joined = source.line_length - 4 * depth, ", ".join(items)
     if len(f"{head}({joined}){tail}") <= room or not items:
         return f"{head}({joined}){tail}"
@@ -51,7 +51,7 @@ def bracketed(head: str, items: Sequence[str], tail: str, source: Source, depth:
 
 
 def atom(expression: cst.BaseExpression) -> cst.BaseExpression:
-    """Ready for a method call."""
+    """Return the expression, in parentheses if a method call on it needs them."""
     if isinstance(expression, _ATOMS) or expression.lpar:
         return expression
     return expression.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
@@ -81,7 +81,7 @@ def kind_of(source: Source, parameter: cst.Param) -> Kind:
 
 
 def returning(source: Source, function: cst.FunctionDef, annotation: str) -> cst.FunctionDef:
-    """With its signature wrapped anew, unless that holds comments."""
+    """Return the function with this return annotation. Its signature is wrapped anew, unless it holds comments."""
     function = function.with_changes(returns=cst.Annotation(cst.parse_expression(annotation)))
     if each_in(function.params, cst.Comment) or each_in(function.whitespace_before_params, cst.Comment):
         return function
@@ -91,9 +91,9 @@ def returning(source: Source, function: cst.FunctionDef, annotation: str) -> cst
 
 
 def _spelled(source: Source, parameters: cst.Parameters) -> list[str]:
-    def spell(one: cst.CSTNode) -> str:
-        if not isinstance(one, cst.Param):
-            return "*" if isinstance(one, cst.ParamStar) else "/"
-        return source.code(one.with_changes(comma=cst.MaybeSentinel.DEFAULT, whitespace_after_param=_NO_SPACE))
+    def spell(node: cst.CSTNode) -> str:
+        if not isinstance(node, cst.Param):
+            return "*" if isinstance(node, cst.ParamStar) else "/"
+        return source.code(node.with_changes(comma=cst.MaybeSentinel.DEFAULT, whitespace_after_param=_NO_SPACE))
 
     return list(map(spell, parameters.children))

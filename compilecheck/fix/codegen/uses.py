@@ -1,4 +1,4 @@
-"""What a function's code shows about the values that it uses."""
+"""Reads from a function's code how it uses its values."""
 
 import re
 from collections.abc import Iterator
@@ -49,11 +49,12 @@ def may_be_none(source: Source, facts: Facts, function: cst.FunctionDef | None, 
     found = mentions(source, function.body, tensor)
     if any(is_dereferenced(source, node) and not _is_conditional(source, node) for node in found):
         return False
-    if not isinstance(tensor, cst.Name) or tensor.value in (one.name.value for one in parameters_of(function)):
+    if not isinstance(tensor, cst.Name) or tensor.value in (param.name.value for param in parameters_of(function)):
         return True
     stores = [name for name in each_in(function, cst.Name) if name.value == tensor.value and source.is_assigned(name)]
     assignments = [source.parent(source.parent(name)) for name in stores]
-    return not stores or not all(isinstance(one, cst.Assign) and _is_computed(facts, one.value) for one in assignments)
+    is_computed = all(isinstance(node, cst.Assign) and _is_computed(facts, node.value) for node in assignments)
+    return not stores or not is_computed
 
 
 def _is_computed(facts: Facts, expression: cst.BaseExpression) -> bool:
@@ -65,22 +66,22 @@ def _is_computed(facts: Facts, expression: cst.BaseExpression) -> bool:
 
 
 def _is_conditional(source: Source, node: cst.CSTNode) -> bool:
-    first = next(one for one in source.ancestors(node) if isinstance(one, CONDITIONAL))
+    first = next(ancestor for ancestor in source.ancestors(node) if isinstance(ancestor, CONDITIONAL))
     return not isinstance(first, cst.FunctionDef)
 
 
 def is_raw_memory(source: Source, function: cst.FunctionDef, parameter: str) -> bool:
     """Return whether the function takes the tensor's address, and nothing that would tell a kernel its dtype."""
     parents = [source.parent(node) for node in mentions(source, function.body, cst.Name(parameter))]
-    attributes = [one.attr.value for one in parents if isinstance(one, cst.Attribute)]
-    others = (one for one in parents if not isinstance(one, cst.Attribute | cst.Comparison))
-    is_only_measured = all(isinstance(one, cst.Arg) and last_name(source.parent(one)) == "len" for one in others)
+    attributes = [parent.attr.value for parent in parents if isinstance(parent, cst.Attribute)]
+    others = (parent for parent in parents if not isinstance(parent, cst.Attribute | cst.Comparison))
+    is_only_measured = all(isinstance(node, cst.Arg) and last_name(source.parent(node)) == "len" for node in others)
     return "data_ptr" in attributes and set(attributes) <= set(_SAME_FOR_ANY_DTYPE) and is_only_measured
 
 
 def looks_at_dtypes(source: Source, code: cst.CSTNode) -> bool:
     """Return whether the code may choose by a dtype. Passing `dtype=` to an allocation is no such choice."""
-    passed = (one for one in each_in(code, cst.Arg) if one.keyword and one.keyword.value == "dtype")
-    allocations = (one for one in passed if re.match("(new_)?(empty|zeros|ones|full)", last_name(source.parent(one))))
+    passed = (argument for argument in each_in(code, cst.Arg) if argument.keyword and argument.keyword.value == "dtype")
+    allocations = (arg for arg in passed if re.match("(new_)?(empty|zeros|ones|full)", last_name(source.parent(arg))))
     ignored = {node for argument in allocations for node in walk(argument)}
     return any(_ABOUT_DTYPES.search(name.value) for name in each_in(code, cst.Name) if name not in ignored)

@@ -1,4 +1,4 @@
-"""The body of a fake, from the outputs of real calls."""
+"""Infers the body of a fake from the outputs of real calls."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,11 +11,11 @@ from ..reasons import Declined, Reason
 from .sizes import Column, Formula, Solver, columns
 
 _RANKS, _LAYOUTS = "the ranks", "the layouts"
-"""Among the settings that can be held fixed: each tensor's number of dimensions, and which are not contiguous."""
+"""These can be held fixed like settings: each tensor's number of dimensions, and which tensors are not contiguous."""
 
 
 class Unbacked(NamedTuple):
-    """A size that depends on the data, with the output and the dimension in which it first appears."""
+    """Names a data-dependent size, with the output and the dimension in which it first appears."""
 
     name: str
     output: int
@@ -25,10 +25,10 @@ class Unbacked(NamedTuple):
 @dataclass(frozen=True)
 class Fake:
     result: tuple[str, ...]
-    """An expression for each output."""
+    """This holds one expression for each output."""
     returned: Returned
     assumptions: tuple[str, ...] = ()
-    """What held in every call that it was learned from, and so becomes a `torch._check`."""
+    """These conditions held in every sample, so each becomes a `torch._check`."""
     unbacked: tuple[Unbacked, ...] = ()
     has_constants: bool = False
     learned_from: int = 0
@@ -40,19 +40,19 @@ class Fake:
 
     @property
     def limit(self) -> str | None:
-        conditions = " and ".join(f"`{one}`" for one in self.assumptions)
+        conditions = " and ".join(f"`{condition}`" for condition in self.assumptions)
         return f"Compiling raises unless {conditions}, since nothing else could be confirmed." if conditions else None
 
 
 def infer_fake(samples: Sequence[Sample]) -> Fake:
-    """A setting that no formula accounts for is held at the example's value. The first sample is the example."""
+    """Return a fake for the samples. A setting that fits no formula is held at its value in the first, the example."""
     example = samples[0]
     if any(sample.contract.returned is Returned.OTHER for sample in samples if sample.kind is Varied.NOTHING):
         raise Declined(Reason.RESULT_TYPE, kind="something other than tensors")
     names = [*(name for name, value in example.settings.items() if value != "..."), _RANKS, _LAYOUTS]
     for held in (*(group for count in range(3) for group in itertools.combinations(names, count)), tuple(names)):
-        kept = [one for one in samples if all(_setting(one, name) == _setting(example, name) for name in held)]
-        keeps_examples = all(one in kept for one in samples if one.kind is Varied.NOTHING)
+        kept = [sample for sample in samples if all(_setting(sample, name) == _setting(example, name) for name in held)]
+        keeps_examples = all(sample in kept for sample in samples if sample.kind is Varied.NOTHING)
         if keeps_examples and (fake := _Fit(kept).fake(holds_layouts=_LAYOUTS in held)):
             return fake
     raise Declined(Reason.NO_SHAPE_RULE)
@@ -77,26 +77,23 @@ class _NoFit(Exception):
 
 class _Fit:
     def __init__(self, samples: Sequence[Sample]) -> None:
-        held_out = [one for one in samples if one.kind is Varied.HELD_OUT]
-        held_out = held_out or [one for one in samples if one.kind is Varied.TIED_SIZES][2::3]
-        learned = [one for one in samples if not any(one is other for other in held_out)]
+        held_out = [sample for sample in samples if sample.kind is Varied.HELD_OUT]
+        held_out = held_out or [sample for sample in samples if sample.kind is Varied.TIED_SIZES][2::3]
+        learned = [sample for sample in samples if not any(sample is other for other in held_out)]
         self._samples, self._learned, self._example = [*learned, *held_out], len(learned), samples[0]
-        self._labels = [label for label in self._example.tensors if all(label in one.tensors for one in samples)]
+        self._labels = [label for label in self._example.tensors if all(label in sample.tensors for sample in samples)]
         self._solver = Solver(self._samples, self._learned)
         self._formulas: list[Formula] = []
         self._unbacked: dict[Column, str] = {}
 
     def fake(self, *, holds_layouts: bool) -> Fake | None:
         example = self._example
-        if any(
-            (one.contract.returned, len(one.contract.outputs))
-            != (example.contract.returned, len(example.contract.outputs))
-            for one in self._samples
-        ):
+        expected = example.contract.returned, len(example.contract.outputs)
+        if any((sample.contract.returned, len(sample.contract.outputs)) != expected for sample in self._samples):
             return None
         try:
             result = tuple(
-                self._output([one.contract.outputs[at] for one in self._samples])
+                self._output([sample.contract.outputs[at] for sample in self._samples])
                 for at in range(len(example.contract.outputs))
             )
         except _NoFit:
@@ -104,7 +101,7 @@ class _Fit:
         return Fake(
             result,
             example.contract.returned,
-            (*self._assumptions(), *(layout_condition(*one) for one in example.tensors.items() if holds_layouts)),
+            (*self._assumptions(), *(layout_condition(*pair) for pair in example.tensors.items() if holds_layouts)),
             tuple(map(self._located, self._unbacked)),
             any(formula.has_constants for formula in self._formulas),
             self._learned,
@@ -120,7 +117,7 @@ class _Fit:
         at, dim = next(
             (at, dim)
             for at, dim in places
-            if tuple(one.contract.outputs[at].shape[dim:][0] for one in self._samples) == column
+            if tuple(sample.contract.outputs[at].shape[dim:][0] for sample in self._samples) == column
         )
         return Unbacked(self._unbacked[column], at, dim)
 
@@ -129,11 +126,12 @@ class _Fit:
 
     def _output(self, outputs: list[Layout]) -> str:
         def agrees(label: str, aspect: str) -> bool:
-            return [getattr(one, aspect) for one in self._inputs(label)] == [getattr(one, aspect) for one in outputs]
+            given = [getattr(layout, aspect) for layout in self._inputs(label)]
+            return given == [getattr(output, aspect) for output in outputs]
 
         labels = sorted(self._labels, key=lambda label: (not agrees(label, "shape"), not agrees(label, "dtype")))
         model = next((label for label in labels if agrees(label, "device")), labels[0])
-        dtype = f"{model}.dtype" if agrees(model, "dtype") else self._dtype([one.dtype for one in outputs])
+        dtype = f"{model}.dtype" if agrees(model, "dtype") else self._dtype([output.dtype for output in outputs])
         named = (name for name, value in self._example.settings.items() if value == DEVICE + outputs[0].device)
         device = next(named, f"{model}.device" if agrees(model, "device") else f'"{outputs[0].device}"')
         options = "".join(
@@ -141,33 +139,33 @@ class _Fit:
             for name, source in (("dtype", dtype), ("device", device))
             if source != f"{model}.{name}"
         )
-        is_contiguous = all(one.is_contiguous for one in outputs)
+        is_contiguous = all(output.is_contiguous for output in outputs)
         for label in (label for label in labels if agrees(label, "shape")):
             if is_contiguous:
                 return f"{model}.new_empty({label}.shape{options})"
-            if all(one.is_dense_in(given.order) for one, given in zip(outputs, self._inputs(label), strict=True)):
+            if all(output.is_dense_in(given.order) for output, given in zip(outputs, self._inputs(label), strict=True)):
                 typed = options if label == model else f", dtype={dtype}, device={device}"
                 return f"torch.empty_like({label}{typed})"
-        shape = self._shape([one.shape for one in outputs])
+        shape = self._shape([output.shape for output in outputs])
         if is_contiguous:
             return f"{model}.new_empty({shape}{options})"
-        if len({len(one.shape) for one in outputs}) > 1:
+        if len({len(output.shape) for output in outputs}) > 1:
             raise _NoFit
-        for order in dict.fromkeys(one.order for one in outputs):
-            if all(one.is_dense_in(order) for one in outputs):
+        for order in dict.fromkeys(output.order for output in outputs):
+            if all(output.is_dense_in(order) for output in outputs):
                 return f"torch.empty_permuted({shape}, {order}, dtype={dtype}, device={device})"
-        strides = _tuple([self._solved(column) for column in zip(*(one.strides for one in outputs), strict=True)])
+        strides = _tuple([self._solved(column) for column in zip(*(output.strides for output in outputs), strict=True)])
         return f"{model}.new_empty_strided({shape}, {strides}{options})"
 
     def _shape(self, shapes: list[tuple[int, ...]]) -> str:
         for pair in itertools.combinations(self._labels, 2):
-            given = [[one.shape for one in self._inputs(label)] for label in pair]
+            given = [[layout.shape for layout in self._inputs(label)] for label in pair]
             if shapes not in given and list(map(_broadcast, *given)) == shapes:
                 return f"torch.broadcast_shapes({pair[0]}.shape, {pair[1]}.shape)"
         if len(set(map(len, shapes))) == 1:
             return _tuple([self._size(column) for column in zip(*shapes, strict=True)])
         for label, dropped in itertools.product(self._labels, range(3)):
-            leads = [one.shape[: len(one.shape) - dropped] for one in self._inputs(label)]
+            leads = [layout.shape[: len(layout.shape) - dropped] for layout in self._inputs(label)]
             tails = [shape[len(lead) :] for shape, lead in zip(shapes, leads, strict=True)]
             is_prefix = all(shape[: len(lead)] == lead for shape, lead in zip(shapes, leads, strict=True))
             if is_prefix and len(set(map(len, tails))) == 1:
@@ -177,7 +175,7 @@ class _Fit:
         raise _NoFit
 
     def _size(self, column: Column) -> str:
-        with_other_values = (at for at, one in enumerate(self._samples) if one.kind is Varied.VALUES)
+        with_other_values = (at for at, sample in enumerate(self._samples) if sample.kind is Varied.VALUES)
         if any(column[at] != column[0] for at in with_other_values):
             return self._unbacked.setdefault(column, f"size{len(self._unbacked) + 1 if self._unbacked else ''}")
         return self._solved(column)
@@ -189,8 +187,8 @@ class _Fit:
         return formula.source
 
     def _dtype(self, dtypes: list[str]) -> str:
-        given = {f"{label}.dtype": [one.dtype for one in self._inputs(label)] for label in self._labels}
-        given |= {name: [one.settings.get(name, "") for one in self._samples] for name in self._example.settings}
+        given = {f"{label}.dtype": [layout.dtype for layout in self._inputs(label)] for label in self._labels}
+        given |= {name: [sample.settings.get(name, "") for sample in self._samples] for name in self._example.settings}
         given[dtypes[0]] = [dtypes[0]] * len(dtypes)
         given["torch.float32"] = ["torch.float32"] * len(dtypes)
         promoted = {
@@ -202,7 +200,7 @@ class _Fit:
         raise _NoFit
 
     def _assumptions(self) -> Iterator[str]:
-        """What never varied could have shaped the result unseen."""
+        """Yield a condition for whatever never varied, since it could have shaped the result unseen."""
         example, measured = self._example, columns(self._samples)
         unvaried = {name: values[0] for name, values in measured.items() if len(set(values)) == 1}
         used = {name for formula in self._formulas for name in formula.uses}
@@ -212,18 +210,16 @@ class _Fit:
         by_rank: dict[int, list[str]] = {}
         for label in self._labels:
             is_indexed = any(name.startswith(f"{label}.shape[") for name in (*used, *(unvaried if pins_sizes else ())))
-            if is_indexed and len({len(one.shape) for one in self._inputs(label)}) == 1:
+            if is_indexed and len({len(layout.shape) for layout in self._inputs(label)}) == 1:
                 by_rank.setdefault(len(example.tensors[label].shape), []).append(f"{label}.dim()")
         yield from (" == ".join([*ranks, str(rank)]) for rank, ranks in by_rank.items())
-        yield from dict.fromkeys(f"{a} == {b}" for one in self._formulas for a, b in self._solver.rivals(one))
+        pairs = (pair for formula in self._formulas for pair in self._solver.ambiguous_pairs(formula))
+        yield from dict.fromkeys(f"{a} == {b}" for a, b in pairs)
         if pins_sizes:
             yield from (f"{name} == {unvaried[name]}" for name in sizes if name in unvaried and "sum(" not in name)
         for name, value in example.settings.items():
-            if (
-                value != "..."
-                and not value.startswith(DEVICE)
-                and all(one.settings.get(name) == value for one in self._samples)
-            ):
+            is_constant = all(sample.settings.get(name) == value for sample in self._samples)
+            if is_constant and value != "..." and not value.startswith(DEVICE):
                 yield f"{name} is None" if value == "None" else f"{name} == {value}"
 
 

@@ -1,4 +1,4 @@
-"""A size as an expression of the arguments."""
+"""Finds a formula that gives an output's size from the arguments."""
 
 import ast
 import copy
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ...model.fixing import Sample
 
 Column = tuple[int, ...]
-"""One value for each sample."""
+"""A column holds one value for each sample."""
 _MOST_MEASURES = 20
 _BLOCKS = tuple(sorted(range(2, 257), key=lambda block: (block.bit_count() > 1, block)))
 _STEPS = range(2, 9)
@@ -24,11 +24,11 @@ class Formula:
     uses: tuple[str, ...] = ()
     has_constants: bool = False
     is_sum: bool = False
-    """It needs parentheses as a factor."""
+    """A sum needs parentheses when it is a factor."""
 
 
 def measures(sample: Sample) -> dict[str, int]:
-    """The integers that a fake can read, by the expression for each, the most natural first."""
+    """Return the integers that a fake can read, keyed by the expression for each, the most natural first."""
     shapes = {label: layout.shape for label, layout in sample.tensors.items()}
     found = {f"{label}.shape[{axis}]": size for label, shape in shapes.items() for axis, size in enumerate(shape)}
     found |= {f"{label}.shape[{-at}]": shape[-at] for label, shape in shapes.items() for at in range(1, len(shape) + 1)}
@@ -43,7 +43,7 @@ def measures(sample: Sample) -> dict[str, int]:
 
 
 def columns(samples: Sequence[Sample]) -> dict[str, Column]:
-    """The measures that every sample has."""
+    """Return a column for each measure that every sample has."""
     rows = list(map(measures, samples))
     return {name: tuple(row[name] for row in rows) for name in rows[0] if all(name in row for row in rows)}
 
@@ -57,26 +57,24 @@ class Solver:
         for name, values in columns(samples).items():
             by_values.setdefault(values, name)
         self._all = [Formula(name, values, (name,)) for values, name in by_values.items()]
-        self._varied = [one for one in self._all if len(set(one.values)) > 1][:_MOST_MEASURES]
+        self._varied = [measure for measure in self._all if len(set(measure.values)) > 1][:_MOST_MEASURES]
         self._factors = _floats(samples)
 
     def solve(self, wanted: Column) -> Formula | None:
         known = wanted[: self._learned]
-        fitting = (one for one in self._formulas(known) if one.values[: self._learned] == known)
+        fitting = (formula for formula in self._formulas(known) if formula.values[: self._learned] == known)
         found = next(fitting, None)
         return found if found and found.values == wanted else None
 
-    def rivals(self, formula: Formula) -> Iterator[tuple[str, str]]:
-        """Pairs of measures of which the samples cannot say which one a step function takes."""
-        by_name = {one.source: one for one in self._varied}
+    def ambiguous_pairs(self, formula: Formula) -> Iterator[tuple[str, str]]:
+        """Yield the pairs of measures for which the samples cannot tell which one a step function takes."""
+        by_name = {measure.source: measure for measure in self._varied}
         for name in formula.uses if formula.has_constants else ():
             for other in self._varied if name in by_name else ():
                 if other.source not in formula.uses and other.values[0] == by_name[name].values[0]:
                     narrower = copy.copy(self)
-                    narrower._varied = [
-                        other,
-                        *(by_name[one] for one in formula.uses if one != name and one in by_name),
-                    ]
+                    kept = (by_name[used] for used in formula.uses if used != name and used in by_name)
+                    narrower._varied = [other, *kept]
                     if narrower.solve(formula.values):
                         yield name, other.source
 
@@ -84,7 +82,7 @@ class Solver:
         yield from self._all
         yield Formula(str(known[0]), (known[0],) * len(self._all[0].values), has_constants=known[0] > 1)
         for family in (self._varied, self._pairs(), self._blocked(known), self._triples(), self._rare()):
-            yield from filter(None, (_stretched(term, known) for term in family))
+            yield from filter(None, (_scaled(term, known) for term in family))
 
     def _pairs(self) -> Iterator[Formula]:
         for template, compute, is_sum in _SYMMETRIC:
@@ -95,18 +93,12 @@ class Solver:
                 yield from _combined(template, compute, pair, is_sum=is_sum)
 
     def _blocked(self, known: Column) -> Iterator[Formula]:
-        spans = (
-            one for pair in itertools.permutations(self._varied, 2) for one in _combined("{} - {}", operator.sub, pair)
-        )
+        pairs = itertools.permutations(self._varied, 2)
+        spans = (span for pair in pairs for span in _combined("{} - {}", operator.sub, pair))
         for block, term in (*itertools.product(_BLOCKS, self._varied), *itertools.product(_STEPS, spans)):
             for offset in dict.fromkeys((block - 1, 0, *(range(block) if block in _STEPS else ()))):
-                source = (
-                    f"({term.source} + {offset})"
-                    if offset
-                    else f"({term.source})"
-                    if len(term.uses) > 1
-                    else term.source
-                )
+                grouped = f"({term.source})" if len(term.uses) > 1 else term.source
+                source = f"({term.source} + {offset})" if offset else grouped
                 yield Formula(
                     f"{source} // {block}", tuple((n + offset) // block for n in term.values), term.uses, True
                 )
@@ -165,8 +157,8 @@ def _combined(
     yield Formula(template.format(*sources), values, tuple(sources), is_sum=is_sum)
 
 
-def _stretched(term: Formula, known: Column) -> Formula | None:
-    """The term times a whole number and plus another, as two samples determine them."""
+def _scaled(term: Formula, known: Column) -> Formula | None:
+    """Return `term * factor + offset`, with the whole numbers that two samples determine, if there are any."""
     other = next((at for at in range(len(known)) if term.values[at] != term.values[0]), None)
     if other is None:
         return None
@@ -191,4 +183,4 @@ def _floats(samples: Sequence[Sample]) -> Mapping[str, list[float]]:
         return value if isinstance(value, float) else None
 
     found = {name: [as_float(sample.settings.get(name)) for sample in samples] for name in samples[0].settings}
-    return {name: [one or 0.0 for one in values] for name, values in found.items() if None not in values}
+    return {name: [value or 0.0 for value in values] for name, values in found.items() if None not in values}

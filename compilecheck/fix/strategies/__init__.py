@@ -1,4 +1,4 @@
-"""The kinds of edit that `fix` makes. A rule declares which of them apply to its findings."""
+"""Holds the kinds of edit that `fix` makes. A rule declares which of them apply to its findings."""
 
 from collections.abc import Callable, Iterator
 

@@ -1,4 +1,4 @@
-"""A branch on addresses that only decides whether to copy: compiled code always copies."""
+"""Makes compiled code always copy where a branch on addresses only decides whether to copy."""
 
 from collections.abc import Iterator, Sequence
 
@@ -53,16 +53,16 @@ def _value_that_copies(node: cst.CSTNode, source: Source) -> bool | None:
 
 
 def _copies_if_true(branch: cst.If | cst.IfExp, source: Source) -> bool | None:
-    """`None` unless one way copies tensors and the other leaves them."""
+    """Return whether the true branch copies. Return `None` unless one branch copies tensors and the other does not."""
     if isinstance(branch, cst.IfExp):
         return _which_copies(branch.body, branch.orelse)
     if branch.orelse or not isinstance(source.parent(branch), cst.IndentedBlock):
         return None
-    body = [only_statement(one) or one for one in branch.body.body]
-    if all(isinstance(one, cst.Assign) and _is_copy(one.value, one.targets[0].target) for one in body):
+    body = [only_statement(line) or line for line in branch.body.body]
+    if all(isinstance(node, cst.Assign) and _is_copy(node.value, node.targets[0].target) for node in body):
         return True
     block = source.block_of(branch)
-    following = [only_statement(one) for one in block[block.index(branch) + 1 :][:1]]
+    following = [only_statement(line) for line in block[block.index(branch) + 1 :][:1]]
     match (*body, *following):
         case cst.Return(value=cst.BaseExpression() as first), cst.Return(value=cst.BaseExpression() as second):
             return _which_copies(first, second)
@@ -79,5 +79,5 @@ def _is_copy(copy: cst.BaseExpression, original: cst.BaseExpression) -> bool:
     if not (isinstance(copy, cst.Call) and isinstance(copy.func, cst.Attribute)):
         return False
     inner = copy.func.value
-    is_plain = last_name(copy) in ("clone", "contiguous") and not any(each_in(one, cst.Call) for one in copy.args)
+    is_plain = last_name(copy) in ("clone", "contiguous") and not any(each_in(arg, cst.Call) for arg in copy.args)
     return is_plain and (inner.deep_equals(original) or _is_copy(inner, original))

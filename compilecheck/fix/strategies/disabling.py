@@ -1,4 +1,4 @@
-"""`torch.compiler.disable` is removed once nothing under it needs it."""
+"""Removes `torch.compiler.disable` once nothing under it needs it."""
 
 import re
 from collections.abc import Iterator
@@ -19,15 +19,15 @@ def is_disable(node: cst.BaseExpression) -> bool:
 
 def propose(cause: Cause, context: FixContext) -> Iterator[Step]:
     place = cause.places[-1]
-    breaks = (one for one in context.causes if one.finding.rule != cause.finding.rule)
-    if any(step.statement is place.statement for one in breaks for step in one.places[:-1]):
+    breaks = (other for other in context.causes if other.finding.rule != cause.finding.rule)
+    if any(step.statement is place.statement for other in breaks for step in other.places[:-1]):
         raise Declined(Reason.STILL_NEEDED)
     frames = (site.disabled for site in context.sites(cause))
     found = next(filter(None, map(context.definition, frames)), None)
-    names = {last_name(one) for one in place.expressions if isinstance(one, cst.Call)}
+    names = {last_name(node) for node in place.expressions if isinstance(node, cst.Call)}
     if found and isinstance(function := found[1], cst.FunctionDef):
         names.add(function.name.value)
-        if len(kept := [one for one in function.decorators if not is_disable(one.decorator)]) < len(
+        if len(kept := [node for node in function.decorators if not is_disable(node.decorator)]) < len(
             function.decorators
         ):
             yield _step(cause, context, found[0], function, function.with_changes(decorators=kept), function.name.value)
@@ -35,7 +35,7 @@ def propose(cause: Cause, context: FixContext) -> Iterator[Step]:
         for call in each_in(source.module, cst.Call):
             if is_disable(call) and call.args and not call.args[0].keyword:
                 holder, inner = source.parent(call), call.args[0].value
-                targets = [last_name(one.target) for one in holder.targets] if isinstance(holder, cst.Assign) else []
+                targets = [last_name(node.target) for node in holder.targets] if isinstance(holder, cst.Assign) else []
                 if names.intersection([*targets, last_name(inner)]) or call in place.expressions:
                     is_idle = isinstance(holder, cst.Assign) and holder.targets[0].target.deep_equals(inner)
                     old = source.parent(holder) if is_idle else call

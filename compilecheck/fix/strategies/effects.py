@@ -1,4 +1,4 @@
-"""Logging and timing are skipped while compiling."""
+"""Makes compiled calls skip logging and timing."""
 
 import itertools
 import re
@@ -21,8 +21,9 @@ _REMARK = "# Changes behaviour: compiled calls skip this."
 
 
 def propose(cause: Cause, context: FixContext) -> Iterator[Step]:
-    """All of them at once, and failing that this one."""
-    others = [one for one in context.causes if one.finding.rule == cause.finding.rule and not one.finding.boundary]
+    """Yield a step that skips all effects of this rule at once, and then one that skips only this cause."""
+    rule = cause.finding.rule
+    others = [other for other in context.causes if other.finding.rule == rule and not other.finding.boundary]
     own: dict[cst.BaseStatement, Place] = {}
     with context.attempt():
         own = _skipped(cause, context)
@@ -43,10 +44,10 @@ def propose(cause: Cause, context: FixContext) -> Iterator[Step]:
 
 
 def _skipped(cause: Cause, context: FixContext) -> dict[cst.BaseStatement, Place]:
-    """The statement, and each that uses what it measured."""
+    """Return the statements to skip: the cause's own, and each that uses what it measured."""
     place = cause.places[-1]
     source, statement = place.source, place.statement
-    if cause.finding.library and not any(_LOGS.match(last_name(one)) for one in context.culprits(place)):
+    if cause.finding.library and not any(_LOGS.match(last_name(node)) for node in context.break_nodes(place)):
         raise Declined(Reason.INSIDE_LIBRARY, library=cause.finding.library)
     members = [statement]
     for member in members:  # grows as it goes
@@ -54,32 +55,26 @@ def _skipped(cause: Cause, context: FixContext) -> dict[cst.BaseStatement, Place
         _require_idle(region, member)
         for name in region.reads_outside:
             user = source.statement_at(source.span(name).start.line)
-            if user and not any(source.is_within(user, one) for one in members):
+            if user and not any(source.is_within(user, known) for known in members):
                 members.append(user)
-    return {one: place for one in members if not any(other in source.ancestors(one) for other in members)}
+    return {member: place for member in members if not any(other in source.ancestors(member) for other in members)}
 
 
 def _require_idle(region: Region, statement: cst.BaseStatement) -> None:
     tensors = [name for name in region.assigned if (seen := region.seen(name)) and Sort.TENSOR in seen.sorts]
     is_guarding = isinstance(statement, cst.With | cst.For | cst.While) and region.operations
-    if (
-        region.returns
-        or _fills_a_variable(region)
-        or tensors
-        or is_guarding
-        or each_in(statement, cst.Yield)
-        or not region.function
-    ):
+    leaves = region.returns or each_in(statement, cst.Yield)
+    if leaves or _fills_a_variable(region) or tensors or is_guarding or not region.function:
         raise Declined(Reason.AFFECTS_RESULT)
 
 
 def _fills_a_variable(region: Region) -> bool:
-    """As an autotuner does with its timings."""
+    """Return whether the region stores into a local container, as an autotuner does with its timings."""
     source, function = region.source, region.function
-    stores = [one.value for one in each_in(region.parts[0], cst.Subscript) if source.is_assigned(one)]
-    stores += (one.value for one in each_in(region.parts[0], cst.Attribute) if one.attr.value in MUTATORS)
+    stores = [node.value for node in each_in(region.parts[0], cst.Subscript) if source.is_assigned(node)]
+    stores += (node.value for node in each_in(region.parts[0], cst.Attribute) if node.attr.value in MUTATORS)
     own = region.assigns(function.body) if function else []
-    return any(isinstance(one, cst.Name) and one.value in own for one in stores)
+    return any(isinstance(store, cst.Name) and store.value in own for store in stores)
 
 
 def _patches(skipped: dict[cst.BaseStatement, Place]) -> list[Patch]:
@@ -89,8 +84,8 @@ def _patches(skipped: dict[cst.BaseStatement, Place]) -> list[Patch]:
         patches[source].need("torch")
         for is_skipped, group in itertools.groupby(source.block_of(statement), skipped.__contains__):
             run = list(group) if is_skipped else []
-            for one in run:
-                patches[source].replace(one, _unless_compiling(run) if one is run[0] else [])
+            for member in run:
+                patches[source].replace(member, _unless_compiling(run) if member is run[0] else [])
     return list(patches.values())
 
 

@@ -1,4 +1,4 @@
-"""An op gets the fake that it lacks, or a right one."""
+"""Adds a missing fake to an op, or corrects a wrong one."""
 
 from collections.abc import Iterator, Sequence
 
@@ -65,30 +65,30 @@ def _placed(source: Source, new: cst.FunctionDef, anchor: cst.BaseStatement, *, 
 
 
 def _names(function: cst.FunctionDef) -> list[str]:
-    return [one.name.value for one in parameters_of(function)]
+    return [parameter.name.value for parameter in parameters_of(function)]
 
 
 def _parameters(declared: Declared) -> Sequence[str]:
-    spelled = [f"{one}={declared.defaults[one]}" if one in declared.defaults else one for one in declared.parameters]
+    spelled = [f"{arg}={declared.defaults[arg]}" if arg in declared.defaults else arg for arg in declared.parameters]
     if declared.keyword_only:
         spelled.insert(len(spelled) - len(declared.keyword_only), "*")
     return spelled
 
 
 def _variable(definition: Statement | None) -> str | None:
-    """The name that a decorator has bound the op to."""
+    """Return the name that a decorator has bound the op to."""
     function = definition[1] if definition else None
     return function.name.value if isinstance(function, cst.FunctionDef) and function.decorators else None
 
 
 def _one_liner(source: Source, variable: str | None) -> Statement | None:
-    calls = (one for one in each_in(source.module, cst.Call) if dotted(one.func) == f"{variable}.register_fake")
+    calls = (call for call in each_in(source.module, cst.Call) if dotted(call.func) == f"{variable}.register_fake")
     statement = next((source.statement_at(source.span(call).start.line) for call in calls), None)
     return (source, statement) if statement else None
 
 
 def _after_registration(name: str, cause: Cause, context: FixContext) -> Iterator[Statement]:
-    """After the last statement that names the op or, for one from elsewhere, before or after its caller."""
+    """Yield places for the fake: after the last statement that names the op, then before and after its caller."""
     for source, call in list(calls_naming(name, context))[-1:]:
         yield source, source.top_statement(call)
     source, body = cause.places[-1].source, cause.places[-1].source.module.body

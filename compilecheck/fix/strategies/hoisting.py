@@ -11,11 +11,11 @@ from ...model.fixing import Evaluated, Sort
 from ...model.report import Edit
 from ..codegen.extraction import Extraction
 from ..codegen.facts import SCALARS
-from ..codegen.growth import Border, grown, what_is
+from ..codegen.growth import Constraints, grown, what_is
 from ..codegen.patch import Patch, decorated
 from ..codegen.region import Region
 from ..codegen.source import Source, each_in, last_name, parameters_of
-from ..context import Cause, FixContext, Place, Step, Weight
+from ..context import AttemptDepth, Cause, FixContext, Place, Step
 from ..draft import Draft
 from ..reasons import Declined, Reason
 from . import regions
@@ -52,7 +52,7 @@ def _hoist(function):
 
 @dataclass(frozen=True)
 class SetUp:
-    """A function in a draft."""
+    """Describes a set-up function in a draft, which could be hoisted."""
 
     draft: Draft
     source: Source
@@ -61,17 +61,17 @@ class SetUp:
     arguments: Sequence[Evaluated | None]
     results: Sequence[Evaluated | None]
     beneath: Sequence[Place]
-    """From it to the cause."""
+    """These places lead from the function down to the cause."""
 
 
 def is_cached(function: cst.FunctionDef | None) -> bool:
     return function is not None and any(
-        last_name(one.decorator) in ("cache", "lru_cache") for one in function.decorators
+        last_name(node.decorator) in ("cache", "lru_cache") for node in function.decorators
     )
 
 
 def is_lazy(cause: Cause, context: FixContext) -> bool:
-    """Whether the cause's line runs only once anyway."""
+    """Return whether the cause's line runs only once anyway."""
     ran = next(filter(None, map(context.facts.of, cause.places[-1].expressions)), None)
     return any(is_cached(place.function) for place in cause.places) or bool(ran and ran.is_first_pass_only)
 
@@ -81,10 +81,12 @@ def can_leave(seen: Evaluated) -> bool:
 
 
 def set_ups(cause: Cause, context: FixContext) -> Iterator[SetUp]:
-    """The function that keeps the result is best, and after that the narrowest."""
+    """Yield the functions that could be hoisted: first the one that caches the result, then the narrowest."""
     places = cause.places
-    cached = [one for one in places if is_cached(one.function)]
-    every_time = [one for one in places if (seen := context.facts.of(one.function)) and not seen.is_first_pass_only]
+    cached = [place for place in places if is_cached(place.function)]
+    every_time = [
+        place for place in places if (seen := context.facts.of(place.function)) and not seen.is_first_pass_only
+    ]
     keeper = cached[-1:] or (every_time[-1:] if is_lazy(cause, context) else [])
     for at in sorted(range(1, len(places)), key=lambda at: (places[at] not in keeper, -at)):
         yield from _whole(places[at:], context)
@@ -93,7 +95,7 @@ def set_ups(cause: Cause, context: FixContext) -> Iterator[SetUp]:
 
 
 def _can_enter(seen: Evaluated, plain: bool) -> bool:
-    """`assume_constant_result` does not tell one object from another."""
+    """Return whether the value can be an argument. `assume_constant_result` does not tell objects apart."""
     return {*seen.sorts, *seen.item_sorts} <= {*SCALARS, Sort.SEQUENCE} or (not plain and seen.can_be_constant)
 
 
@@ -103,48 +105,45 @@ def _whole(places: Sequence[Place], context: FixContext) -> Iterator[SetUp]:
         return
     arguments = list(map(context.facts.of, parameters_of(function)))
     is_special = re.fullmatch("__.*__", function.name.value) or each_in(function, cst.Yield)
-    is_method = any(isinstance(one, cst.ClassDef) for one in source.ancestors(function))
+    is_method = any(isinstance(node, cst.ClassDef) for node in source.ancestors(function))
     fits = all(_can_enter(seen, context.plain) for seen in arguments if seen) and not (context.plain and is_method)
     if fits and not is_special and not any(map(context.facts.has_tensors, body.lifted)):
-        results = [context.facts.of(one.value) for one in body.returns]
+        results = [context.facts.of(node.value) for node in body.returns]
         yield SetUp(context.draft, source, function, f"`{function.name.value}`", arguments, results, places)
 
 
 def _parts(places: Sequence[Place], context: FixContext) -> Iterator[SetUp]:
-    border = Border(
-        functools.partial(_can_enter, plain=context.plain), can_leave, regions.companions(places[0], context)
+    constraints = Constraints(
+        functools.partial(_can_enter, plain=context.plain), can_leave, regions.related_statements(places[0], context)
     )
-    seeds = list(regions.seeds(places[0], context, border))
-    if (
-        (body := regions.whole_body(places[0], context))
-        and body.returns
-        and not any(map(context.facts.has_tensors, body.nodes))
-    ):
+    seeds = list(regions.seeds(places[0], context, constraints))
+    body = regions.whole_body(places[0], context)
+    if body and body.returns and not any(map(context.facts.has_tensors, body.nodes)):
         seeds.insert(0, (body, body.statements[-1]))
     for seed, anchor in seeds:
         with context.attempt():
-            yield _extracted(grown(seed, anchor, border), places, context)
+            yield _extracted(grown(seed, anchor, constraints), places, context)
 
 
 def _extracted(region: Region, places: Sequence[Place], context: FixContext) -> SetUp:
     extraction = Extraction(region)
-    for one in extraction.parameters:
-        if not one.seen or not _can_enter(one.seen, context.plain):
-            raise Declined(Reason.ARGUMENT_TYPE, name=region.source.code(one.argument), kind=what_is(one.seen))
-    name = regions.name_for(region, region.culprits, "_once")
+    for param in extraction.parameters:
+        if not param.seen or not _can_enter(param.seen, context.plain):
+            raise Declined(Reason.ARGUMENT_TYPE, name=region.source.code(param.argument), kind=what_is(param.seen))
+    name = regions.name_for(region, region.break_nodes, "_once")
     draft = context.draft.patched(extraction.patch(name))
     source = draft.source(region.source.path)
-    values = [region.expression] if region.expression else [one.value for one in region.returns]
-    results = [*map(region.facts.of, values), *(region.seen(one, region.reads_outside) for one in region.outputs)]
+    values = [region.expression] if region.expression else [node.value for node in region.returns]
+    results = [*map(region.facts.of, values), *(region.seen(output, region.reads_outside) for output in region.outputs)]
     subject = f"`{name}`, with set-up from `{region.function.name.value}`," if region.function else f"`{name}`"
-    arguments = [one.seen for one in extraction.parameters]
+    arguments = [parameter.seen for parameter in extraction.parameters]
     return SetUp(draft, source, source.top_level_function(name), subject, arguments, results, places)
 
 
 def propose(cause: Cause, context: FixContext) -> Iterator[Step]:
     runs_once = is_lazy(cause, context)
     for set_up in set_ups(cause, context):
-        with context.attempt(Weight.STUDIED):
+        with context.attempt(AttemptDepth.STUDIED):
             rechecks = _must_be_rechecked(set_up, cause, runs_once=runs_once, can_recheck=not context.plain)
             still_runs = "It still runs before each compiled call, and another result compiles the caller again."
             edit = Edit(
@@ -158,7 +157,7 @@ def propose(cause: Cause, context: FixContext) -> Iterator[Step]:
 
 
 def _must_be_rechecked(set_up: SetUp, cause: Cause, *, runs_once: bool, can_recheck: bool) -> bool:
-    """Raises `Declined` unless the result is fixed for the process, or can be looked at before each call."""
+    """Return whether to recheck the result before each call. Decline if it can change and cannot be rechecked."""
     if is_cached(set_up.function):
         if (is_cleared := "cache_clear" in set_up.source.names) and not can_recheck:
             raise Declined(Reason.CLEARABLE_CACHE)
@@ -168,7 +167,7 @@ def _must_be_rechecked(set_up: SetUp, cause: Cause, *, runs_once: bool, can_rech
         raise Declined(Reason.RUNS_FOR_EFFECT)
     if not all(map(can_leave, results)):
         raise Declined(Reason.NEW_RESULT_EACH_CALL)
-    code = "\n".join(one.source.code(one.statement) for one in set_up.beneath)
+    code = "\n".join(place.source.code(place.statement) for place in set_up.beneath)
     state, is_steady = changeable_state(set_up.beneath), all(seen.is_steady for seen in results)
     if can_recheck and all(seen.repeats for seen in results):
         return True
@@ -182,7 +181,7 @@ def _must_be_rechecked(set_up: SetUp, cause: Cause, *, runs_once: bool, can_rech
 
 def _decorating(set_up: SetUp, code: str, *modules: str, innermost: bool = False) -> Patch:
     decorators = set_up.function.decorators
-    at = len(decorators) if innermost else sum(last_name(one.decorator) in _DESCRIPTORS for one in decorators)
+    at = len(decorators) if innermost else sum(last_name(node.decorator) in _DESCRIPTORS for node in decorators)
     patch = Patch(set_up.source)
     patch.need(*modules)
     patch.replace(set_up.function, decorated(set_up.function, code, at))
@@ -194,7 +193,7 @@ def _with_hoist(set_up: SetUp, rechecks: bool) -> Patch:
 
 
 def _in_plain_torch(set_up: SetUp) -> Iterator[Patch]:
-    """`assume_constant_result` takes no symbolic number, and returns nothing that can be called or guarded."""
+    """Yield edits. `assume_constant_result` takes no symbolic number, and its result cannot be called or guarded."""
     simple = {*SCALARS, Sort.SEQUENCE} - {Sort.FLOAT}
     takes_no_number = all(seen and {*seen.sorts, *seen.item_sorts} <= simple - {Sort.INT} for seen in set_up.arguments)
     if takes_no_number and all(seen and {*seen.sorts, *seen.item_sorts} <= simple for seen in set_up.results):

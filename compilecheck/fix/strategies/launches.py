@@ -1,4 +1,4 @@
-"""The pieces of code around a launch that could be an op."""
+"""Finds the pieces of code around a kernel launch that could become an op."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ import libcst as cst
 
 from ...model.fixing import Sort
 from ..codegen.extraction import Extraction, Parameter
-from ..codegen.growth import Border, grown, what_is
+from ..codegen.growth import Constraints, grown, what_is
 from ..codegen.patch import filled
-from ..codegen.region import Region, is_momentary
+from ..codegen.region import Region, is_stream_or_address
 from ..codegen.source import Source, dotted, each_in, parameters_of
 from ..codegen.spelling import called
 from ..context import FixContext, Place
@@ -36,23 +36,23 @@ _DTYPES = {Sort.INT: "torch.int64", Sort.FLOAT: "torch.float64", Sort.BOOL: "tor
 
 @dataclass(frozen=True)
 class Launch:
-    """An annotated function at the top level of a draft. One place calls it, with positional arguments."""
+    """Describes an annotated function at the top level of a draft. One place calls it, with positional arguments."""
 
     draft: Draft
     path: str
     name: str
     description: str
     hidden: int = 0
-    """How many of the user's torch operations it takes along."""
+    """This counts the user's torch operations that move into the function."""
     objects: tuple[str, ...] = ()
-    """The parameters that no schema has a type for."""
+    """No op schema has a type for these parameters."""
     is_told_strides: bool = False
     detached: tuple[str, ...] = ()
     changing_floats: tuple[str, ...] = ()
     untyped: tuple[str, ...] = ()
-    """The parameters that were always `None`, and may be a tensor or anything else."""
+    """These parameters were always `None`, and may be a tensor or anything else."""
     number_dtype: str | None = None
-    """The dtype of the tensor in which it returns a number, if it does."""
+    """If the function returns a number, it does so in a tensor of this dtype."""
     returns_tensors: bool = False
 
     @property
@@ -71,15 +71,15 @@ class Launch:
 def launches_at(place: Place, context: FixContext, *, is_target: bool) -> Iterator[Launch]:
     """Yield the smallest regions around the place that take what an op can, and return tensors or a number."""
     parameters = parameters_of(place.function) if place.function and not is_target else []
-    if any(is_momentary(one.name.value) and context.facts.sorts(one) == {Sort.INT} for one in parameters):
+    if any(is_stream_or_address(param.name.value) and context.facts.sorts(param) == {Sort.INT} for param in parameters):
         return  # the caller looks the stream up, and that belongs in the op
     kernels = regions.places_beside(place, context, ("native-call", "ctypes")) or [place]
-    calls = [culprit for one in kernels for culprit in context.culprits(one)]
+    calls = [break_node for kernel in kernels for break_node in context.break_nodes(kernel)]
     for can_leave in (schemas.can_leave, schemas.is_number):
-        border = Border(schemas.can_enter, can_leave, regions.companions(place, context))
-        for seed, anchor in regions.seeds(place, context, border):
+        constraints = Constraints(schemas.can_enter, can_leave, regions.related_statements(place, context))
+        for seed, anchor in regions.seeds(place, context, constraints):
             with context.attempt():
-                region = grown(seed, anchor, border)
+                region = grown(seed, anchor, constraints)
                 if can_leave is schemas.can_leave or (region.result and schemas.is_number(region.result)):
                     yield _extracted(region, regions.name_for(region, calls, "_op"), context)
 
@@ -88,16 +88,18 @@ def _extracted(region: Region, name: str, context: FixContext) -> Launch:
     extraction = Extraction(region)
     parameters = extraction.parameters
     _require_fit(region, parameters)
-    objects = tuple(one.name for one in parameters if not schemas.type_of(one.seen))
+    objects = tuple(param.name for param in parameters if not schemas.type_of(param.seen))
     handled = objects if context.plain else ()
     dtype = _DTYPES[region.result.sorts[0]] if region.result and schemas.is_number(region.result) else None
     patch = extraction.patch(
         name,
-        lambda one: (
-            f"{one.name}_handle: str" if one.name in handled else f"{one.name}: {schemas.annotation(one, region)}"
+        lambda param: (
+            f"{param.name}_handle: str"
+            if param.name in handled
+            else f"{param.name}: {schemas.annotation(param, region)}"
         ),
-        lambda one: filled("_handle(_)", one.argument) if one.name in handled else _detached(one),
-        opening="".join(f"{one} = _OBJECTS[{one}_handle]\n" for one in handled),
+        lambda param: filled("_handle(_)", param.argument) if param.name in handled else _detached(param),
+        opening="".join(f"{key} = _OBJECTS[{key}_handle]\n" for key in handled),
         packed=(f'torch.tensor(_, dtype={dtype}, device="cpu")', "_.item()") if dtype else ("_", "_"),
     )
     patch.need("torch", *(["weakref"] if handled else ["compilecheck"] if objects else []))
@@ -110,11 +112,11 @@ def _extracted(region: Region, name: str, context: FixContext) -> Launch:
         name,
         f"Moved the launch in {origin} into `{name}`, and made that",
         len(region.operations),
-        tuple(f"{one}_handle" for one in handled) or objects,
+        tuple(f"{key}_handle" for key in handled) or objects,
         _is_told_strides(region, parameters),
-        detached=tuple(one.name for one in parameters if one.seen and one.seen.needs_gradient),
-        changing_floats=tuple(one.name for one in parameters if _is_changing_float(one, region)),
-        untyped=tuple(one.name for one in parameters if schemas.has_unknown_type(one, region)),
+        detached=tuple(param.name for param in parameters if param.seen and param.seen.needs_gradient),
+        changing_floats=tuple(param.name for param in parameters if _is_changing_float(param, region)),
+        untyped=tuple(param.name for param in parameters if schemas.has_unknown_type(param, region)),
         number_dtype=dtype,
         returns_tensors=not dtype and bool(region.expression or region.outputs or region.returns),
     )
@@ -128,27 +130,27 @@ def _is_changing_float(parameter: Parameter, region: Region) -> bool:
 
 
 def _require_fit(region: Region, parameters: Sequence[Parameter]) -> None:
-    for result in filter(None, (region.facts.of(one.value) for one in region.returns)):
+    for result in filter(None, (region.facts.of(node.value) for node in region.returns)):
         if not schemas.can_leave(result):
             raise Declined(Reason.RESULT_TYPE, kind=what_is(result))
-    for one in parameters:
-        if not one.seen or not schemas.can_enter(one.seen):
-            raise Declined(Reason.ARGUMENT_TYPE, name=region.source.code(one.argument), kind=what_is(one.seen))
-        if one.original and one.original.star and one.seen.has_tensors:
-            raise Declined(Reason.VARIADIC, name=one.name)
-    if not any(one.seen and one.seen.has_tensors for one in parameters):
+    for param in parameters:
+        if not param.seen or not schemas.can_enter(param.seen):
+            raise Declined(Reason.ARGUMENT_TYPE, name=region.source.code(param.argument), kind=what_is(param.seen))
+        if param.original and param.original.star and param.seen.has_tensors:
+            raise Declined(Reason.VARIADIC, name=param.name)
+    if not any(parameter.seen and parameter.seen.has_tensors for parameter in parameters):
         raise Declined(Reason.NO_TENSOR)
 
 
 def _is_told_strides(region: Region, parameters: Sequence[Parameter]) -> bool:
-    assignments = (one for one in each_in(region.function or cst.Pass(), cst.Assign) if one not in region.nodes)
-    definers = (one for one in assignments if region.inputs.keys() & region.assigns(one))
-    codes = map(region.source.code, (*definers, *(one.argument for one in parameters)))
+    assignments = (node for node in each_in(region.function or cst.Pass(), cst.Assign) if node not in region.nodes)
+    definers = (node for node in assignments if region.inputs.keys() & region.assigns(node))
+    codes = map(region.source.code, (*definers, *(parameter.argument for parameter in parameters)))
     return any(".stride(" in code or ".is_contiguous(" in code for code in codes)
 
 
 def _detached(parameter: Parameter) -> cst.BaseExpression:
-    """The kernel never passed a gradient on, and an op without a backward cannot be compiled with one."""
+    """Detach the argument if it needs a gradient: the kernel passed none, and the op has no backward to compile."""
     seen, argument = parameter.seen, parameter.argument
     if not seen or not seen.needs_gradient:
         return argument

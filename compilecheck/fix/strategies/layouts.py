@@ -1,4 +1,4 @@
-"""Giving a kernel the contiguous tensors that it takes for granted."""
+"""Gives a kernel the contiguous tensors that it assumes."""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -20,24 +20,24 @@ from .registrations import calls_naming, op_of
 
 
 def propose(cause: Cause, context: FixContext) -> Iterator[Step]:
-    """For an op that exists already."""
+    """Yield steps that make the arguments of an existing op contiguous."""
     name = op_of(cause, context)
-    seen = [one for one in each(context.events, LayoutMattered) if one.call.op.name == name]
-    if any(one.may_be_required for one in seen):
+    seen = [event for event in each(context.events, LayoutMattered) if event.call.op.name == name]
+    if any(event.may_be_required for event in seen):
         raise Declined(Reason.LAYOUT_MAY_BE_REQUIRED)
-    op, schema = seen[0].call.op, [one.name for one in seen[0].call.arguments]
+    op, schema = seen[0].call.op, [argument.name for argument in seen[0].call.arguments]
     # The audit stops at one argument, and the target may never pass the others in another layout.
     example, *others = context.runner.sample(context.draft, name).samples
     labels = [
-        one.variation.argument
-        for one in others
-        if one.kind is Varied.LAYOUT and one.differs and example.tensors[one.variation.argument].is_contiguous
+        sample.variation.argument
+        for sample in others
+        if sample.kind is Varied.LAYOUT and sample.differs and example.tensors[sample.variation.argument].is_contiguous
     ]
-    wanted = {*map(parameter_of, labels), *(one.argument.parameter for one in seen)}
+    wanted = {*map(parameter_of, labels), *(event.argument.parameter for event in seen)}
     for source, function in _kernels(op, context):
-        own = [one.name.value for one in parameters_of(function)]
+        own = [parameter.name.value for parameter in parameters_of(function)]
         renamed = dict(zip(schema, schema if set(schema) <= set(own) else own, strict=False))
-        names = [renamed[one] for one in renamed if one in wanted]
+        names = [renamed[parameter] for parameter in renamed if parameter in wanted]
         patch = Patch(source)
         patch.need("torch")
         patch.replace(function, with_layouts(source, function, names, list(map(renamed.get, op.mutates))))
@@ -46,12 +46,12 @@ def propose(cause: Cause, context: FixContext) -> Iterator[Step]:
 
 
 def _kernels(op: Op, context: FixContext) -> Iterator[tuple[Source, cst.FunctionDef]]:
-    """The function under `custom_op`, or those that `impl` registers."""
+    """Yield the function under `custom_op`, and those that `impl` registers."""
     if (found := context.definition(op.definition)) and isinstance(found[1], cst.FunctionDef):
         yield found[0], found[1]
     for source, call in calls_naming(op.name, context):
         if last_name(call) in ("impl", "register_kernel", "jit_op"):
-            given = [dotted(one.value) for one in call.args]
+            given = [dotted(argument.value) for argument in call.args]
             for function in each_in(source.module, cst.FunctionDef):
                 if function.name.value in given or source.parent(call) in function.decorators:
                     yield source, function
@@ -60,10 +60,10 @@ def _kernels(op: Op, context: FixContext) -> Iterator[tuple[Source, cst.Function
 def with_layouts(
     source: Source, function: cst.FunctionDef, names: Sequence[str], written: Collection[object]
 ) -> cst.FunctionDef:
-    """The copy of a tensor that is written is copied back."""
-    kinds = {one.name.value: spelling.kind_of(source, one) for one in parameters_of(function)}
+    """Return the function with these arguments made contiguous. The copy of a written tensor is copied back."""
+    kinds = {parameter.name.value: spelling.kind_of(source, parameter) for parameter in parameters_of(function)}
     final = only_statement(function.body.body[-1])
-    has_one_exit = all(one is final for one in returns_in(function.body))
+    has_one_exit = all(node is final for node in returns_in(function.body))
     opening, closing = [], []
     for name in names:
         kind = kinds[name]

@@ -1,4 +1,4 @@
-"""A lock that traced code makes, and never takes, is made on first use instead."""
+"""Defers a lock that traced code creates, and never takes, until its first use."""
 
 from collections.abc import Iterator
 
@@ -32,13 +32,9 @@ def propose(cause: Cause, context: FixContext) -> Iterator[Step]:
             name = target.attr.value
         case _:
             return
-    stores = (
-        one
-        for file in context.sources_mentioning(name)
-        for one in each_in(file.module, cst.Attribute)
-        if file.is_assigned(one)
-    )
-    is_set_once = [one for one in stores if one.attr.value == name] == [target]
+    files = context.sources_mentioning(name)
+    stores = (node for file in files for node in each_in(file.module, cst.Attribute) if file.is_assigned(node))
+    is_set_once = [store for store in stores if store.attr.value == name] == [target]
     if function and function.name.value in ("__init__", "__post_init__") and is_set_once:
         getter = statements(_PROPERTY.format(name=name, key=string(name, source), lock=source.code(lock)))[0]
         patch = Patch(source)

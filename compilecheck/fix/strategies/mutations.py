@@ -1,4 +1,4 @@
-"""An op declares the arguments that it was seen to write."""
+"""Makes an op declare the arguments that it was seen to mutate."""
 
 import functools
 import re
@@ -19,9 +19,9 @@ from .registrations import calls_naming, op_of, with_new_cache_key
 
 def propose(cause: Cause, context: FixContext) -> Iterator[Step]:
     name = op_of(cause, context)
-    seen = [one for one in each(context.events, Mutated) if one.call.op.name == name]
-    undeclared, call = {one.argument.parameter for one in seen}, seen[0].call
-    written = [one.name for one in call.arguments if one.name in {*undeclared, *call.op.mutates}]
+    seen = [event for event in each(context.events, Mutated) if event.call.op.name == name]
+    undeclared, call = {event.argument.parameter for event in seen}, seen[0].call
+    written = [argument.name for argument in call.arguments if argument.name in {*undeclared, *call.op.mutates}]
     edit = Edit(f"Declared that `{name}` writes {listed(written)}.", (cause.finding.rule,))
     for source, registration in calls_naming(name, context):
         if (patch := _declaring(source, registration, written)).has_changes:
@@ -36,7 +36,7 @@ def _declaring(source: Source, registration: cst.Call, written: Sequence[str]) -
     for text in each_in(registration, cst.SimpleString):
         if (marked := functools.reduce(_marked, letters, text.value)) != text.value:
             patch.replace(text, text.with_changes(value=marked))
-    given = [one.value for one in registration.args if one.keyword and one.keyword.value == "mutates_args"]
+    given = [arg.value for arg in registration.args if arg.keyword and arg.keyword.value == "mutates_args"]
     if given:
         patch.replace(given[0], cst.parse_expression(names))
     elif last_name(registration) == "jit_op":

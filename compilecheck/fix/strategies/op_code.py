@@ -38,12 +38,13 @@ def _checked(op, results, fakes, arguments, shared=()):
 
 
 class OpWriter:
-    """A launch that writes to its arguments becomes the op. Any other stays a function, which an op calls."""
+    """Writes an op. A launch that mutates its arguments becomes the op; any other stays a function that an op calls."""
 
     def __init__(self, launch: Launch, op: str, spec: OpSpec, dtypes: Mapping[str, str], *, plain: bool) -> None:
         self._launch, self._source, self._function, self._name = launch, launch.source, launch.function, launch.name
         self._op, self._spec, self._dtypes, self._plain = op, spec, dtypes, plain
-        self._kinds = {one.name.value: spelling.kind_of(self._source, one) for one in parameters_of(self._function)}
+        parameters = parameters_of(self._function)
+        self._kinds = {param.name.value: spelling.kind_of(self._source, param) for param in parameters}
         writes_a_copy = set(spec.contiguous) & set(spec.written)
         self._is_jit = not plain and bool(launch.objects or writes_a_copy or spec.returned_input)
         in_fake = re.findall(r"\w+", " ".join([*spec.fake.result, *spec.fake.assumptions])) if spec.fake else []
@@ -106,7 +107,7 @@ class OpWriter:
         patch.define_after(self._function, [*before, self._as_op(definition), *after, chooser])
 
     def _checking(self, call: str, fake_name: str, fake: Fake) -> str:
-        """Return the body of an op that makes the call, and holds the results to the fake."""
+        """Return the body of an op that makes the call, and checks the results against the fake."""
         source, is_one = self._source, fake.returned is Returned.TENSOR
         results, fakes = (unused_name(name, self._kinds) for name in ("results", "fakes"))
         sizes = [f"{results}[{size.output}].shape[{size.dim}]" for size in fake.unbacked]
@@ -137,7 +138,7 @@ class OpWriter:
 
     def _as_op(self, function: cst.FunctionDef) -> cst.FunctionDef:
         source, spec = self._source, self._spec
-        function = replaced(function, {one: self._annotated(one) for one in parameters_of(function)})
+        function = replaced(function, {param: self._annotated(param) for param in parameters_of(function)})
         if spec.returned_input:
             function = _without_result(function)
         function = with_layouts(source, function, () if self._is_jit else spec.contiguous, spec.written)
@@ -191,7 +192,7 @@ class OpWriter:
 
 
 def _without_result(function: cst.FunctionDef) -> cst.FunctionDef:
-    """`jit_op` returns the tensor that the kernel writes, so the function must not."""
+    """Remove the function's `return`, since `jit_op` itself returns the tensor that the kernel writes."""
     *others, last = returns_in(function.body)
     if others or only_statement(line := function.body.body[-1]) is not last or last.value is None:
         raise Declined(Reason.SEVERAL_RETURNS)

@@ -1,4 +1,4 @@
-"""A decorator gives each function that it wraps a code object of its own."""
+"""Makes a decorator give each function that it wraps a code object of its own."""
 
 from collections.abc import Iterator
 

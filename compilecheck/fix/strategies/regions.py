@@ -1,4 +1,4 @@
-"""The regions around a cause that are worth trying, and names for them."""
+"""Chooses the regions around a cause that are worth trying, and names them."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -8,7 +8,7 @@ import libcst as cst
 from ...model.fixing import Sort
 from ...rules.catalog import RULES
 from ...rules.rule import Strategy
-from ..codegen.growth import Border
+from ..codegen.growth import Constraints
 from ..codegen.region import Region
 from ..codegen.source import dotted, is_docstring
 from ..codegen.spelling import in_ascii, snake_case, unused_name
@@ -16,23 +16,23 @@ from ..context import FixContext, Place
 from .writers import settings_in
 
 LAUNCH_OR_SET_UP = tuple(rule.id for rule in RULES.values() if Strategy.WRAP in rule.strategies)
-_SAYS_LITTLE = re.compile(
+_VAGUE_NAME = re.compile(
     r"_*(run|launch|entry|start|issue|call|forward|backward|apply|fn|func|kernel|exe|main|op|.|)_*"
 )
 
 
 def places_beside(place: Place, context: FixContext, rules: tuple[str, ...] | None = None) -> list[Place]:
-    """Those of any cause in the same function."""
+    """Return the places of all causes that lie in the same function as this place."""
     causes = (cause for cause in context.causes if rules is None or cause.finding.rule in rules)
-    places = (one for cause in causes for one in cause.places)
-    return [one for one in places if one.source is place.source and one.function is place.function]
+    places = (other for cause in causes for other in cause.places)
+    return [other for other in places if other.source is place.source and other.function is place.function]
 
 
-def companions(place: Place, context: FixContext) -> set[cst.BaseStatement]:
+def related_statements(place: Place, context: FixContext) -> set[cst.BaseStatement]:
     holders = (
         node
-        for one in places_beside(place, context, LAUNCH_OR_SET_UP)
-        for node in (one.statement, *one.source.ancestors(one.statement))
+        for other in places_beside(place, context, LAUNCH_OR_SET_UP)
+        for node in (other.statement, *other.source.ancestors(other.statement))
     )
     return {node for node in holders if isinstance(node, cst.BaseStatement)}
 
@@ -40,73 +40,72 @@ def companions(place: Place, context: FixContext) -> set[cst.BaseStatement]:
 def region_of(
     place: Place, context: FixContext, *statements: cst.BaseStatement, expression: cst.BaseExpression | None = None
 ) -> Region:
-    culprits = {culprit for one in (place, *places_beside(place, context)) for culprit in context.culprits(one)}
-    return Region(place.source, context.facts, culprits, settings_in(place.source), statements, expression)
+    break_nodes = {node for other in (place, *places_beside(place, context)) for node in context.break_nodes(other)}
+    return Region(place.source, context.facts, break_nodes, settings_in(place.source), statements, expression)
 
 
 def whole_body(place: Place, context: FixContext) -> Region | None:
     function = place.function
     if not function or not isinstance(function.body, cst.IndentedBlock) or function.asynchronous:
         return None
-    return region_of(place, context, *(one for at, one in enumerate(function.body.body) if at or not is_docstring(one)))
+    body = (line for at, line in enumerate(function.body.body) if at or not is_docstring(line))
+    return region_of(place, context, *body)
 
 
-def seeds(place: Place, context: FixContext, border: Border) -> Iterator[tuple[Region, cst.BaseStatement]]:
-    """The expression, its statement, and each that encloses it. A `with` that cannot be traced either comes first."""
+def seeds(place: Place, context: FixContext, constraints: Constraints) -> Iterator[tuple[Region, cst.BaseStatement]]:
+    """Yield regions to grow: the expression, its statement, then each around it. An untraceable `with` comes first."""
     source = place.source
-    enclosing = [one for one in source.ancestors(place.statement) if source.function_of(one) is place.function]
+    enclosing = [node for node in source.ancestors(place.statement) if source.function_of(node) is place.function]
     blocks = [
-        one
-        for one in enclosing
-        if isinstance(one, cst.BaseStatement) and isinstance(source.parent(one), cst.IndentedBlock)
+        node
+        for node in enclosing
+        if isinstance(node, cst.BaseStatement) and isinstance(source.parent(node), cst.IndentedBlock)
     ]
-    broken = {one.statement for one in places_beside(place, context, LAUNCH_OR_SET_UP)}
-    first: list[cst.BaseStatement] = [one for one in reversed(blocks) if isinstance(one, cst.With) and one in broken]
-    first += [one for one in blocks[:1] if isinstance(one, cst.Try) and one.finalbody]
-    yield from ((region_of(place, context, one), one) for one in first)
-    if expression := _result_around(place, context, border):
+    broken = {other.statement for other in places_beside(place, context, LAUNCH_OR_SET_UP)}
+    first: list[cst.BaseStatement] = [node for node in blocks[::-1] if isinstance(node, cst.With) and node in broken]
+    first += [block for block in blocks[:1] if isinstance(block, cst.Try) and block.finalbody]
+    yield from ((region_of(place, context, block), block) for block in first)
+    if expression := _result_around(place, context, constraints):
         yield region_of(place, context, expression=expression), place.statement
     if place.function:
-        yield from ((region_of(place, context, one), one) for one in (place.statement, *blocks) if one not in first)
+        yield from ((region_of(place, context, node), node) for node in (place.statement, *blocks) if node not in first)
 
 
-def _result_around(place: Place, context: FixContext, border: Border) -> cst.BaseExpression | None:
+def _result_around(place: Place, context: FixContext, constraints: Constraints) -> cst.BaseExpression | None:
     source = place.source
-    for culprit in context.culprits(place)[:1]:
-        for node in (culprit, *source.ancestors(culprit)):
+    for break_node in context.break_nodes(place)[:1]:
+        for node in (break_node, *source.ancestors(break_node)):
             if isinstance(node, cst.BaseStatement | cst.Lambda) or isinstance(
                 source.parent(node), cst.Expr | cst.WithItem
             ):
                 break
-            if isinstance(node, cst.BaseExpression) and (seen := context.facts.of(node)) and border.can_leave(seen):
+            seen = context.facts.of(node)
+            if isinstance(node, cst.BaseExpression) and seen and constraints.can_leave(seen):
                 return None if isinstance(node, cst.Name) else node
     return None
 
 
-def _served(call: cst.Call, region: Region) -> cst.Call:
-    """The launch that a cast or the like makes an argument for."""
+def _outer_launch(call: cst.Call, region: Region) -> cst.Call:
+    """Return the launch for which this call, such as a cast, makes an argument, or else the call itself."""
     argument = region.source.parent(call)
     outer = region.source.parent(argument) if isinstance(argument, cst.Arg) else None
-    return (
-        _served(outer, region)
-        if isinstance(outer, cst.Call) and region.facts.sorts(call) & {Sort.OBJECT, Sort.ADDRESS}
-        else call
-    )
+    if isinstance(outer, cst.Call) and region.facts.sorts(call) & {Sort.OBJECT, Sort.ADDRESS}:
+        return _outer_launch(outer, region)
+    return call
 
 
 def name_for(region: Region, causes: Collection[cst.CSTNode], suffix: str) -> str:
-    """After the last of the causes that it calls, or else after where it came from."""
+    """Name the region after the last of the causes that it calls, or else after the function that it came from."""
     source = region.source
     calls = [node for node in region.nodes if node in causes and isinstance(node, cst.Call)]
     calls.sort(key=lambda call: (source.span(call).end.line, source.span(call).end.column))
-    callee = _served(calls[-1], region).func if calls else cst.Name("_")
+    callee = _outer_launch(calls[-1], region).func if calls else cst.Name("_")
     words = dotted(callee.value if isinstance(callee, cst.Subscript) else callee).split(".")
-    owners = [
-        one.name.value for one in source.ancestors(region.parts[0]) if isinstance(one, cst.FunctionDef | cst.ClassDef)
-    ]
+    ancestors = source.ancestors(region.parts[0])
+    owners = [node.name.value for node in ancestors if isinstance(node, cst.FunctionDef | cst.ClassDef)]
     name = next(iter(words[-1:]), "")
-    if _SAYS_LITTLE.fullmatch(name) or (region.returns and owners and not _SAYS_LITTLE.fullmatch(owners[0])):
-        telling = [at for at, word in enumerate(owners) if not _SAYS_LITTLE.fullmatch(word)]
+    if _VAGUE_NAME.fullmatch(name) or (region.returns and owners and not _VAGUE_NAME.fullmatch(owners[0])):
+        telling = [at for at, word in enumerate(owners) if not _VAGUE_NAME.fullmatch(word)]
         name = "_".join(reversed(owners[: telling[0] + 1]) if telling else words)
     name = re.sub(r"_+", "_", in_ascii(snake_case(name))).removeprefix("self_")
     return unused_name(f"_{name or 'launch'}", source.names, suffix)

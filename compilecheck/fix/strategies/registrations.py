@@ -15,7 +15,7 @@ from ..context import Cause, FixContext, Step
 from ..draft import Draft
 from ..reasons import Declined, Reason
 
-TORCHS = "torch.library.custom_op"
+TORCH_CUSTOM_OP = "torch.library.custom_op"
 _TAG = "torch.compiler.config.cache_key_tag"
 
 
@@ -35,17 +35,18 @@ def calls_in(source: Source, op: str) -> Iterator[cst.Call]:
     """Yield the calls with a string that is the op's name or its schema, with or without the namespace."""
     pattern = re.compile(rf"""(::|["']){re.escape(op.partition("::")[2])}(["']|\()""")
     for call in each_in(source.module, cst.Call):
-        if any(isinstance(one.value, cst.BaseString) and pattern.search(source.code(one.value)) for one in call.args):
+        if any(isinstance(arg.value, cst.BaseString) and pattern.search(source.code(arg.value)) for arg in call.args):
             yield call
 
 
 def registration_of(op: str, finding: Finding, context: FixContext) -> tuple[Source, cst.Call] | None:
-    """The decorator on the op's function, or else a call that names the op."""
+    """Return the op's `custom_op` call: the decorator on its function, or else a call that names the op."""
     candidates = list(calls_naming(op, context))
     for place in context.cause(finding).places[-1:]:
         decorators = place.statement.decorators if isinstance(place.statement, cst.FunctionDef) else ()
-        candidates[:0] = ((place.source, one.decorator) for one in decorators if isinstance(one.decorator, cst.Call))
-    return next(((source, call) for source, call in candidates if imported_as(call.func, source) == TORCHS), None)
+        candidates[:0] = ((place.source, node.decorator) for node in decorators if isinstance(node.decorator, cst.Call))
+    matches = ((source, call) for source, call in candidates if imported_as(call.func, source) == TORCH_CUSTOM_OP)
+    return next(matches, None)
 
 
 def switched(draft: Draft, source: Source, calls: Sequence[cst.Call]) -> Draft:
@@ -61,7 +62,7 @@ def switched(draft: Draft, source: Source, calls: Sequence[cst.Call]) -> Draft:
 
 
 def _aliases(source: Source) -> Iterator[tuple[cst.ImportAlias, cst.Import | cst.ImportFrom, str, str]]:
-    """Each with its statement, the name that it binds, and what that stands for."""
+    """Yield each import alias with its statement, the name that it binds, and what that name stands for."""
     for statement in (node for node in walk(source.module) if isinstance(node, cst.Import | cst.ImportFrom)):
         origin = f"{dotted(statement.module or statement)}." if isinstance(statement, cst.ImportFrom) else ""
         for alias in () if isinstance(statement.names, cst.ImportStar) else statement.names:
@@ -77,12 +78,12 @@ def imported_as(callee: cst.BaseExpression, source: Source) -> str:
 def _without_unused_import(unused: str, source: Source) -> Patch:
     patch = Patch(source)
     imports = [(alias, statement) for alias, statement, name, _ in _aliases(source) if name == unused]
-    mentions = (one for one in each_in(source.module, cst.Name) if one.value == unused and source.is_read(one))
-    if len(imports) != 1 or not all(source.is_within(one, imports[0][1]) for one in mentions):
+    mentions = (name for name in each_in(source.module, cst.Name) if name.value == unused and source.is_read(name))
+    if len(imports) != 1 or not all(source.is_within(mention, imports[0][1]) for mention in mentions):
         return patch
     (alias, statement), line = imports[0], source.parent(imports[0][1])
     assert not isinstance(statement.names, cst.ImportStar)
-    if others := [one for one in statement.names if one is not alias]:
+    if others := [other for other in statement.names if other is not alias]:
         others[-1] = others[-1].with_changes(comma=statement.names[-1].comma)
         patch.replace(statement, statement.with_changes(names=others))
     elif line in source.module.body and only_statement(line) and "#" not in source.code(line):
@@ -98,8 +99,8 @@ def with_new_cache_key(step: Step, op: str, context: FixContext) -> Step:
     makers = {imported_as(call.func, source): (source, call) for source, call in registrations}
     if makers.keys() & {"compilecheck.custom_op", "compilecheck.jit_op"}:
         return step
-    if TORCHS in makers and not context.plain:
-        source, call = makers[TORCHS]
+    if TORCH_CUSTOM_OP in makers and not context.plain:
+        source, call = makers[TORCH_CUSTOM_OP]
         draft = switched(draft, source, [call])
         note = "It is now a `compilecheck.custom_op`, so that torch's caches do not serve a graph from before."
     else:

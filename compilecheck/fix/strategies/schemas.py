@@ -1,4 +1,4 @@
-"""Which values an op can take and give, and their annotations."""
+"""Decides which values an op can take and return, and how they are annotated."""
 
 import re
 
@@ -12,12 +12,12 @@ from ..codegen.spelling import string
 from ..codegen.uses import is_dereferenced, is_tested_for_none, may_be_none, mentions
 
 NUMBER = "torch.types.Number"
-"""The annotation that takes a bool, an int or a float, and hands each to the kernel as it is."""
+"""This annotation takes a bool, an int or a float, and hands each to the kernel as it is."""
 _IN_LISTS = {Sort.INT, Sort.FLOAT, Sort.BOOL, Sort.TENSOR}
 
 
 def type_of(seen: Evaluated | None) -> str | None:
-    """If a schema can hold it. What was only ever `None` is taken for an optional tensor."""
+    """Return the value's type, if a schema can hold it. A value that was always `None` counts as an optional tensor."""
     if seen is None:
         return None
     sorts, items = set(seen.sorts) - {Sort.NONE}, set(seen.item_sorts)

@@ -1,4 +1,4 @@
-"""A launch becomes a custom op."""
+"""Wraps a kernel launch in a custom op."""
 
 import dataclasses
 import re
@@ -13,7 +13,7 @@ from ..codegen.patch import Patch, decorated
 from ..codegen.source import each_in, parameters_of
 from ..codegen.spelling import listed
 from ..codegen.uses import is_raw_memory, looks_at_dtypes
-from ..context import Cause, FixContext, Step, Weight
+from ..context import AttemptDepth, Cause, FixContext, Step
 from ..infer.fakes import Fake
 from ..infer.op_spec import OpSpec, infer_op_spec
 from ..reasons import Declined, Reason
@@ -24,28 +24,28 @@ from .writers import changeable_state, writer_of
 
 
 def propose(cause: Cause, context: FixContext) -> Iterator[Step]:
-    """From the innermost function outwards. What may serve other kernels too, or hides operations, comes last."""
+    """Yield steps from the innermost function outwards. Code that other kernels share, or that hides ops, is last."""
     generic, hiding, beneath = [], [], 0
     for place in reversed(cause.places):
         found = launches_at(place, context, is_target=place is cause.places[0])
-        launches = [dataclasses.replace(one, hidden=one.hidden + beneath) for one in found]
+        launches = [dataclasses.replace(launch, hidden=launch.hidden + beneath) for launch in found]
         beneath += len(body.operations) if (body := regions.whole_body(place, context)) else 0
-        hiding += [one for one in launches if one.hidden]
-        visible = [one for one in launches if not one.hidden]
-        if (place.is_generic or context.plain) and all(one.objects for one in visible):
+        hiding += [launch for launch in launches if launch.hidden]
+        visible = [launch for launch in launches if not launch.hidden]
+        if (place.is_generic or context.plain) and all(launch.objects for launch in visible):
             generic += visible
         else:
             yield from _steps(visible, cause, context)
     yield from _steps(generic, cause, context)
     if cause.finding.rule not in ("other-break", "data-pointer"):
-        yield from _steps(sorted(hiding, key=lambda one: one.hidden), cause, context)
+        yield from _steps(sorted(hiding, key=lambda launch: launch.hidden), cause, context)
 
 
 def _steps(launches: Sequence[Launch], cause: Cause, context: FixContext) -> Iterator[Step]:
-    """An op that returns nothing needs no fake, and one that returns a number has a known fake, so those come first."""
+    """Yield a step for each launch. First come ops that need no fake, then those that return a number, a known fake."""
     distinct = {launch.draft.content(launch.path): launch for launch in launches}.values()
     for launch in sorted(distinct, key=lambda launch: (launch.returns_tensors, bool(launch.number_dtype))):
-        with context.attempt(Weight.STUDIED):
+        with context.attempt(AttemptDepth.STUDIED):
             yield _step(launch, _spec_of(launch, context), cause, context)
 
 
@@ -66,9 +66,9 @@ def _spec_of(launch: Launch, context: FixContext) -> OpSpec:
     spec = infer_op_spec(
         sampled.samples,
         tensors=[
-            one.name.value
-            for one in parameters
-            if one.annotation and "Tensor" in launch.source.code(one.annotation.annotation)
+            parameter.name.value
+            for parameter in parameters
+            if parameter.annotation and "Tensor" in launch.source.code(parameter.annotation.annotation)
         ],
         objects=launch.objects,
         is_told_strides=launch.is_told_strides,
@@ -119,7 +119,7 @@ def _gaps(op: str, launch: Launch, spec: OpSpec, cause: Cause) -> Iterator[NotCh
             f"that `{op}` never writes {listed(assumed)}", "it is assumed, since no call that was tried did"
         )
     state = changeable_state(cause.places[-1:])
-    is_passed = state in [one.name.value for one in parameters_of(launch.function)]
+    is_passed = state in [parameter.name.value for parameter in parameters_of(launch.function)]
     for name in (*spec.hidden_inputs, *([state] if state and not is_passed else [])):
         reason = f"`{op}` reads it without being given it, and so would miss a change in the same compiled call"
         yield NotChecked(f"code that changes `{name}`", reason)
@@ -162,10 +162,11 @@ def _changes(spec: OpSpec, dtypes: Mapping[str, str]) -> Iterator[str]:
 
 def _changes_for_callers(launch: Launch, spec: OpSpec, cause: Cause) -> Iterator[str]:
     functions = [place.function for place in cause.places if place.function]
-    has_backward = any(one.name.value == "ctx" for function in functions for one in parameters_of(function))
+    has_backward = any(param.name.value == "ctx" for function in functions for param in parameters_of(function))
     if spec.is_fitted and not (has_backward or launch.detached or spec.is_differentiable):
         yield "It drops gradients silently. A compiled backward through it raises, unless its inputs are detached."
     for place in cause.places:
-        around = (one for one in place.source.ancestors(place.statement) if isinstance(one, cst.Try) and one.handlers)
+        ancestors = place.source.ancestors(place.statement)
+        around = (node for node in ancestors if isinstance(node, cst.Try) and node.handlers)
         if any(around) and not each_in(launch.function, cst.ExceptHandler):
             yield f"Compiled, an error that it raises no longer reaches the `except` in `{place.location.function}`."

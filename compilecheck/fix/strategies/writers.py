@@ -1,4 +1,4 @@
-"""Whether some code reads state that other code in its file changes."""
+"""Finds out whether code reads state that other code in its file changes."""
 
 import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ MUTATORS = ("append", "extend", "insert", "update", "pop", "clear", "add", "remo
 
 
 def changeable_state(places: Sequence[Place]) -> str | None:
-    """A global or an attribute that these functions read, and that a function can write once the module is set up."""
+    """Return a global or an attribute that these functions read, and that a function can write after set-up."""
     read = {name for place in places for name in _read(place.source, place.function or place.statement)}
     own = {place.function for place in places}
     return min(read & {name for place in places for name in settings_in(place.source, own)}, default=None)
@@ -31,7 +31,7 @@ def writer_of(memory: str, sources: Iterable[Source]) -> str | None:
 
 
 def _is_only_read(source: Source, node: cst.CSTNode) -> bool:
-    """Any other use, such as a slice or an argument, could lead to a write."""
+    """Return whether this use only reads. Any other, such as a slice or an argument, could lead to a write."""
     parent = source.parent(node)
     if isinstance(parent, cst.Attribute):
         return parent.attr.value in (*METADATA, "data_ptr", "ctypes", "nbytes")
@@ -67,11 +67,11 @@ def _written(source: Source, function: cst.FunctionDef) -> Iterator[str]:
 
 def _only_sets_up(source: Source, function: cst.FunctionDef) -> bool:
     function = next(
-        (one for one in reversed([*source.ancestors(function)]) if isinstance(one, cst.FunctionDef)), function
+        (node for node in reversed([*source.ancestors(function)]) if isinstance(node, cst.FunctionDef)), function
     )
     name = function.name
     if name.value in ("__init__", "__post_init__"):
         return True
-    uses = [one for one in each_in(source.module, cst.Name) if one.value == name.value and one is not name]
+    uses = [node for node in each_in(source.module, cst.Name) if node.value == name.value and node is not name]
     callers = ((use, source.function_of(use)) for use in uses)
     return bool(uses) and not any(caller and source.is_within(use, caller.body) for use, caller in callers)
