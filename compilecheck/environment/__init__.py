@@ -1,1 +1,1 @@
-"""Facts from metadata, files, tools and pasted text. Nothing here imports torch or triton, or judges."""
+"""Gathers facts from metadata, files, tools and pasted text, without judging them or importing torch or triton."""

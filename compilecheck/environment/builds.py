@@ -1,4 +1,4 @@
-"""What the names and versions of torch's and triton's distributions tell."""
+"""Reads the vendor and the release from the names and versions of torch's and triton's distributions."""
 
 import re
 
@@ -20,7 +20,7 @@ PROVIDERS: dict[str, Vendor | str | None] = {
     "triton-xpu": Vendor.XPU,
     "triton-ascend": "Ascend",
 }
-"""Distributions known to install `triton`, and the hardware each is for if not both NVIDIA's and AMD's.
+"""Maps each distribution known to install `triton` to its hardware, or to `None` for both NVIDIA's and AMD's.
 
 A pasted listing has only names to go by. In a real environment, any distribution with the files counts.
 """
@@ -34,7 +34,7 @@ _TAGS = (
 
 
 def version_in(text: str) -> Version | None:
-    """Also for a vendor's string that breaks PEP 440, of which the leading numbers are kept."""
+    """Parse a version. If a vendor's string breaks PEP 440, keep its leading numbers."""
     try:
         return Version(text[:200])
     except InvalidVersion:
@@ -43,7 +43,7 @@ def version_in(text: str) -> Version | None:
 
 
 def vendor_in(tag: str) -> tuple[Vendor | None, str | None]:
-    """The vendor and its toolkit's release, from a local version or a conda build string."""
+    """Return the vendor and its toolkit's release, from a local version or a conda build string."""
     for vendor, pattern in _TAGS:
         if match := pattern.search(tag.lower()):
             return vendor, ".".join(filter(None, match.groups())) or None

@@ -1,4 +1,4 @@
-"""The folders that torch and triton build into."""
+"""Checks the cache folders that torch and triton build into."""
 
 import getpass
 import itertools
@@ -36,7 +36,7 @@ def find_caches(*, has_triton: bool) -> Iterator[Cache]:
 
 
 def usable_folder(name: str = "") -> str | None:
-    """Where a folder of this name could be made, written and run from."""
+    """Return a path where a folder of this name could be made, written and run from."""
     parents = (tempfile.gettempdir(), os.path.expanduser("~/.cache"), "/var/tmp", os.getcwd())
     return next((path for parent in parents if not why_unusable(path := os.path.join(parent, name))), None)
 
@@ -88,7 +88,7 @@ def _is_torn(path: str) -> bool:
 
 
 def _is_read_as_json(path: str) -> bool:
-    """Not any `.json`: a cache variable may point at a folder that holds the user's own files too."""
+    """Return whether torch or triton reads this file as JSON. A cache folder may hold the user's `.json` files too."""
     folder, name = os.path.split(path)
     if name.endswith(".best_config"):
         return True

@@ -1,4 +1,4 @@
-"""An environment as a pasted listing, or torch's `collect_env`, describes it."""
+"""Builds an `Environment` from a pasted package listing, or from the output of torch's `collect_env`."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from .listing import Line, Listing, Row, tidy
 
 LARGEST_LISTING = 2**23
 _ALWAYS_BESIDE_TORCH = {"filelock", "fsspec", "jinja2", "networkx", "sympy", "typing-extensions"}
-_GIVE_AWAYS = (
+_VENDOR_PACKAGES = (
     (Vendor.XPU, re.compile(r"intel-(sycl-rt|pti)")),
     (Vendor.ROCM, re.compile(r"rocm-sdk-core")),
     (Vendor.CUDA, re.compile(r"nvidia-(cudnn|cublas)(-cu\d+)?|pytorch-cuda")),
@@ -62,7 +62,7 @@ def _torch(row: Row, listing: Listing, fields: dict[str, str]) -> Torch:
             clues.insert(0, (vendor, toolkit))
     if fields.get("cuda used to build pytorch") == "none":
         clues.append((Vendor.CPU, None))
-    clues += ((vendor, None) for vendor, pattern in _GIVE_AWAYS if any(map(pattern.fullmatch, listing.names)))
+    clues += ((vendor, None) for vendor, pattern in _VENDOR_PACKAGES if any(map(pattern.fullmatch, listing.names)))
     return Torch(row.version, *next((clue for clue in clues if clue[0]), (None, None)))
 
 
@@ -81,7 +81,7 @@ def _python(torch: Row, listing: Listing, fields: dict[str, str], lines: Sequenc
     if row := listing.find("python"):
         return Python(Version(row.version.base_version), bool(re.search(r"cp3\d+t", row.build)))
     if by_uv := next(
-        filter(None, (re.match(r"using c?python (3\.\d{1,3}\.\d{1,3})", one.text) for one in lines)), None
+        filter(None, (re.match(r"using c?python (3\.\d{1,3}\.\d{1,3})", line.text) for line in lines)), None
     ):
         return Python(Version(by_uv[1]))
     tag = re.search(r"(?:cp3\d+-cp|py)3\.?(\d\d)(t?)", torch.build)

@@ -1,4 +1,4 @@
-"""Installed distributions, read from their metadata folders.
+"""Reads installed distributions from their metadata folders.
 
 `importlib.metadata` parses each one's whole README and makes an object of every file, which would take
 longer than the rest of `env --quick`.
@@ -23,7 +23,7 @@ _METADATA_FOLDER = re.compile(r"([^-]+|.+?(?=-\d))(?:-([^-]+).*)?\.(?:dist|egg)-
 
 
 def read_text(path: str) -> str:
-    """Empty for a file that is missing or unreadable, as anything may be in a broken environment."""
+    """Return a file's text, or "" if it is missing or unreadable, as any file may be in a broken environment."""
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             return file.read()
@@ -73,14 +73,14 @@ class Distribution:
         return None
 
     def requirements(self) -> Iterator[Requirement]:
-        """Those of its extras are left out."""
+        """Yield the distribution's requirements, leaving out those of its extras."""
         for text in re.findall(r"^Requires-Dist: *(.*)", self._headers, re.MULTILINE):
             if not re.search(r"\bextra *==", text):
                 with contextlib.suppress(InvalidRequirement):
                     yield Requirement(text)
 
     def files(self, containing: str) -> dict[str, str]:
-        """The recorded hash of each file whose row holds the text, by its path below `site`."""
+        """Return the recorded hash of each file whose RECORD row holds the text, by its path below `site`."""
         record = self._read("RECORD")
         if containing not in record:
             return {}
@@ -92,7 +92,7 @@ class Distribution:
 
 
 def installed(path: Iterable[str]) -> list[Distribution]:
-    """In the order of `sys.path`, hidden ones included."""
+    """Return the installed distributions in the order of `sys.path`, including those that an earlier one hides."""
     found = []
     for site in dict.fromkeys(map(os.path.realpath, path)):  # lib64 is a link to lib
         for entry in entries(site):

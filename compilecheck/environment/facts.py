@@ -1,4 +1,4 @@
-"""What is known of an environment. `None` always means "not known", never "absent"."""
+"""Defines the facts that are known of an environment. `None` always means "not known", never "absent"."""
 
 import enum
 from dataclasses import dataclass
@@ -32,11 +32,11 @@ class Torch:
     version: Version
     vendor: Vendor | None = None
     toolkit: str | None = None
-    """The CUDA or ROCm release that it was built with."""
+    """torch was built with this CUDA or ROCm release."""
     pin: Requirement | None = None
-    """The triton that its metadata asks for."""
+    """torch's metadata requires this triton."""
     refuses_python: Version | None = None
-    """The first Python that its source turns down."""
+    """This is the first Python on which torch's source refuses to compile."""
 
     @property
     def is_for_gpu(self) -> bool:
@@ -45,15 +45,15 @@ class Torch:
 
 @dataclass(frozen=True)
 class Provider:
-    """A distribution that installs the package `triton`."""
+    """Describes a distribution that installs the package `triton`."""
 
     name: str
     version: Version
     installer: Installer | None = None
     folder: str | None = None
-    """The `triton` folder that its files belong in."""
+    """Its files belong in this `triton` folder."""
     recorded: int = 0
-    """How many Python files its RECORD lists there."""
+    """Its RECORD lists this many Python files in that folder."""
     intact: int = 0
     absent: int = 0
 
@@ -63,7 +63,7 @@ class Provider:
 
 @dataclass(frozen=True)
 class MissingName:
-    """An import in torch's source that nothing guards, and that the installed triton cannot meet."""
+    """Describes an unguarded import in torch's source that the installed triton cannot satisfy."""
 
     module: str
     name: str | None
@@ -74,7 +74,7 @@ class MissingName:
 
 @dataclass(frozen=True)
 class Package:
-    """What `import triton` would load."""
+    """Describes what `import triton` would load."""
 
     path: str
     is_whole: bool
@@ -88,16 +88,16 @@ class Package:
 
 @dataclass(frozen=True)
 class Tool:
-    """A program, library or header that was looked for."""
+    """Describes a program, library or header that was looked for."""
 
     sought: str
-    """What was looked for, or where, in words."""
+    """This says in words what was looked for, or where."""
     path: str | None = None
     version: str | None = None
     trouble: str | None = None
-    """Why it cannot be used, although it is there."""
+    """This says why the tool cannot be used, although it is there."""
     variable: str | None = None
-    """The environment variable that chose it."""
+    """This environment variable chose the tool."""
 
     @property
     def works(self) -> bool:
@@ -112,14 +112,14 @@ class Tool:
 
 @dataclass(frozen=True)
 class Assembler:
-    """The ptxas that triton would use for one GPU."""
+    """Describes the ptxas that triton would use for one GPU."""
 
     gpu: Gpu
     path: str
     variable: str
     knows_gpu: bool
     alternative: str | None = None
-    """Another ptxas on this machine that does know it."""
+    """This other ptxas on the machine does support the GPU."""
 
 
 @dataclass(frozen=True)
@@ -129,13 +129,13 @@ class Tools:
     cxx: Tool | None = None
     cc: Tool | None = None
     spare_cxx: str | None = None
-    """A compiler on PATH, for when the chosen one does not work."""
+    """This compiler on PATH can replace the chosen one, if that does not work."""
     python_headers: Tool | None = None
     ninja: Tool | None = None
     setuptools: Tool | None = None
     nvcc: Tool | None = None
     spare_cuda_home: str | None = None
-    """A toolkit of the major release that torch was built with."""
+    """This CUDA toolkit is of the major release that torch was built with."""
     libcuda: Tool | None = None
     assemblers: tuple[Assembler, ...] = ()
     lld: Tool | None = None
@@ -148,7 +148,7 @@ class Cache:
     variable: str
     path: str
     trouble: str | None = None
-    """Why it cannot be written, or run from."""
+    """This says why the folder cannot be written, or run from."""
     alternative: str | None = None
     torn: tuple[str, ...] = ()
     read_whole: bool = True
@@ -156,7 +156,7 @@ class Cache:
 
 @dataclass(frozen=True)
 class Library:
-    """An installed distribution that holds kernels, or code linked against torch."""
+    """Describes an installed distribution that holds kernels, or code linked against torch."""
 
     name: str
     version: str
@@ -168,11 +168,11 @@ class Library:
 
 @dataclass(frozen=True)
 class Host:
-    """What it takes to write a command for the machine."""
+    """Holds the facts that are needed to write a shell command for the machine."""
 
     system: System | None = None
     distribution: str | None = None
-    """The Linux distribution's name and those it is like, in lower case."""
+    """This holds the names of the Linux distribution and of those it is like, in lower case."""
     installer: Installer = Installer.PIP
     executable: str = "python"
     conda: str = "conda"
@@ -198,11 +198,11 @@ class Environment:
 
     @property
     def providers_in_use(self) -> tuple[Provider, ...]:
-        """Those that share the folder which is imported, the one that owns most of its files first."""
+        """Return the providers that share the imported folder, starting with the one that owns most of its files."""
         if not self.is_local:
             return self.providers
-        sharing = (one for one in self.providers if self.package and one.folder == self.package.path)
-        return tuple(sorted(sharing, key=lambda one: -one.intact / max(one.recorded, 1)))
+        sharing = (provider for provider in self.providers if self.package and provider.folder == self.package.path)
+        return tuple(sorted(sharing, key=lambda provider: -provider.intact / max(provider.recorded, 1)))
 
     @property
     def has_gpu(self) -> bool:

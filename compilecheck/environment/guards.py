@@ -1,4 +1,4 @@
-"""Whether the code around a failing import of triton would let the failure escape."""
+"""Decides whether the code around a failing import of triton would let the failure escape."""
 
 import ast
 import enum
@@ -19,12 +19,12 @@ _CATCH_EVERYTHING = {"ImportError", "Exception", "BaseException"}
 
 class Reach(enum.Enum):
     TRITON_CODE = enum.auto()
-    """It is in a function, which may run only when Triton kernels are generated."""
+    """The import is in a function, which may run only when Triton kernels are generated."""
     EVERY_DEVICE = enum.auto()
 
 
 def reach_of(text: str, offset: int, lacking: Lacking) -> Reach | None:
-    """`None` if the import on the line that starts at `offset` is guarded, or is not code at all."""
+    """Return which compiles reach the import on the line at `offset`, or `None` if it is guarded or is not code."""
     path = _path_to_import(text, offset)
     if not path:
         return None
@@ -71,7 +71,7 @@ def _block(text: str, offset: int, opening: re.Pattern[str]) -> tuple[int, int]:
 
 @functools.lru_cache(maxsize=4)
 def parsed(source: str) -> ast.Module | None:
-    """`None` also for source that is written for a newer Python than ours."""
+    """Return the syntax tree, or `None` if the source is invalid or is written for a newer Python than ours."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -1,4 +1,4 @@
-"""Resolving the names that torch imports from triton against triton's source.
+"""Resolves the names that torch imports from triton against triton's source.
 
 Inductor alone is over 10 MB of Python, so regular expressions find the imports, and only the code around one
 that does not resolve is parsed.
@@ -54,7 +54,7 @@ def _files_that_import_triton(torch: str) -> Iterator[tuple[str, str]]:
 
 
 class _Source:
-    """The installed triton. Whatever cannot be told from its source is taken to be there."""
+    """Reads the installed triton's source. A name that the source cannot rule out is assumed to exist."""
 
     def __init__(self, folder: str) -> None:
         self._site = os.path.dirname(folder)
@@ -62,7 +62,7 @@ class _Source:
         self._entries = functools.cache(entries)
 
     def lacking(self, module: str, names: list[str]) -> list[str | None]:
-        """Which of the names the module lacks; `[None]` if the module itself is missing."""
+        """Return the names that the module lacks, or `[None]` if the module itself is missing."""
         path = self._site
         for part in module.split("."):
             if part == "_C" or path.endswith(".py"):

@@ -1,4 +1,4 @@
-"""The interpreter under examination, which need not be ours."""
+"""Finds and queries the Python interpreter that is being checked, which need not be the one that runs this code."""
 
 import json
 import os
@@ -24,10 +24,10 @@ class Interpreter:
     path: list[str]
     sites: list[str]
     modules: dict[str, str | None]
-    """The folder or file that each would be imported from."""
+    """Maps each module to the folder or file that it would be imported from."""
 
     def which(self, program: str) -> str | None:
-        """As the worker would find it: on PATH, or else beside the interpreter."""
+        """Find a program as the worker would: on PATH, or else beside the interpreter."""
         return shutil.which(program) or shutil.which(program, path=os.path.dirname(self.executable))
 
 

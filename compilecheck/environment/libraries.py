@@ -1,4 +1,4 @@
-"""Installed kernel libraries, and extensions that are linked against torch."""
+"""Finds installed kernel libraries, and extensions that are linked against torch."""
 
 import glob
 import itertools
@@ -24,7 +24,7 @@ _USES_TORCH = re.compile(rb"\0(?:libc10|libtorch|_ZNK?(?:3c10|2at|5torch))")
 
 
 def find_libraries(distributions: Sequence[Distribution]) -> Iterator[Library]:
-    visible = {one.name: one for one in reversed(distributions)}
+    visible = {distribution.name: distribution for distribution in reversed(distributions)}
     for name, distribution in sorted(visible.items()):
         if name == "torch" or name in PROVIDERS:
             continue
@@ -36,7 +36,7 @@ def find_libraries(distributions: Sequence[Distribution]) -> Iterator[Library]:
         for path, names in binaries.items():
             modules += _importers(path, names, distribution)
         if modules or binaries:
-            needs = (one for one in distribution.requirements() if canonicalize_name(one.name) == "torch")
+            needs = (needed for needed in distribution.requirements() if canonicalize_name(needed.name) == "torch")
             yield Library(
                 name,
                 distribution.version,
@@ -57,7 +57,7 @@ def _binaries(distribution: Distribution) -> list[str]:
 
 
 def _importers(binary: str, dynamic_names: bytes, distribution: Distribution) -> list[str]:
-    """The top-level modules whose import should load it."""
+    """Return the top-level modules whose import should load the binary."""
     if not is_inside(binary, distribution.site):
         return distribution.top_level
     folder, separator, _ = os.path.relpath(binary, distribution.site).partition(os.sep)

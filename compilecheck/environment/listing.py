@@ -1,4 +1,4 @@
-"""The packages in a pasted `pip freeze`, `pip list`, `conda list` or the like."""
+"""Parses the packages in a pasted `pip freeze`, `pip list`, `conda list` or the like."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -39,10 +39,10 @@ class Row:
     version: Version
     line: int
     build: str = ""
-    """conda's build string, or a wheel's tags."""
+    """This is conda's build string, or a wheel's tags."""
     by_conda: bool = False
     by_pip: bool = True
-    """pip listed it, and reads the files themselves where conda goes by its own records."""
+    """pip listed the package. pip reads the files themselves, whereas conda goes by its own records."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Line:
     number: int
     prefix: str
     text: str
-    """In lower case, with single spaces."""
+    """The text is in lower case, with single spaces."""
 
 
 def tidy(text: str) -> list[Line]:
@@ -106,7 +106,7 @@ def _row(line: Line) -> Row | None:
 
 
 def _records(lines: Sequence[Line]) -> Iterator[Row]:
-    """From `pip list --format json` and `pip show`, which spread a package over several lines."""
+    """Yield the rows of `pip list --format json` and `pip show`, which spread a package over several lines."""
     text = "\n".join(line.text for line in lines)
     for pattern in (_IN_JSON, _SHOWN):
         index, counted = 0, 0
@@ -116,7 +116,7 @@ def _records(lines: Sequence[Line]) -> Iterator[Row]:
 
 
 def _mentions(lines: Sequence[Line]) -> Iterator[Row]:
-    """From a sentence, or pip's "Successfully installed", when there is no listing to go by."""
+    """Yield the packages named in a sentence, or in pip's "Successfully installed", for text that has no listing."""
     installs = [line for line in lines if line.text.startswith("successfully installed")]
     for line in installs or lines:
         if not re.search(r"\b(pip3?|conda|mamba) install\b", line.text):

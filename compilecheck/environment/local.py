@@ -1,4 +1,4 @@
-"""Examining an environment on this machine, without changing it."""
+"""Examines an environment on this machine, without changing it."""
 
 import contextlib
 import glob
@@ -72,7 +72,7 @@ def _host(interpreter: Interpreter, torch: Distribution | None) -> Host:
 
 
 def find_gpus(vendor: Vendor | None) -> tuple[Gpu, ...]:
-    """One of each kind that a torch built for this vendor could use."""
+    """Return one GPU of each kind that a torch built for this vendor could use."""
     if vendor is None or any(os.environ.get(name) in ("", "-1") for name in _VISIBILITY.get(vendor, ())):
         return ()
     if vendor is Vendor.CUDA:

@@ -1,4 +1,4 @@
-"""Finding the few lines that matter in a log of any size."""
+"""Finds the few lines that matter in a log of any size."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -9,10 +9,10 @@ from .pasted import split_prefix
 
 LARGEST_LOG = 2**32
 _CONTEXT = 2**16
-"""How far before or after a line its traceback is looked for, in bytes."""
+"""A line's traceback is looked for within this many bytes before or after it."""
 _REACH = 1500
-"""How much of an endless line is read on each side of a cue."""
-_SPEAKER = re.compile(r"rank ?\d+|pid=\d+|default\d+|^\s*\d+:", re.IGNORECASE)
+"""Of a very long line, only this many bytes are read on each side of a cue."""
+_PROCESS_LABEL = re.compile(r"rank ?\d+|pid=\d+|default\d+|^\s*\d+:", re.IGNORECASE)
 _CODE = re.compile(r"""\s{3,}(?:[frb]?["'#]|(?:if|elif|return|with|print|warnings\.|log\w*\.)\b|[\w.]+ \+?= )""", re.I)
 _RAISES = re.compile(r"""(?:^|\s)(?:raise [\w.]+\(|assert .*["'])""", re.IGNORECASE)
 _FRAME = re.compile(
@@ -25,7 +25,7 @@ _STANDARD = re.compile(
 
 
 class Spot:
-    """A line of a log, with the lines around it."""
+    """Holds a line of a log, and gives access to the lines around it."""
 
     def __init__(self, block: bytes, lowered: bytes, at: int, number: int) -> None:
         self._block, self._lowered, self.number = block, lowered, number
@@ -33,14 +33,14 @@ class Spot:
         self._start = block.rfind(b"\n", earliest, at) + 1 or earliest
         self._end = end if (end := block.find(b"\n", at, latest)) >= 0 else latest
         prefix, self.line = split_prefix(block[self._start : self._end].decode(errors="replace"))
-        self._speaker = _SPEAKER.findall(prefix)
+        self._process = _PROCESS_LABEL.findall(prefix)
 
     def is_source_before(self, column: int) -> bool:
-        """Tracebacks quote code, and pytest quotes whole functions, with messages that were never raised."""
+        """Return whether the line is source code, which tracebacks and pytest quote with messages never raised."""
         return bool(_CODE.match(self.line) or _RAISES.search(self.line, 0, column))
 
     def follows(self, *words: str) -> bool:
-        """Whether any of these words, in lower case, is in the line or the traceback that it ends."""
+        """Return whether any of these words, in lower case, is in the line or the traceback that it ends."""
         earliest = max(self._start - _CONTEXT // 4, 0)
         if all(self._lowered.find(word.rpartition("/")[2].encode(), earliest, self._end) < 0 for word in words):
             return False
@@ -48,7 +48,7 @@ class Spot:
         return any(word in text for word in words)
 
     def was_raised_in(self, *files: str) -> bool:
-        """Whether the innermost frame that is torch's or triton's lies in one of these files."""
+        """Return whether the innermost frame that is torch's or triton's lies in one of these files."""
         if not self.follows(*files):
             return False
         paths = (frame.file.lower().replace("\\", "/") for frame in reversed(frames_in(self.traceback)))
@@ -64,7 +64,7 @@ class Spot:
         return lines[::-1]
 
     def before(self) -> Iterator[str]:
-        """The lines of the same process, nearest first."""
+        """Yield the earlier lines of the same process, nearest first."""
         end, earliest = self._start - 1, max(self._start - _CONTEXT, 0)
         while end > earliest:
             start = self._block.rfind(b"\n", earliest, end) + 1 or earliest
@@ -81,21 +81,21 @@ class Spot:
     def _own(self, start: int, end: int) -> Iterator[str]:
         prefix, line = split_prefix(self._block[start : min(end, start + 2 * _REACH)].decode(errors="replace"))
         # What a compiler prints has no prefix, even when its parent's lines do.
-        if line.strip() and (not self._speaker or _SPEAKER.findall(prefix) in (self._speaker, [])):
+        if line.strip() and (not self._process or _PROCESS_LABEL.findall(prefix) in (self._process, [])):
             yield line
 
 
 def _ends_traceback(line: str) -> bool:
-    """Not so for a line such as "backend='inductor' raised:", which the real exception follows."""
+    """Return whether the line ends a traceback. "backend='inductor' raised:" does not: the real exception follows."""
     return bool(re.match(r"[\w.]+(?:error|exception): .*[^:]$", line, re.IGNORECASE))
 
 
 def spots(chunks: Iterable[str], cues: Collection[str]) -> Iterator[tuple[str, Spot]]:
-    """Each line that holds a cue in any letter case, in order. The caller may drop cues as it goes."""
+    """Yield each line that holds a cue in any letter case, in order. The caller may drop cues as it goes."""
     number = 1
     for block, start, end in _overlapping(chunks):
         lowered, counted = block.lower(), start
-        for at, cue in sorted((at, one) for one in cues for at in _places(lowered, one.encode(), start, end)):
+        for at, cue in sorted((at, sought) for sought in cues for at in _places(lowered, sought.encode(), start, end)):
             if cue in cues:
                 number, counted = number + block.count(b"\n", counted, at), at
                 yield cue, Spot(block, lowered, at, number)
@@ -103,7 +103,7 @@ def spots(chunks: Iterable[str], cues: Collection[str]) -> Iterator[tuple[str, S
 
 
 def _overlapping(chunks: Iterable[str]) -> Iterator[tuple[bytes, int, int]]:
-    """Blocks, with the span of each that is new and has its context on both sides."""
+    """Yield overlapping blocks, each with the span that is new and has its context on both sides."""
     block, done = b"", 0
     for chunk in chunks:
         block += chunk.encode(errors="replace")
@@ -116,14 +116,14 @@ def _overlapping(chunks: Iterable[str]) -> Iterator[tuple[bytes, int, int]]:
 
 
 def _places(text: bytes, cue: bytes, start: int, end: int) -> Iterator[int]:
-    """The first place in each line."""
+    """Yield the offset of the cue's first occurrence in each line."""
     while (at := text.find(cue, start, end + len(cue) - 1)) >= 0:
         yield at
         start = line_end if (line_end := text.find(b"\n", at, at + _REACH)) >= 0 else at + _REACH
 
 
 def frames_in(lines: Iterable[str]) -> tuple[Frame, ...]:
-    """The frames of a traceback as Python, pytest, IPython or rich prints them."""
+    """Return the frames of a traceback as Python, pytest, IPython or rich prints them."""
     lines = list(lines)
     frames = []
     for line, following in zip(lines, [*lines[1:], ""], strict=False):

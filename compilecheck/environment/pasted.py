@@ -1,4 +1,4 @@
-"""Text as people save and paste it."""
+"""Decodes and cleans up text that people have saved or pasted."""
 
 import html
 import io
@@ -41,7 +41,7 @@ _LOOKALIKES = {"'": "\u2018\u2019", '"': "\u201c\u201d", " ": "\xa0\u202f\ufffd"
 
 
 def chunks(stream: io.BufferedReader, name: str, limit: int) -> Generator[str, None, None]:
-    """The text in pieces of bounded size, with line feeds for line ends and no colour codes."""
+    """Yield the text in pieces of bounded size, with line feeds for line ends and no colour codes."""
     head = stream.peek(4)
     for marks, complaint in _NOT_TEXT.items():
         if head.startswith(marks):
@@ -63,7 +63,7 @@ def chunks(stream: io.BufferedReader, name: str, limit: int) -> Generator[str, N
 
 
 def split_prefix(line: str) -> tuple[str, str]:
-    """What a logger, a launcher or a quotation put before the line, and the line as it was printed."""
+    """Return the prefix that a logger, a launcher or a quotation added, and the line as it was printed."""
     if "[" in line:
         line = _ESCAPE.sub("", line)
     if "&" in line:

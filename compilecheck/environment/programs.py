@@ -6,20 +6,20 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-_PATIENCE_SECONDS = 20
+_TIMEOUT_SECONDS = 20
 
 
 class Answer(NamedTuple):
     text: str
     trouble: str | None
-    """Continues a sentence whose subject is the program."""
+    """This continues a sentence whose subject is the program, such as "exits with status 1"."""
 
 
 def ask(command: Sequence[str]) -> Answer:
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_SECONDS)
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
-        return Answer("", f"gives no answer in {_PATIENCE_SECONDS} s")
+        return Answer("", f"gives no answer in {_TIMEOUT_SECONDS} s")
     except OSError as error:
         return Answer("", f"cannot be run: {error.strerror}")
     text, complaint = (output.decode(errors="replace").strip() for output in (done.stdout, done.stderr))
@@ -30,7 +30,7 @@ def ask(command: Sequence[str]) -> Answer:
 
 
 def find_library(name: str, first: Iterable[str] = ()) -> str | None:
-    """A file whose name starts with `name`: in the given folders, LD_LIBRARY_PATH or the linker's cache."""
+    """Find a file whose name starts with `name` in the given folders, LD_LIBRARY_PATH or the linker's cache."""
     for folder in filter(None, (*first, *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))):
         for path in filter(os.path.exists, sorted(glob.glob(os.path.join(glob.escape(folder), f"{name}*")))):
             return path

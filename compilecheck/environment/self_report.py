@@ -1,4 +1,4 @@
-"""Run by the interpreter under examination: prints what only it can know, as JSON.
+"""Runs in the interpreter that is being checked, and prints as JSON what only that interpreter can know.
 
 It keeps to syntax that any Python 3 can read, and imports neither torch nor triton.
 """

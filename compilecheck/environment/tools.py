@@ -61,7 +61,7 @@ def _program(interpreter: Interpreter, names: Sequence[str], variable: str | Non
 
 
 def _words(command: str, interpreter: Interpreter) -> list[str]:
-    """A command such as `ccache g++`, unless all of it names one file."""
+    """Split a command such as `ccache g++` into words, unless all of it names one file."""
     try:
         return [command] if interpreter.which(command) else shlex.split(command) or [command]
     except ValueError:
@@ -88,7 +88,7 @@ def _setuptools(interpreter: Interpreter) -> Tool | None:
 
 
 def find_nvcc() -> Tool:
-    """In the order of `torch.utils.cpp_extension`."""
+    """Find nvcc, searching in the same order as `torch.utils.cpp_extension`."""
     variable = next((name for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)), None)
     if variable:
         folder = os.path.join(os.environ[variable], "bin")
@@ -144,7 +144,7 @@ def _architectures(ptxas: str) -> frozenset[int]:
 
 
 def find_linker(interpreter: Interpreter, triton: Package | None) -> Tool | None:
-    """The ld.lld of whichever of FlyDSL and triton lacks one; `None` if neither runs it."""
+    """Return the ld.lld that FlyDSL or triton would run, preferring a missing one, or `None` if neither runs it."""
     searches = []
     if interpreter.modules["flydsl"]:
         searches.append(_first_file("ROCM_PATH", f"{_home()}/llvm/bin/ld.lld"))

@@ -1,4 +1,4 @@
-"""The installed torch, read from its files."""
+"""Reads the facts about the installed torch from its files."""
 
 import os
 import re
@@ -21,8 +21,8 @@ _VENDOR_SETTINGS = (("rocm", Vendor.ROCM), ("hip", Vendor.ROCM), ("xpu", Vendor.
 
 
 def distribution_of_torch(folder: str | None, distributions: Sequence[Distribution]) -> Distribution | None:
-    named = [one for one in distributions if one.name == "torch"]
-    beside = (one for one in named if folder and one.site == os.path.realpath(os.path.dirname(folder)))
+    named = [dist for dist in distributions if dist.name == "torch"]
+    beside = (dist for dist in named if folder and dist.site == os.path.realpath(os.path.dirname(folder)))
     return next(beside, named[0] if named else None)
 
 
@@ -43,8 +43,8 @@ def read_torch(interpreter: Interpreter, distribution: Distribution | None) -> T
 
 
 def _pin(distribution: Distribution, interpreter: Interpreter) -> Requirement | None:
-    """A pin that is marked for other platforms still says which release torch was written for."""
-    pins = [one for one in distribution.requirements() if canonicalize_name(one.name) in PROVIDERS and one.specifier]
+    """Return torch's triton pin. One that is marked for other platforms still says what torch was written for."""
+    pins = [pin for pin in distribution.requirements() if canonicalize_name(pin.name) in PROVIDERS and pin.specifier]
     return next((pin for pin in pins if _applies(pin, interpreter)), pins[0] if pins else None)
 
 
@@ -57,6 +57,6 @@ def _applies(pin: Requirement, interpreter: Interpreter) -> bool:
 
 
 def imports_setuptools(folder: str) -> bool:
-    """Inductor takes its include folders from `cpp_extension`."""
+    """Return whether `cpp_extension`, from which inductor takes its include folders, imports setuptools."""
     source = read_text(os.path.join(folder, "utils", "cpp_extension.py"))
     return bool(re.search(r"^(import|from) setuptools", source, re.MULTILINE))

@@ -1,4 +1,4 @@
-"""Who installed `triton`, and what importing it would load."""
+"""Finds the distributions that installed `triton`, and what importing it would load."""
 
 import base64
 import hashlib
@@ -42,7 +42,7 @@ def find_providers(distributions: Sequence[Distribution], package: Package | Non
 
 
 def _is_intact(path: str, recorded: str) -> bool | None:
-    """`None` if the file is gone."""
+    """Return whether the file matches its recorded hash, or `None` if it is gone."""
     algorithm, _, digest = recorded.partition("=")
     try:
         with open(path, "rb") as file:
@@ -61,9 +61,10 @@ def find_package(interpreter: Interpreter, distributions: Sequence[Distribution]
         return None
     site = os.path.realpath(os.path.dirname(found))
     path = os.path.join(site, os.path.basename(found))
-    sites = {*map(os.path.realpath, interpreter.sites), *(one.site for one in distributions if one.name in PROVIDERS)}
+    provider_sites = {dist.site for dist in distributions if dist.name in PROVIDERS}
+    sites = {*map(os.path.realpath, interpreter.sites), *provider_sites}
     names = {entry.removesuffix(".py") for entry in entries(path)}
-    has_own_record = any(one.site == site and one.name in PROVIDERS for one in distributions)
+    has_own_record = any(dist.site == site and dist.name in PROVIDERS for dist in distributions)
     if "__init__" not in names or not (has_own_record or names.issuperset(_PARTS)):
         return Package(path, is_whole=False, is_installed=site in sites)
 

@@ -1,1 +1,1 @@
-"""A report in, text out."""
+"""Renders a report as text, in each output format."""

@@ -1,4 +1,4 @@
-"""A report in the format that was asked for. Only that one's module is loaded."""
+"""Renders a report in the format that was asked for, and imports only that format's module."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from ..model.report import Report
 
 
 def render(report: Report, report_format: str, start: Path, *, verbose: bool = False) -> str:
-    """`start` is the folder that the report's paths are relative to."""
+    """Return the report in this format. `start` is the folder that the report's paths are relative to."""
     if report_format == "json":
         from . import json_
 

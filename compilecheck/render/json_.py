@@ -1,4 +1,4 @@
-"""`--format json`."""
+"""Renders `--format json`."""
 
 import json
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Showing users' text as text."""
+"""Escapes control characters, so that text from users is shown literally."""
 
 import re
 import unicodedata
@@ -17,7 +17,7 @@ def one_line(text: str) -> str:
 
 
 def diff_line(line: str) -> str:
-    """As `literal`, but with the tabs and the final carriage return that a patch needs."""
+    """Escape a line as `literal` does, but keep the tabs and the final carriage return that a patch needs."""
     body = line.removesuffix("\r")
     return "\t".join(map(literal, body.split("\t"))) + line[len(body) :]
 

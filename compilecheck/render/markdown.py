@@ -1,4 +1,4 @@
-"""`--format markdown`, for a bug report."""
+"""Renders `--format markdown`, for a bug report."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from .literal import literal, one_line
 _CODE = re.compile(r"`([^`\n]+)`")
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$!#]")
 _LINKED = re.compile(r"\S*(?:@\w|#\d|://|www\.|:[a-z_+-]+:)\S*")
-"""Words that GitHub would turn into a mention, a link or an emoji, escaped or not."""
+"""Matches words that GitHub would turn into a mention, a link or an emoji, escaped or not."""
 
 
 def render(report: Report, *, verbose: bool = False) -> str:
@@ -116,7 +116,7 @@ def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def _prose(text: str) -> str:
-    """One line, in which only what was between backticks is code, and nothing is markup."""
+    """Return the text as one line, with what was between backticks as code and everything else escaped."""
     pieces = _CODE.split(" ".join(literal(text).split()))
     return "".join(_code(piece) if index % 2 else _plain(piece) for index, piece in enumerate(pieces))
 

@@ -1,4 +1,4 @@
-"""A rule's page, as `explain` prints it and as `docs/rules/` holds it."""
+"""Renders a rule's page, as `explain` prints it and as `docs/rules/` holds it."""
 
 import io
 import itertools

@@ -1,4 +1,4 @@
-"""`--format sarif`: SARIF 2.1.0, for code scanning."""
+"""Renders `--format sarif`, which is SARIF 2.1.0, for code scanning."""
 
 import json
 import os
@@ -30,8 +30,9 @@ def render(report: Report, start: Path) -> str:
         "exitCode": report.exit_status,
         "toolExecutionNotifications": list(_notifications(report)),
     }
+    driver = {"name": "compilecheck", "version": __version__, "rules": [_rule(RULES[rule]) for rule in rules]}
     run = {
-        "tool": {"driver": {"name": "compilecheck", "version": __version__, "rules": [_rule(RULES[r]) for r in rules]}},
+        "tool": {"driver": driver},
         "invocations": [invocation],
         "originalUriBaseIds": {_BASE: {"uri": start.absolute().as_uri().removesuffix("/") + "/"}},
         "columnKind": "unicodeCodePoints",
@@ -101,13 +102,13 @@ def _location(place: Location, fallback: Location) -> Json:
 
 
 def _message(text: str) -> Json:
-    """Braces would be placeholders, and `kernel[grid](x)` a link."""
+    """Return a SARIF message, escaped so that braces are not placeholders and `kernel[grid](x)` is not a link."""
     text = literal(text).replace("{", "{{").replace("}", "}}")
     return {"text": re.sub(r"[\\\[\]]", r"\\\g<0>", text) if "](" in text else text}
 
 
 def is_in_a_file(place: Location) -> bool:
-    """Code that `exec` ran has a name such as `<string>` in place of a file."""
+    """Return whether the location is in a file. Code that `exec` ran has a name such as `<string>` instead."""
     return bool(place.file) and not place.file.startswith("<")
 
 

@@ -1,4 +1,4 @@
-"""`--format text`."""
+"""Renders `--format text`."""
 
 import dataclasses
 import io
@@ -51,20 +51,20 @@ def render(report: Report, *, verbose: bool = False, colour: bool = False, width
 
 
 def render_findings(result: Result, *, verbose: bool = False) -> str:
-    """For a test's failure, which pytest gives a heading and sums up by its first line."""
+    """Return the text of a test's failure, which pytest gives a heading and sums up by its first line."""
     causes = dict.fromkeys(finding.rule for finding in result.findings)
     headline = f"compilecheck: {', '.join(causes) or result.outcome.value}\n"
     return headline + _plain(_Page(verbose, PLAIN_WIDTH, keeps_order=True).body(result)).rstrip()
 
 
 def render_overview(report: Report, *, verbose: bool = False) -> str:
-    """For the end of a pytest run, whose failures have already shown each cause in full."""
+    """Return the summary for the end of a pytest run, whose failures have already shown each cause in full."""
     page = _Page(verbose, PLAIN_WIDTH, keeps_order=True)
     return _plain([*page.overview(report.results[0]), *page.summary(report)])
 
 
 class _Verbatim(Text):
-    """A line of a diff, which must still apply when the report is piped into `git apply`."""
+    """Keeps a line of a diff exactly, so that it still applies when the report is piped into `git apply`."""
 
     def __init__(self, text: str, style: str) -> None:
         super().__init__(text, style)
@@ -154,7 +154,7 @@ class _Page:
             yield from self._paragraph(Text("not checked: ", "bold"), f"{gap.what}: {gap.reason}")
 
     def summary(self, report: Report) -> Iterator[Text]:
-        findings = [one for result in report.results for one in words.shown_findings(result)]
+        findings = [finding for result in report.results for finding in words.shown_findings(result)]
         versions = words.versions(report)
         is_all_clear = report.command != "explain" or findings
         for line in words.baseline(report.baseline):
@@ -242,7 +242,7 @@ class _Page:
         if len(path) < 2:
             return
         if len(path) > _LONGEST_PATH and not self._verbose:  # decorators would crowd out the frames that tell
-            path = [*(one for one in path[:-1] if "wrap" not in one.function.partition(".")[2]), path[-1]]
+            path = [*(step for step in path[:-1] if "wrap" not in step.function.partition(".")[2]), path[-1]]
         steps, file = [], None
         for place in path:
             name = place.file.replace("\\", "/").rpartition("/")[2]
@@ -280,7 +280,7 @@ def _line(lead: Text, pieces: list[str], style: str) -> Text:
 def _timings(timed: Bench) -> Iterator[Text]:
     rows = words.timing_table(timed)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    styles = ["dim", *(_PACE_STYLES.get(one.pace or Pace.SAME, "") for one in timed.timings.values())]
+    styles = ["dim", *(_PACE_STYLES.get(timing.pace or Pace.SAME, "") for timing in timed.timings.values())]
     for row, style in zip(rows, styles, strict=True):
         yield Text("  " + "   ".join(map(str.ljust, row, widths)), style)
 

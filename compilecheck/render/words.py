@@ -1,4 +1,4 @@
-"""Phrases that the reports share."""
+"""Builds the phrases that the report formats share."""
 
 import shlex
 from collections import Counter
@@ -80,7 +80,7 @@ def _verdict_on(made: Fix, outcome: Outcome) -> str:
     if not made.diff:
         return (
             "Nothing to fix"
-            if outcome is Outcome.PASS and not any(one.cost for one in made.remaining)
+            if outcome is Outcome.PASS and not any(finding.cost for finding in made.remaining)
             else f"No safe change for {left}"
         )
     files = ", ".join(made.files)
@@ -90,7 +90,8 @@ def _verdict_on(made: Fix, outcome: Outcome) -> str:
 
 
 def _verdict_on_speed(timed: Bench) -> str:
-    way, best = min(((way, one) for way, one in timed.timings.items() if one.pace), key=lambda pair: pair[1].median)
+    compared = ((way, timing) for way, timing in timed.timings.items() if timing.pace)
+    way, best = min(compared, key=lambda pair: pair[1].median)
     if best.pace is not Pace.SAME:
         return f"{pace(best)} under {way}"
     return "Too noisy to tell" if any(map(_is_noisy, timed.timings.values())) else "Compiling makes no difference"
@@ -113,22 +114,24 @@ def setting(timed: Bench) -> str:
 
 
 def timing_table(timed: Bench) -> list[tuple[str, ...]]:
-    """With its heading."""
+    """Return the rows of the timing table, the heading first."""
     rows: list[tuple[str, ...]] = [
         ("run", "median", "middle half", "change", "peak memory", "compile", "pays off after")
     ]
-    for way, one in timed.timings.items():
-        memory = "" if one.peak_bytes is None else amount_of_memory(one.peak_bytes)
-        compiling = "" if one.compile_seconds is None else f"{one.compile_seconds:.1f} s"
-        pays_off = counted(one.pays_off_after, "call") if one.pays_off_after else "never" * (one.pace is Pace.SLOWER)
-        low, high = duration(one.low), duration(one.high)
+    for way, timing in timed.timings.items():
+        memory = "" if timing.peak_bytes is None else amount_of_memory(timing.peak_bytes)
+        compiling = "" if timing.compile_seconds is None else f"{timing.compile_seconds:.1f} s"
+        pays_off = (
+            counted(timing.pays_off_after, "call") if timing.pays_off_after else "never" * (timing.pace is Pace.SLOWER)
+        )
+        low, high = duration(timing.low), duration(timing.high)
         spread = f"{low.removesuffix(high[high.index(' ') :])} to {high}"
-        rows.append((way, duration(one.median), spread, pace(one), memory, compiling, pays_off))
+        rows.append((way, duration(timing.median), spread, pace(timing), memory, compiling, pays_off))
     return rows
 
 
 def fixable(report: Report) -> str | None:
-    """The command to run next."""
+    """Return a sentence with the `fix` command to run next, if any finding is fixable."""
     results = [result for result in report.results if any(finding.fixable for finding in result.findings)]
     if report.command not in ("trace", "bench") or not results:
         return None
@@ -140,7 +143,7 @@ def fixable(report: Report) -> str | None:
 
 
 def frequency(finding: Finding) -> str:
-    """A recompile's message has its own count."""
+    """Return how often the finding occurred, except for a recompile, whose message has its own count."""
     return f"{finding.count:,} times" if finding.count > 1 and finding.rule != "recompile" else ""
 
 
@@ -170,18 +173,18 @@ def versions(report: Report) -> str:
 
 
 def listed_backends(result: Result) -> dict[str, BackendResult]:
-    """Beside timings, only those that have none."""
+    """Return the backends to list, leaving out those that the timing table already shows."""
     return {name: run for name, run in result.backends.items() if not (result.bench and name in result.bench.timings)}
 
 
 def shown_findings(result: Result) -> tuple[Finding, ...]:
-    """Beside a fix, those that it leaves."""
+    """Return the findings to show: those that remain after the fix, if there is one."""
     return result.fix.remaining if result.fix else result.findings
 
 
 def steps_to(location: Location | None, path: Sequence[Location]) -> list[Location]:
-    """The call path, with the location in it."""
+    """Return the call path, with the location in it."""
     if location is None:
         return list(path)
-    steps = [location if (one.file, one.line) == (location.file, location.line) else one for one in path]
+    steps = [location if (step.file, step.line) == (location.file, location.line) else step for step in path]
     return steps if location in steps else [*steps, location]

@@ -1,1 +1,1 @@
-"""Pure functions from events and facts to findings. Each rule has one module, which also documents it."""
+"""The rules are pure functions from events and facts to findings. Each has one module, which also documents it."""

@@ -1,4 +1,4 @@
-"""Every rule, by its id."""
+"""Lists every rule by its id."""
 
 from . import breaks, correctness, cost, environment
 from .compiling import backend_failure, recompile, shared_wrapper
@@ -13,4 +13,4 @@ _DECLARED = (
     *cost.RULES,
     *(fault.rule for fault in environment.FAULTS),
 )
-RULES: dict[str, Rule] = {rule.id: rule for rule in sorted(_DECLARED, key=lambda r: list(Family).index(r.family))}
+RULES: dict[str, Rule] = {rule.id: rule for rule in sorted(_DECLARED, key=lambda rule: list(Family).index(rule.family))}

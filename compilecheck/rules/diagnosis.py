@@ -1,4 +1,4 @@
-"""The environment's faults: those its facts show, joined with those that real runs have met."""
+"""Combines the faults that an environment's facts show with those that real runs have hit."""
 
 import dataclasses
 import re
@@ -20,7 +20,7 @@ def signs_in(error: str, environment: Environment) -> list[Finding]:
 
 
 def last_line(error: str) -> str:
-    """The line of a traceback that names the exception."""
+    """Return the line of a traceback that names the exception."""
     lines = [line for line in error.splitlines() if line.strip()]
     named = [line for line in lines if line.partition(":")[0].endswith(("Error", "Exception", "Compiler", "Missing"))]
     words = (named or lines or [""])[-1].strip()
@@ -38,11 +38,11 @@ class Diagnosis:
 
     @property
     def confirmed(self) -> list[Finding]:
-        """Those that explain an error which was really raised."""
+        """Return the findings that explain an error which was really raised."""
         return [self.findings[index] for index in sorted(self._confirmed)]
 
     def explain(self, what: str, error: str, severity: Severity = Severity.ERROR) -> bool:
-        """Take in that something failed; say whether a rule knows why."""
+        """Record that `what` failed with this error, and return whether a rule knows why."""
         seen = signs_in(error, self._environment)
         for finding in seen:
             proof = f"{what} fails: {finding.evidence[0]}"
@@ -54,7 +54,7 @@ class Diagnosis:
         return bool(seen)
 
     def blame(self, what: str, error: str) -> None:
-        """Take in that a probe failed, which nothing but the environment can have caused."""
+        """Record that a probe failed, which only the environment can have caused."""
         if self.explain(what, error):
             return
         proof = f"{what} fails: {last_line(error)}"
@@ -65,7 +65,7 @@ class Diagnosis:
             self._add(backend_failure.for_environment(proof, error, self._environment.host.executable))
 
     def clear(self, probes: Sequence[str]) -> None:
-        """Take in that every probe of the compiler passed."""
+        """Record that every compile probe passed, and lower the errors that this disproves to warnings."""
         proof = f"{' and '.join(probes)} work{'' if probes[1:] else 's'} all the same"
         for index, finding in enumerate(self.findings):
             if finding.severity is Severity.ERROR and finding.rule not in _HIDDEN_FROM_PROBES:

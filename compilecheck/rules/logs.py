@@ -1,4 +1,4 @@
-"""Every rule's signs, applied to a log."""
+"""Searches a log for the signs of every rule."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,7 @@ _FOLLOWS_FROM = {fault.rule.id: set(fault.follows_from) for fault in FAULTS}
 def findings(
     chunks: Iterable[str], environment: Environment, signs: Sequence[Sign] = SIGNS
 ) -> list[tuple[int, Finding]]:
-    """Each cause once, with the number of the line that shows it."""
+    """Return one finding for each cause, with the number of the line that shows it."""
     by_cue: dict[str, list[Sign]] = defaultdict(list)
     for sign in signs:
         by_cue[sign.cue].append(sign)
@@ -44,7 +44,7 @@ def findings(
         if not by_cue[cue]:
             del by_cue[cue]
     everything = [finding for _, finding in found.values()]
-    return [(number, finding) for number, finding in found.values() if not _is_echo(finding, everything)]
+    return [(number, finding) for number, finding in found.values() if not _is_redundant(finding, everything)]
 
 
 def _identity(finding: Finding) -> tuple[str, object]:
@@ -55,7 +55,7 @@ def _identity(finding: Finding) -> tuple[str, object]:
     return finding.rule, (finding.location.file, finding.location.line) if finding.location else finding.message.lower()
 
 
-def _is_echo(finding: Finding, everything: Sequence[Finding]) -> bool:
+def _is_redundant(finding: Finding, everything: Sequence[Finding]) -> bool:
     others = [other for other in everything if other is not finding]
     if finding.rule in ENVIRONMENT_RULES:
         return any(other.rule in _FOLLOWS_FROM[finding.rule] for other in others)

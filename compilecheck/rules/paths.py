@@ -18,7 +18,7 @@ OCCASIONS = {
 
 
 def call_path(stack: Sequence[Frame]) -> tuple[Location, ...]:
-    """The user's frames, and of each run of library frames only the first and the last."""
+    """Return the user's frames, and only the first and the last of each run of library frames."""
     shown = [frame for frame in stack if frame.owner in (Owner.USER, Owner.LIBRARY)]
     kept = []
     for index, frame in enumerate(shown):
@@ -35,12 +35,13 @@ def location_in(stack: Sequence[Frame], otherwise: Frame | None = None) -> Locat
 
 
 def placed(finding: Finding, call: OpCall, *parts: Frame | None) -> Finding:
-    """At the first of these parts of the op that the user can edit, or else at the call."""
+    """Return the finding, located at the first of the op's `parts` that the user can edit, or else at the call."""
     finding = dataclasses.replace(finding, op=call.op.name)
-    place = next((one for one in parts if one and one.owner is Owner.USER and not one.file.startswith("<")), None)
+    place = next((part for part in parts if part and part.owner is Owner.USER and not part.file.startswith("<")), None)
     if place:
         return dataclasses.replace(finding, location=Location.of(place), call_path=call_path((*call.stack, place)))
-    libraries = (one.package for one in (call.op.definition, *call.stack[-1:]) if one and one.owner is Owner.LIBRARY)
+    frames = (call.op.definition, *call.stack[-1:])
+    libraries = (frame.package for frame in frames if frame and frame.owner is Owner.LIBRARY)
     library, notes = next(libraries, None), finding.notes
     if library and parts:
         notes += (f"The op belongs to {library}, so the change is one to report to its authors.",)

@@ -23,7 +23,7 @@ class Family(enum.Enum):
 
 
 class Strategy(enum.Enum):
-    """A kind of edit that `fix` can make. It takes findings in the order of their first strategies."""
+    """Names a kind of edit that `fix` can make. `fix` takes findings in the order of their first strategies."""
 
     HOIST = enum.auto()
     ALWAYS_COPY = enum.auto()
@@ -39,9 +39,9 @@ class Strategy(enum.Enum):
 
 @dataclass(frozen=True)
 class Rule:
-    """The texts are Markdown. The examples are run as tests.
+    """Declares a rule. Its texts are Markdown, and its examples are run as tests.
 
-    They are modules with a target `fn` or, for a rule about the environment, excerpts of a log.
+    The examples are modules with a target `fn` or, for a rule about the environment, excerpts of a log.
     """
 
     id: str
@@ -53,9 +53,9 @@ class Rule:
     good: str
     severity: Severity = Severity.ERROR
     strategies: tuple[Strategy, ...] = ()
-    """What `fix` tries, in this order. A finding of a rule that has any is marked as fixable."""
+    """`fix` tries these in order. A finding of a rule that has any is marked as fixable."""
     fallbacks: tuple[Strategy, ...] = ()
-    """What `fix` tries for a rule whose findings it can seldom remove."""
+    """`fix` tries these for a rule whose findings it can seldom remove."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -66,9 +66,9 @@ class Rule:
 @dataclass(frozen=True)
 class Sign:
     cue: str
-    """Literal text in lower case. Only lines that hold it are looked at."""
+    """Only lines that hold this literal text, given in lower case, are searched."""
     pattern: str
-    """Searched for in any letter case. An apostrophe in it stands for any quotation mark, escaped or not."""
+    """This regex ignores letter case. An apostrophe in it stands for any quotation mark, escaped or not."""
     conclude: Callable[[re.Match[str], Spot, Environment], Finding | None]
     within: tuple[str, ...] = ()
     """If given, one of these has to be in the line or its traceback."""

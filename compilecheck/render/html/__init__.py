@@ -1,4 +1,4 @@
-"""`--format html`: one file with no script and nothing to fetch."""
+"""Renders `--format html`, as one file with no script and nothing to fetch."""
 
 import functools
 import os
@@ -21,7 +21,7 @@ _DIFF_KINDS = {"+": "added", "-": "removed", "@": "hunk"}
 
 
 class Bar(NamedTuple):
-    """In per cent of the chart's width."""
+    """Holds the measures of a timing bar, in per cent of the chart's width."""
 
     median: float
     low: float
@@ -29,7 +29,7 @@ class Bar(NamedTuple):
 
 
 def render(report: Report, *, verbose: bool = False) -> str:
-    findings = (one for result in report.results for one in (*result.findings, *words.shown_findings(result)))
+    findings = (finding for result in report.results for finding in (*result.findings, *words.shown_findings(result)))
     rules = [RULES[rule] for rule in dict.fromkeys(finding.rule for finding in findings)]
     return _templates().get_template("report.html").render(report=report, verbose=verbose, rules=rules)
 
@@ -58,12 +58,12 @@ def _templates() -> jinja2.Environment:
 
 
 def _visible(value: Any) -> Any:
-    """Escaping leaves in characters that would reorder or hide the text around them."""
+    """Spell out characters that would reorder or hide the text around them, which HTML escaping leaves in."""
     return Markup(literal(value)) if isinstance(value, Markup) else literal(str(value))
 
 
 def _prose(text: str) -> Markup:
-    """Only what was between backticks is code, and nothing is markup."""
+    """Return the text as HTML, with what was between backticks as code and everything else escaped."""
     pieces = enumerate(_CODE.split(text))
     return Markup().join(Markup("<code>{}</code>").format(piece) if index % 2 else piece for index, piece in pieces)
 
@@ -88,6 +88,6 @@ def _diff_lines(diff: str) -> Iterator[tuple[str, str]]:
 
 
 def _bars(timed: Bench) -> dict[str, Bar]:
-    scale = 100 / max(one.high for one in timed.timings.values())
-    spans = {way: (one.median, one.low, one.high - one.low) for way, one in timed.timings.items()}
+    scale = 100 / max(timing.high for timing in timed.timings.values())
+    spans = {way: (timing.median, timing.low, timing.high - timing.low) for way, timing in timed.timings.items()}
     return {way: Bar(*(round(part * scale, 2) for part in span)) for way, span in spans.items()}

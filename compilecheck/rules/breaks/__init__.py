@@ -1,4 +1,4 @@
-"""Rules about graph breaks: one finding for each cause at each of the user's lines."""
+"""These rules report graph breaks, with one finding for each cause at each of the user's lines."""
 
 from .classify import KINDS
 from .findings import findings

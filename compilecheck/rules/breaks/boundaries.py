@@ -1,4 +1,4 @@
-"""The one function to wrap or hoist for each break."""
+"""Chooses the function to wrap or hoist for each graph break."""
 
 from collections.abc import Iterable, Sequence
 
@@ -14,8 +14,8 @@ _NEVER_GROUPED = (needs_gpu.KIND, missing_fake.KIND)
 
 
 class Boundaries:
-    """A launch is wrapped at the narrowest function that works on tensors. Set-up is hoisted at the
-    widest function that does not. Whatever else breaks inside either goes away with it."""
+    """Wraps a launch at the narrowest function that works on tensors, and hoists set-up at the widest that does not.
+    Any other graph break inside such a function goes away with it."""
 
     def __init__(self, causes: Sequence[Cause], functions: Iterable[Function]) -> None:
         self._functions = {(function.file, function.definition_line): function for function in functions}
@@ -59,7 +59,7 @@ class Boundaries:
         return None
 
     def _holder(self, site: Site) -> Frame | None:
-        """The innermost function that has the tensors, if it could be an op."""
+        """Return the innermost function that has the tensors, if it could be a custom op."""
         frames, tail = _functions_on(site), self._without_tensors(site)
         if len(frames) == len(tail):
             return None
@@ -70,7 +70,7 @@ class Boundaries:
         return holder if facts.returns_tensors or facts.returns_nothing or holder is frames[0] else None
 
     def _without_tensors(self, site: Site) -> list[Frame]:
-        """The innermost functions on the path that take no tensors, the target excepted."""
+        """Return the innermost functions on the call path that take no tensors, leaving out the target."""
         frames = _functions_on(site)
         start = len(frames)
         while start > 1 and not self.facts(frames[start - 1]).tensors:

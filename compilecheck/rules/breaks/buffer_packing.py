@@ -46,14 +46,8 @@ def _makes_bytes(site: Site) -> bool:
 
 KIND = BreakKind(
     RULE,
-    deed=lambda site: "packs or reads a raw byte buffer",
-    calls=(
-        "struct",
-        "_struct",
-        "builtins.int.to_bytes",
-        "builtins.int.from_bytes",
-        *_BUFFERS,
-    ),
+    describe=lambda site: "packs or reads a raw byte buffer",
+    calls=("struct", "_struct", "builtins.int.to_bytes", "builtins.int.from_bytes", *_BUFFERS),
     handles=_BUFFERS,
     matches=_makes_bytes,
     launches=lambda site: site.involves(Role.ADDRESS),

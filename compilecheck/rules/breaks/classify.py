@@ -1,4 +1,4 @@
-"""Which rule a break falls under, from its structure alone."""
+"""Decides which rule a graph break falls under, from its structure alone."""
 
 from collections.abc import Iterable
 
@@ -31,13 +31,7 @@ KINDS = tuple(
 )  # fmt: skip
 _BY_CALL = {name: kind for kind in KINDS for name in kind.calls}
 _BY_OPERAND = {name: kind for kind in KINDS for name in kind.handles}
-_PUBLIC_NAMES = {
-    "posix": "os",
-    "nt": "os",
-    "posixpath": "os.path",
-    "ntpath": "os.path",
-    "genericpath": "os.path",
-}
+_PUBLIC_NAMES = {"posix": "os", "nt": "os", "posixpath": "os.path", "ntpath": "os.path", "genericpath": "os.path"}
 
 _BREAKS_WHATEVER_THE_ARGUMENTS = (
     subprocess_.KIND,
@@ -54,7 +48,7 @@ _TRACEABLE_ONLY_IF_MADE_IN_TRACE = (
 
 
 def classify(site: Site) -> BreakKind:
-    """The outermost explanation wins: `subprocess.run` is a process, whatever lock it trips over."""
+    """Return the outermost kind that fits: `subprocess.run` is a process, even if Dynamo stops at a lock inside it."""
     return (
         _first_match(site, needs_gpu.KIND, compiler_disable.KIND)
         or by_name(site.names_called, _BY_CALL)
@@ -67,7 +61,7 @@ def classify(site: Site) -> BreakKind:
 
 
 def is_trustworthy(site: Site, kind: BreakKind) -> bool:
-    """False for a break that may exist only because the trace began or carried on where it did."""
+    """Return False for a graph break that may exist only because of where the trace began or resumed."""
     found = site.found
     if found.trace_start is TraceStart.ENTRY:
         return True
@@ -87,7 +81,7 @@ def is_trustworthy(site: Site, kind: BreakKind) -> bool:
 
 
 def _uses_carried_over_object(site: Site) -> bool:
-    """A resumed trace is handed objects, such as iterators, that Dynamo follows only if it made them."""
+    """Return whether a resumed trace uses an object, such as an iterator, that Dynamo follows only if it made it."""
     callee = site.callee
     if callee and not callee.carried:
         is_generic = callee.name.startswith("builtins.") and not by_name([callee.name], _BY_CALL)
@@ -103,7 +97,7 @@ def _first_match(site: Site, *kinds: BreakKind) -> BreakKind | None:
 
 
 def by_name(names: Iterable[str], table: dict[str, BreakKind]) -> BreakKind | None:
-    """The kind of the first name that the table covers, by its longest entry."""
+    """Return the kind of the first name that the table covers, using the longest entry that matches."""
     for name in names:
         module, *parts = name.split(".")
         parts = [*_PUBLIC_NAMES.get(module, module).split("."), *parts]

@@ -49,7 +49,9 @@ def _remedy(site: Site) -> str:
 
 KIND = BreakKind(
     RULE,
-    deed=lambda site: "goes through `torch.compiler.disable`, which ends the graph instead of hiding the call in it",
+    describe=lambda site: (
+        "goes through `torch.compiler.disable`, which ends the graph instead of hiding the call in it"
+    ),
     remedy=_remedy,
     matches=_matches,
     can_be_hoisted=False,

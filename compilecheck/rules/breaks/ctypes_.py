@@ -62,7 +62,7 @@ def _loads_library(site: Site) -> bool:
     return any(name.startswith(_LOADERS) for name in site.names_called)
 
 
-def _deed(site: Site) -> str:
+def _describe(site: Site) -> str:
     bridge = "cffi" if any(name.startswith(_CFFI) for name in site.names_called + site.names_handled) else "ctypes"
     if _loads_library(site):
         return f"loads a library, or looks up a symbol, through {bridge}"
@@ -84,7 +84,7 @@ def _launches(site: Site) -> bool:
 
 KIND = BreakKind(
     RULE,
-    deed=_deed,
+    describe=_describe,
     calls=("ctypes", "_ctypes", *_CFFI),
     handles=("_ctypes", "_cffi_backend"),
     launches=_launches,

@@ -62,8 +62,8 @@ CAPTURING = (
 )
 
 
-def is_for_want_of_a_setting(site: Site) -> bool:
-    """Dynamo's hint is all that tells this from a value that no setting would let it trace."""
+def needs_capture_setting(site: Site) -> bool:
+    """Return whether a Dynamo setting would avoid this graph break. Only the hint in Dynamo's error shows that."""
     return "capture_dynamic_output_shape_ops" in site.found.error or "capture_scalar_outputs" in site.found.error
 
 
@@ -81,7 +81,7 @@ def _remedy(site: Site) -> str:
 
 KIND = BreakKind(
     RULE,
-    deed=lambda site: (
+    describe=lambda site: (
         f"{'branches on' if _branches(site) else 'needs'} a tensor's values, which are unknown while tracing"
     ),
     remedy=_remedy,

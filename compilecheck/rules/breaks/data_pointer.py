@@ -58,7 +58,7 @@ def _remedy(site: Site) -> str:
 
 KIND = BreakKind(
     RULE,
-    deed=lambda site: "uses a tensor's address, which does not exist while tracing",
+    describe=lambda site: "uses a tensor's address, which does not exist while tracing",
     remedy=_remedy,
     matches=_matches,
     can_be_hoisted=False,

@@ -55,14 +55,14 @@ def _is_import_statement(site: Site) -> bool:
     return site.found.operation.action is Action.IMPORT
 
 
-def _deed(site: Site) -> str:
+def _describe(site: Site) -> str:
     imports = _is_import_statement(site) or any(name.startswith(_IMPORTS) for name in site.names_called)
     return "looks for or imports a module" if imports else "uses the file system"
 
 
 KIND = BreakKind(
     RULE,
-    deed=_deed,
+    describe=_describe,
     calls=(*_FILES, *_IMPORTS),
     handles=("_io",),
     matches=_is_import_statement,

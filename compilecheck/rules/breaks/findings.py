@@ -1,4 +1,4 @@
-"""From the breaks that were seen to the findings that are reported."""
+"""Turns the graph breaks that were seen into findings."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,7 @@ from . import compiler_disable, ctypes_, data_dependent, data_pointer, native_ca
 from .boundaries import Boundaries, Cause
 from .classify import classify, is_trustworthy
 from .kind import BreakKind
-from .remedies import goes_with, is_librarys_own, remedy
+from .remedies import goes_with, needs_library_edit, remedy
 from .site import Site
 
 _WARM_UP = "Call it once uncompiled before you compile it."
@@ -38,13 +38,13 @@ def findings(events: Sequence[Event]) -> list[Finding]:
     by_line: dict[object, list[Cause]] = defaultdict(list)
     for site, kind in classified:
         by_line[site.frame and _line(site.frame)].append((site, kind))
-    causes = [cause for on_line in by_line.values() for cause in on_line if not _is_echo(cause, on_line)]
+    causes = [cause for on_line in by_line.values() for cause in on_line if not _is_redundant(cause, on_line)]
 
     writer = _Writer(
         causes, surveys, breaks_when_warm=any(event.warm for event in seen), is_watched=bool(each(events, Compiled))
     )
     distinct: dict[object, Cause] = {}
-    for site, kind in sorted(causes, key=_most_telling_first):
+    for site, kind in sorted(causes, key=_launches_first):
         distinct.setdefault((kind.rule.id, site.frame and _line(site.frame), site.library), (site, kind))
     in_order = sorted(distinct.values(), key=lambda cause: _reading_order(*cause))
     return [writer.finding(*cause) for cause in in_order] + [
@@ -57,20 +57,20 @@ def _line(frame: Frame) -> tuple[str, int]:
 
 
 def _reading_order(site: Site, kind: BreakKind) -> tuple[bool, list[float]]:
-    """Down the target's lines, and into each call. A backward pass starts elsewhere, and comes last."""
+    """Return a sort key that follows the target's lines into each call. A backward starts elsewhere, and sorts last."""
     frames = [frame for frame in site.above if frame.owner is Owner.USER]
     # What a line calls runs before the line's own operation, except for the body of a disabled function.
     return site.is_in_backward, [*(frame.line for frame in frames), 0 if kind is compiler_disable.KIND else math.inf]
 
 
-def _most_telling_first(cause: Cause) -> tuple[bool, int]:
+def _launches_first(cause: Cause) -> tuple[bool, int]:
     site, kind = cause
     is_the_launch = kind.launches(site) and bool(site.callee and not site.callee.is_class)
     return not is_the_launch, list(TraceStart).index(site.found.trace_start)
 
 
-def _is_echo(cause: Cause, on_line: list[Cause]) -> bool:
-    """Whether another cause on the same line already says all there is to say."""
+def _is_redundant(cause: Cause, on_line: list[Cause]) -> bool:
+    """Return whether another cause on the same line already explains this graph break."""
     site, kind = cause
     others = {other for _, other in on_line if other is not kind}
     if needs_gpu.KIND in others and any(frame.package == "triton" for frame in site.below):
@@ -86,7 +86,7 @@ def _is_echo(cause: Cause, on_line: list[Cause]) -> bool:
 
 
 def _is_incidental(site: Site, kind: BreakKind, boundary: Boundary | None) -> bool:
-    """Such as parsing what a process printed: it leaves the graph along with the cause before it."""
+    """Return whether the fix for an earlier cause removes this break too, as for parsing what a process printed."""
     follows_another = kind is other_break.KIND and site.found.trace_start is not TraceStart.ENTRY
     return follows_another and boundary is not None and goes_with(site, kind, boundary)
 
@@ -96,7 +96,7 @@ class _Writer:
         self, causes: Sequence[Cause], surveys: Sequence[BreaksSearched], *, breaks_when_warm: bool, is_watched: bool
     ) -> None:
         self._boundaries = Boundaries(causes, (function for survey in surveys for function in survey.functions))
-        self._passes = [{(v.file, v.line): v.count for v in survey.visits} for survey in surveys]
+        self._passes = [{(visit.file, visit.line): visit.count for visit in survey.visits} for survey in surveys]
         self._breaks_when_warm, self._is_watched = breaks_when_warm, is_watched
         self._abandoned = {
             site.frame and _line(site.frame): site.found.abandons for site, _ in causes if site.found.abandons
@@ -115,7 +115,7 @@ class _Writer:
             severity=Severity.NOTE if _is_incidental(site, kind, boundary) else kind.rule.severity,
             message=_message(site, kind),
             remedy=_WARM_UP
-            if self._can_be_warmed_away(site, kind, boundary)
+            if self._is_fixed_by_warm_up(site, kind, boundary)
             else remedy(site, kind, boundary, function),
             location=Location.of(site.frame) if site.frame else None,
             library=site.library,
@@ -128,15 +128,15 @@ class _Writer:
         )
 
     def _visits(self, site: Site) -> list[int]:
-        """How often the line ran, in each pass over the example calls."""
+        """Return how often the line ran in each pass over the example calls."""
         return [counts.get(_line(site.frame), 0) for counts in self._passes] if site.frame else []
 
     def _is_first_call_only(self, site: Site) -> bool:
         visits = self._visits(site)
         return not self._breaks_when_warm or bool(len(visits) > 1 and visits[0] and not visits[-1])
 
-    def _can_be_warmed_away(self, site: Site, kind: BreakKind, boundary: Boundary | None) -> bool:
-        return boundary is None and is_librarys_own(site, kind) and self._is_first_call_only(site)
+    def _is_fixed_by_warm_up(self, site: Site, kind: BreakKind, boundary: Boundary | None) -> bool:
+        return boundary is None and needs_library_edit(site, kind) and self._is_first_call_only(site)
 
     def _notes(self, site: Site, kind: BreakKind) -> Iterator[str]:
         if kind is other_break.KIND:
@@ -153,7 +153,7 @@ class _Writer:
             yield f"Dynamo cannot resume here, so {part} runs uncompiled, and may hide more breaks."
         if kind is other_break.KIND and any(frame.module.startswith("torch.optim.") for frame in site.below):
             yield "torch's optimizers break the graph around `step` on purpose. Ignore this line if that is acceptable."
-        if kind is data_dependent.KIND and self._is_watched and data_dependent.is_for_want_of_a_setting(site):
+        if kind is data_dependent.KIND and self._is_watched and data_dependent.needs_capture_setting(site):
             yield data_dependent.CAPTURING
         if site.library in ADVICE:
             yield ADVICE[site.library]
@@ -164,7 +164,7 @@ class _Writer:
 
 def _message(site: Site, kind: BreakKind) -> str:
     if site.is_direct or not site.library or site.library in kind.calls or kind is needs_gpu.KIND:
-        return f"{site.subject} {kind.deed(site)}"
+        return f"{site.subject} {kind.describe(site)}"
     culprit = next(frame for frame in reversed(site.below) if frame.owner.can_be_blamed)
     spelling = f"`{culprit.callee}`" if culprit.callee and len(culprit.callee) <= 40 else f"`{culprit.function}`"
-    return f"{site.subject} runs code in {site.library}, where {spelling} {kind.deed(site)}"
+    return f"{site.subject} runs code in {site.library}, where {spelling} {kind.describe(site)}"

@@ -1,4 +1,4 @@
-"""How a rule about graph breaks recognises its breaks and words its findings."""
+"""Defines how a rule recognises its graph breaks and words its findings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,15 +19,15 @@ def _do_it_once(site: Site) -> str:
 @dataclass(frozen=True)
 class BreakKind:
     rule: Rule
-    deed: Callable[[Site], str]
-    """Continues a sentence whose subject is the user's call: "starts a process"."""
+    describe: Callable[[Site], str]
+    """Returns the rest of a sentence whose subject is the user's call, such as "starts a process"."""
     remedy: Callable[[Site], str] = _do_it_once
-    """For a break that wrapping or hoisting a whole function does not remove."""
+    """Returns the remedy for a graph break that wrapping or hoisting a whole function does not remove."""
     calls: tuple[str, ...] = ()
-    """Modules, classes and functions, by dotted name, a call into which is this kind of break."""
+    """A call into one of these modules, classes or functions, given by dotted name, is this kind of graph break."""
     handles: tuple[str, ...] = ()
-    """Classes that make an otherwise unexplained operation on them this kind of break."""
+    """An otherwise unexplained operation on an instance of one of these classes is this kind of graph break."""
     matches: Callable[[Site], bool] = _never
     launches: Callable[[Site], bool] = _never
-    """Whether it hands tensors to a kernel, so that it has to be wrapped and cannot be hoisted."""
+    """Returns whether the call hands tensors to a kernel, so that it has to be wrapped and cannot be hoisted."""
     can_be_hoisted: bool = True

@@ -55,7 +55,7 @@ def _is_cached_property(site: Site) -> bool:
     return any(frame.module == "functools" and frame.function.endswith("__get__") for frame in site.below[-1:])
 
 
-def _deed(site: Site) -> str:
+def _describe(site: Site) -> str:
     if _is_cached_property(site):
         return "reads a `cached_property` for the first time, which takes a lock before Python 3.12"
     callee = site.callee
@@ -72,7 +72,7 @@ def _remedy(site: Site) -> str:
 
 KIND = BreakKind(
     RULE,
-    deed=_deed,
+    describe=_describe,
     remedy=_remedy,
     calls=("_thread.allocate_lock", "threading.RLock", "queue.Queue", "fcntl.flock", "fcntl.lockf", *_LOCKS),
     handles=_LOCKS,

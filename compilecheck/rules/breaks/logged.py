@@ -1,4 +1,4 @@
-"""Graph breaks as a log tells of them.
+"""Recognises graph breaks in a log.
 
 A log has no live callee, only Dynamo's words and a stack. The names in those are looked up in the same tables as
 for `trace`; what they do not prove stays `other-break`.
@@ -126,7 +126,7 @@ def _by_phrase(account: str, table: Sequence[tuple[BreakKind, str]]) -> BreakKin
 
 _raised = functools.partial(_read, Severity.ERROR)
 _logged = functools.partial(_read, Severity.WARNING)
-"""Without `fullgraph=True`, the program went on."""
+"""A break that is only logged is a warning: without `fullgraph=True`, the program went on."""
 SIGNS = (
     Sign("exc.unsupported", r"[\w.]*_dynamo\.exc\.Unsupported: ", _raised),
     Sign("unsupported: ", r"^\s*Unsupported: ", _raised, ("_dynamo",)),

@@ -40,7 +40,7 @@ RULE = Rule(
 )
 
 
-def _deed(site: Site) -> str:
+def _describe(site: Site) -> str:
     assert site.op
     if site.op.has_fake:
         return f"calls the op `{site.op.name}`, whose fake raises {site.found.explanation}"
@@ -60,7 +60,7 @@ def _remedy(site: Site) -> str:
 
 KIND = BreakKind(
     RULE,
-    deed=_deed,
+    describe=_describe,
     remedy=_remedy,
     matches=lambda site: bool(site.op) and site.found.error_kind is ErrorKind.FAKE_FAILED,
     can_be_hoisted=False,

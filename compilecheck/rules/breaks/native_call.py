@@ -40,16 +40,8 @@ RULE = Rule(
     """,
 )
 
-_MODELLED_BY_DYNAMO = (
-    "builtins.",
-    "torch.",
-    "_operator.",
-    "math.",
-    "itertools.",
-    "_functools.",
-    "collections.",
-)
-"""When one of these fails, the cause is its arguments rather than its being compiled."""
+_MODELLED_BY_DYNAMO = ("builtins.", "torch.", "_operator.", "math.", "itertools.", "_functools.", "collections.")
+"""When Dynamo cannot trace one of these, the cause is its arguments, not that it is compiled code."""
 
 
 def _matches(site: Site) -> bool:
@@ -72,8 +64,8 @@ def _launches(site: Site) -> bool:
     return resumed and any(operand.large for operand in site.found.operation.operands)
 
 
-def _deed(site: Site) -> str:
+def _describe(site: Site) -> str:
     return "runs compiled code" if site.is_direct else "calls compiled code"
 
 
-KIND = BreakKind(RULE, deed=_deed, matches=_matches, launches=_launches)
+KIND = BreakKind(RULE, describe=_describe, matches=_matches, launches=_launches)

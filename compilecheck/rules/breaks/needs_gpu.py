@@ -50,7 +50,7 @@ def _matches(site: Site) -> bool:
 
 KIND = BreakKind(
     RULE,
-    deed=lambda site: "launches a Triton kernel in Triton's interpreter, and torch captures one only on a GPU",
+    describe=lambda site: "launches a Triton kernel in Triton's interpreter, and torch captures one only on a GPU",
     remedy=lambda site: "Do not wrap it. Check again on a machine with a GPU, without TRITON_INTERPRET.",
     matches=_matches,
     can_be_hoisted=False,

@@ -32,7 +32,7 @@ RULE = Rule(
 )
 
 
-def _deed(site: Site) -> str:
+def _describe(site: Site) -> str:
     if site.found.error_kind is ErrorKind.EXCEPTION:
         return "raises an exception when it is traced, though not when it is run"
     return "cannot be traced"
@@ -42,7 +42,7 @@ def _remedy(site: Site) -> str:
     return "Rewrite this, move it out of the compiled code, or put it inside a custom op. `-v` shows torch's hints."
 
 
-KIND = BreakKind(RULE, deed=_deed, remedy=_remedy, matches=lambda site: True, can_be_hoisted=False)
+KIND = BreakKind(RULE, describe=_describe, remedy=_remedy, matches=lambda site: True, can_be_hoisted=False)
 
 
 _SKIPS = {

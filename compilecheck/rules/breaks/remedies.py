@@ -1,4 +1,4 @@
-"""What to change, in the user's own names."""
+"""Words the remedy for a graph break, using the names in the user's code."""
 
 from pathlib import PurePath
 
@@ -11,7 +11,7 @@ from .site import Site
 
 
 def goes_with(site: Site, kind: BreakKind, boundary: Boundary) -> bool:
-    """Whether the change at the boundary removes this break."""
+    """Return whether the change at the boundary removes this graph break."""
     if boundary.action is not Change.WRAP_PART:
         return boundary.action is not Change.HOIST_PART
     # A `print` or a branch beside the launch stays behind when the launch moves out.
@@ -20,14 +20,14 @@ def goes_with(site: Site, kind: BreakKind, boundary: Boundary) -> bool:
 
 
 def remedy(site: Site, kind: BreakKind, boundary: Boundary | None, function: Function | None) -> str:
-    """`function` is what is known of the boundary."""
+    """Return the remedy for a graph break. `function` holds what is known of the function at the boundary."""
     if boundary is None or function is None or not goes_with(site, kind, boundary):
         if site.is_in_backward and site.library and not site.frame:
             return (
                 f"This is the backward of an `autograd.Function` in {site.library}. Make custom ops of its forward and "
                 "backward launches, and join them with `register_autograd`. For inference, check with --no-grad."
             )
-        return _around(site) if is_librarys_own(site, kind) else kind.remedy(site)
+        return _around(site) if needs_library_edit(site, kind) else kind.remedy(site)
     if kind is compiler_disable.KIND:
         return f"Remove `torch.compiler.disable` from `{boundary.function}`; the op takes its place."
     if boundary.action is Change.HOIST:
@@ -36,8 +36,8 @@ def remedy(site: Site, kind: BreakKind, boundary: Boundary | None, function: Fun
     return _wrapping(boundary) + backward
 
 
-def is_librarys_own(site: Site, kind: BreakKind) -> bool:
-    """The usual remedy would be an edit to an installed package."""
+def needs_library_edit(site: Site, kind: BreakKind) -> bool:
+    """Return whether the usual remedy would be an edit to an installed package."""
     needs_an_edit = kind in (compiler_disable.KIND, data_dependent.KIND, other_break.KIND, side_effect.KIND)
     is_beneath = bool(site.library and not site.is_direct and site.library not in kind.calls)
     return needs_an_edit and is_beneath and not (site.disabled and site.disabled.owner is Owner.USER)

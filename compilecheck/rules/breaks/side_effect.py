@@ -34,7 +34,7 @@ RULE = Rule(
     """,
 )
 
-_DEEDS = {
+_EFFECTS = {
     "uses a logger": ("logging", "syslog", "loguru", "structlog"),
     "issues a warning": ("warnings", "_warnings", "_py_warnings"),
     "writes to the console": (
@@ -46,9 +46,9 @@ _DEEDS = {
 }  # fmt: skip
 
 
-def _deed(site: Site) -> str:
-    deeds = (deed for name in site.names_called for deed, names in _DEEDS.items() if name.startswith(names))
-    return next(deeds, "has an effect outside the graph")
+def _describe(site: Site) -> str:
+    effects = (effect for name in site.names_called for effect, names in _EFFECTS.items() if name.startswith(names))
+    return next(effects, "has an effect outside the graph")
 
 
 def _remedy(site: Site) -> str:
@@ -59,8 +59,8 @@ def _remedy(site: Site) -> str:
 
 KIND = BreakKind(
     RULE,
-    deed=_deed,
+    describe=_describe,
     remedy=_remedy,
-    calls=tuple(name for names in _DEEDS.values() for name in names),
+    calls=tuple(name for names in _EFFECTS.values() for name in names),
     can_be_hoisted=False,
 )

@@ -1,4 +1,4 @@
-"""A break as the user sees it: their own line, and what lies beneath it."""
+"""Describes a graph break by the user's own line and the calls beneath it."""
 
 import itertools
 import sys
@@ -10,7 +10,7 @@ from ...model.code import Frame, Owner
 from ...model.report import Boundary
 
 _BACKENDS_OF = {"_cffi_backend": "cffi"}
-"""Compiled halves that are installed beside their library rather than inside it."""
+"""Maps a compiled module that is installed beside its library, not inside it, to that library."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Site:
 
     @cached_property
     def _depth(self) -> int:
-        """How many frames lead up to and include the user's line."""
+        """Return the number of frames up to and including the user's line."""
         stack = self.found.stack
         users = [index for index, frame in enumerate(stack) if frame.owner is Owner.USER]
         if not users:
@@ -58,12 +58,12 @@ class Site:
 
     @property
     def is_direct(self) -> bool:
-        """The user's own line does it, rather than a library on its behalf."""
+        """Return whether the user's own line breaks the graph, rather than a library that it calls."""
         return not any(frame.owner.can_be_blamed for frame in self.below)
 
     @property
     def is_in_backward(self) -> bool:
-        """Dynamo traces an `autograd.Function`'s backward along with its forward."""
+        """Return whether the break is in an `autograd.Function`'s backward, which Dynamo traces with the forward."""
         return any(frame.module == "torch.autograd.function" for frame in self.found.stack[:1])
 
     @property
@@ -77,12 +77,12 @@ class Site:
 
     @property
     def disabled(self) -> Frame | None:
-        """Where the function under `torch.compiler.disable` is defined."""
+        """Return the definition of the function under `torch.compiler.disable`."""
         callees = (self.callee, self.found.innermost.callee)
         return next((callee.definition for callee in callees if callee and callee.role is Role.DISABLED), None)
 
     def spelling_of(self, boundary: Boundary) -> str | None:
-        """How its caller names the function, which a decorator's wrapper does not reveal."""
+        """Return the name by which the caller calls the function, which a decorator's wrapper does not reveal."""
         if boundary.function.endswith(("__enter__", "__exit__")):
             return None  # the call on a `with` line is the constructor's
         for caller, frame in itertools.pairwise(self.above):
@@ -95,7 +95,7 @@ class Site:
 
     @property
     def names_called(self) -> list[str]:
-        """Dotted names of what was called beneath the user's line, outermost first."""
+        """Return the dotted names of what was called beneath the user's line, outermost first."""
         blamed = max((at for at, frame in enumerate(self.below) if frame.owner.can_be_blamed), default=-1)
         names = [f"{frame.module}.{frame.function}" for frame in self.below]
         return [
@@ -107,13 +107,13 @@ class Site:
 
     @property
     def names_handled(self) -> list[str]:
-        """Dotted names of the classes of the operands."""
+        """Return the dotted names of the operands' classes."""
         operands = (*self.found.operation.operands, *self.found.innermost.operands)
         return [name for operand in operands for name in operand.names]
 
     @property
     def subject(self) -> str:
-        """The words for what the user's line does, to begin a sentence with."""
+        """Return the words that name the user's call or line at the start of a message."""
         frame = self.frame
         if frame is None:
             return "the target"

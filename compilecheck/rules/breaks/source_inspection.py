@@ -38,24 +38,14 @@ RULE = Rule(
 _GENERATORS = ("builtins.exec", "builtins.eval", "builtins.compile")
 
 
-def _deed(site: Site) -> str:
+def _describe(site: Site) -> str:
     generates = bool(site.callee and site.callee.name in _GENERATORS)
     return "compiles or runs generated Python" if generates else "inspects Python source or frames"
 
 
 KIND = BreakKind(
     RULE,
-    deed=_deed,
-    calls=(
-        "inspect",
-        "ast",
-        "_ast",
-        "dis",
-        "linecache",
-        "tokenize",
-        "symtable",
-        "sys._getframe",
-        *_GENERATORS,
-    ),
+    describe=_describe,
+    calls=("inspect", "ast", "_ast", "dis", "linecache", "tokenize", "symtable", "sys._getframe", *_GENERATORS),
     handles=("ast",),
 )

@@ -35,7 +35,7 @@ RULE = Rule(
 
 KIND = BreakKind(
     RULE,
-    deed=lambda site: "starts a process",
+    describe=lambda site: "starts a process",
     calls=(
         "subprocess", "_posixsubprocess", "multiprocessing", "asyncio.subprocess", "os.popen", "os.spawnv",
         "os.system", "os.fork", "os.posix_spawn", "os.posix_spawnp", "os.waitpid",

@@ -1,1 +1,1 @@
-"""Rules about failures other than graph breaks."""
+"""These rules report compile failures other than graph breaks."""

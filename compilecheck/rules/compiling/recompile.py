@@ -46,10 +46,10 @@ RULE = Rule(
 )
 
 _TOO_MANY_FOR_ONE_VALUE = 3
-"""A size may well cause two: one to become symbolic, and one for being 0 or 1."""
+"""A size can normally cause two recompiles: one to become symbolic, and one for being 0 or 1."""
 _MAY_BE_SHARED = "If this is a decorator's wrapper, the functions under it share one limit: see `shared-wrapper`."
 _NOT_0_OR_1 = "2 <= "
-"""The guard on every symbolic size. A decoding loop fails it for each combination of sizes that can be 1."""
+"""Every symbolic size has this guard. A decoding loop fails it for each combination of sizes that can be 1."""
 
 
 def findings(events: Sequence[Event]) -> list[Finding]:
@@ -72,7 +72,7 @@ def findings(events: Sequence[Event]) -> list[Finding]:
 
 
 def watched(events: Sequence[Event], most: int | None = None) -> list[Finding]:
-    """For a program's own compiles: a finding for each function that recompiles, and an error past `most` in all."""
+    """Return a finding for each function that a watched program recompiles: an error if the total exceeds `most`."""
     limits = {hit.frame: hit for hit in each(events, LimitReached)}
     by_part: dict[tuple[Frame | None, str], list[Guard]] = defaultdict(list)
     for event in each(events, Recompiled):
@@ -91,7 +91,7 @@ def watched(events: Sequence[Event], most: int | None = None) -> list[Finding]:
             continue
         subject, count = Counter(guard.subject for guard in guards).most_common(1)[0]
         guard = _latest(guards, subject)
-        unsettled = sum(one.subject == subject and not one.text.startswith(_NOT_0_OR_1) for one in guards)
+        unsettled = sum(failed.subject == subject and not failed.text.startswith(_NOT_0_OR_1) for failed in guards)
         keeps_changing = unsettled >= _TOO_MANY_FOR_ONE_VALUE and not guard.about_kind and most is None
         severity, notes = RULE.severity if keeps_changing else Severity.NOTE, _notes(guard)
         if most is not None and total > most:
@@ -161,7 +161,7 @@ def _logged_limit(match: re.Match[str], spot: Spot, environment: Environment) ->
 
 
 def _logged_recompile(match: re.Match[str], spot: Spot, environment: Environment) -> Finding | None:
-    """A guard failure is listed for each earlier graph, the latest first: `- 0/2: n == 7`."""
+    """Return a finding for a logged recompile. torch lists a failed guard per graph, latest first: `- 0/2: n == 7`."""
     guard = re.search(r"- \d+/(\d{1,9}): (.*?)(?: +#|$)", "\n".join(itertools.islice(spot.after(), 2)))
     if guard is None or int(guard[1]) + 1 < _TOO_MANY_FOR_ONE_VALUE:
         return None

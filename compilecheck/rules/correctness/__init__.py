@@ -1,4 +1,4 @@
-"""Rules for code that compiles and is silently wrong."""
+"""These rules report code that compiles and is silently wrong."""
 
 from collections.abc import Sequence
 

@@ -78,9 +78,9 @@ def _verdict(seen: LayoutMattered) -> Verdict:
     return on_op(
         RULE,
         seen.call,
-        deed=f"ignores the strides of {seen.argument}",
+        problem=f"ignores the strides of {seen.argument}",
         observed=f"{seen.argument} has strides {seen.strides}. Compared with a contiguous copy, {seen.detail}.",
         remedy=remedy,
         script=_SCRIPT.format(packed=expression_for(seen.argument, arguments="packed")),
-        doubt=_REQUIRED if seen.may_be_required else None,
+        caveat=_REQUIRED if seen.may_be_required else None,
     )

@@ -1,4 +1,4 @@
-"""Joining what the audit found with the breaks and failures that it belongs to."""
+"""Joins the audit's findings with the graph breaks and backend failures that they belong to."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,20 +10,20 @@ from .verdict import Verdict
 
 
 def joined(findings: Sequence[Finding], verdicts: Sequence[Verdict]) -> list[Finding]:
-    return _with_cause_for_failure([_beside_its_break(one, findings) for one in findings], verdicts)
+    return _with_cause_for_failure([_beside_its_break(finding, findings) for finding in findings], verdicts)
 
 
 def _beside_its_break(finding: Finding, findings: Sequence[Finding]) -> Finding:
-    """Wrapping the launch fixes a dangling pointer too."""
+    """Give a dangling pointer the boundary of its function's graph break, since wrapping the launch fixes both."""
     if finding.rule != dangling_pointer.RULE.id or not (place := finding.location):
         return finding
-    nearby = (one for one in findings if one.location and one.boundary and one.location.function == place.function)
-    return dataclasses.replace(finding, boundary=next((one.boundary for one in nearby), None))
+    nearby = (other for other in findings if other.location and other.location.function == place.function)
+    return dataclasses.replace(finding, boundary=next((other.boundary for other in nearby if other.boundary), None))
 
 
 def _with_cause_for_failure(findings: Sequence[Finding], verdicts: Sequence[Verdict]) -> list[Finding]:
-    failure = next((one for one in findings if one.rule == backend_failure.RULE.id), None)
-    cause = next((one.finding for one in verdicts if failure and _explains(one, failure)), None)
+    failure = next((finding for finding in findings if finding.rule == backend_failure.RULE.id), None)
+    cause = next((verdict.finding for verdict in verdicts if failure and _explains(verdict, failure)), None)
     if failure is None or cause is None:
         return list(findings)
     both = dataclasses.replace(
@@ -32,7 +32,7 @@ def _with_cause_for_failure(findings: Sequence[Finding], verdicts: Sequence[Verd
         backend=failure.backend,
         torch_error=failure.torch_error,
     )
-    return [both if one == cause else one for one in findings if one is not failure]
+    return [both if finding == cause else finding for finding in findings if finding is not failure]
 
 
 def _explains(verdict: Verdict, failure: Finding) -> bool:

@@ -76,8 +76,8 @@ assert all(set(storage.tolist()) == {0xFF} for storage in kept), "freed memory w
 
 
 def verdicts(events: Sequence[Event]) -> list[Verdict]:
-    by_line = {location_in(one.stack): one for one in reversed(each(events, PointerDangled))}
-    return [_verdict(one) for one in reversed(by_line.values())]
+    by_line = {location_in(event.stack): event for event in reversed(each(events, PointerDangled))}
+    return [_verdict(event) for event in reversed(by_line.values())]
 
 
 def _verdict(seen: PointerDangled) -> Verdict:

@@ -53,11 +53,13 @@ _UNEQUAL = "Sizes that agree in the example differ here. If the op cannot take t
 
 def verdicts(events: Sequence[Event]) -> list[Verdict]:
     # That an op takes unequal sizes means something only if it refuses others.
-    choosy = {one.op for one in each(events, ChecksSizes)}
-    seen = (one for one in each(events, FakeDiffered) if not one.doubtful or one.call.op.name in choosy)
+    checks_sizes = {event.op for event in each(events, ChecksSizes)}
+    seen = (event for event in each(events, FakeDiffered) if not event.doubtful or event.call.op.name in checks_sizes)
     # A fake that raises on the example stops the compile, which has a finding of its own.
-    broken = {one.call.op.name for one in each(events, FakeRaised) if one.call.variation.kind is Varied.NOTHING}
-    raised = (one for one in each(events, FakeRaised) if not one.is_deliberate and one.call.op.name not in broken)
+    broken = {event.call.op.name for event in each(events, FakeRaised) if event.call.variation.kind is Varied.NOTHING}
+    raised = (
+        event for event in each(events, FakeRaised) if not event.is_deliberate and event.call.op.name not in broken
+    )
     return one_for_each_op([*map(_verdict, seen), *map(_for_raised, raised)])
 
 
@@ -65,11 +67,11 @@ def _for_raised(raised: FakeRaised) -> Verdict:
     return on_op(
         RULE,
         raised.call,
-        deed="has a fake that raises for a call that the kernel takes",
+        problem="has a fake that raises for a call that the kernel takes",
         observed=f"The fake raises {raised.error}.",
         remedy="Make the fake take what the kernel does. If neither should, refuse it in both with `torch._check`.",
         script=_SCRIPT,
-        doubt="Compiling such a call fails; it gives no wrong result.",
+        caveat="Compiling such a call fails; it gives no wrong result.",
         at=raised.call.op.fake,
     )
 
@@ -78,11 +80,11 @@ def _verdict(seen: FakeDiffered) -> Verdict:
     return on_op(
         RULE,
         seen.call,
-        deed=f"has a fake that gets the {seen.aspect} of {seen.output} wrong",
+        problem=f"has a fake that gets the {seen.aspect} of {seen.output} wrong",
         observed=f"The fake gives {seen.fake}, and the kernel {seen.real}.",
         remedy=_remedy(seen),
         script=_SCRIPT,
-        doubt=_UNEQUAL if seen.doubtful else None,
+        caveat=_UNEQUAL if seen.doubtful else None,
         at=seen.call.op.fake,
     )
 

@@ -81,9 +81,9 @@ def _verdict(seen: BackwardMissing) -> Verdict:
     return on_op(
         RULE,
         seen.call,
-        deed=f"has no backward, and {seen.argument} needs a gradient",
+        problem=f"has no backward, and {seen.argument} needs a gradient",
         observed=_OBSERVED[seen.gap],
         remedy=f"{register} If no gradient is wanted, detach {seen.argument} or use `torch.no_grad()`.",
         script=_SCRIPT.format(argument=expression_for(seen.argument), mutates=op.mutates),
-        doubt="This is harmless if no gradient is meant to flow through what it writes." if is_write else None,
+        caveat="This is harmless if no gradient is meant to flow through what it writes." if is_write else None,
     )

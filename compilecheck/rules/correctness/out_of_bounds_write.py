@@ -4,7 +4,7 @@ from ...model.audit import Overran
 from ...model.events import Event, each
 from ...model.report import Finding
 from ..rule import Family, Rule
-from .verdict import Verdict, doubt_about_size, on_op, one_for_each_op
+from .verdict import Verdict, on_op, one_for_each_op, size_caveat
 
 RULE = Rule(
     id="out-of-bounds-write",
@@ -59,25 +59,25 @@ for byte in (0x00, 0xFF):
 
 def verdicts(events: Sequence[Event]) -> list[Verdict]:
     seen = each(events, Overran)
-    failures = [one.call for one in seen]
-    return one_for_each_op(_verdict(one, doubt_about_size(one.call, failures, events)) for one in seen)
+    failures = [event.call for event in seen]
+    return one_for_each_op(_verdict(event, size_caveat(event.call, failures, events)) for event in seen)
 
 
 def blamed_for(events: Sequence[Event]) -> list[Finding]:
-    """The overruns that a plain run of the example has suffered too."""
+    """Return the out-of-bounds writes that also happen in a plain run of the example."""
     return [verdict.finding for verdict in verdicts(events) if verdict.on_example]
 
 
-def _verdict(seen: Overran, doubt: str | None) -> Verdict:
+def _verdict(seen: Overran, caveat: str | None) -> Verdict:
     ends = ((seen.before, "before the start"), (seen.after, "past the end"))
     reach = " and ".join(f"{count:,} element{'s' * (count > 1)} {end}" for count, end in ends if count)
     return on_op(
         RULE,
         seen.call,
-        deed=f"writes outside {seen.tensor}",
+        problem=f"writes outside {seen.tensor}",
         observed=f"The memory around {seen.tensor} ({seen.spelling}) should be untouched, but was written "
         f"{f'as far as {reach}' if reach else 'between its elements'}.",
         remedy="Bound the kernel's stores by the tensor's size, or allocate as much as it writes.",
         script=_SCRIPT,
-        doubt=doubt,
+        caveat=caveat,
     )

@@ -61,13 +61,13 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
 def _verdict(seen: Aliased) -> Verdict:
     alias, other = seen.alias, seen.alias.other or "an argument or another output"
     if alias.sharing is Sharing.EARLIER_CALL:
-        deed, observed = "returns the same memory on each call", "two calls gave it one address"
+        problem, observed = "returns the same memory on each call", "two calls gave it one address"
     else:
-        deed, observed = f"returns the memory of {other}", f"it shares its storage with {other}"
+        problem, observed = f"returns the memory of {other}", f"it shares its storage with {other}"
     return on_op(
         RULE,
         seen.call,
-        deed=deed,
+        problem=problem,
         observed=f"By the schema {alias.output} is a new tensor, but {observed}.",
         remedy=_REMEDIES[alias.sharing],
         script=_SCRIPT,

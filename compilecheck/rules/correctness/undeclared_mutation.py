@@ -51,7 +51,7 @@ _STALE_GRAPHS = (
 _SCRIPT = """
 args, before = arguments(), arguments()
 op(**args)
-declared = [one.name for one in op._schema.arguments if one.alias_info and one.alias_info.is_write]
+declared = [arg.name for arg in op._schema.arguments if arg.alias_info and arg.alias_info.is_write]
 if {name!r} not in declared:
     torch.testing.assert_close({after}, {before}, rtol=0, atol=0, equal_nan=True)
 """
@@ -59,19 +59,21 @@ if {name!r} not in declared:
 
 def verdicts(events: Sequence[Event]) -> list[Verdict]:
     seen = each(events, Mutated)
-    return one_for_each_op(_verdict(one, [other for other in seen if other.call.op == one.call.op]) for one in seen)
+    return one_for_each_op(
+        _verdict(event, [other for other in seen if other.call.op == event.call.op]) for event in seen
+    )
 
 
 def _verdict(seen: Mutated, of_op: list[Mutated]) -> Verdict:
-    call, written = seen.call, {one.argument.parameter for one in of_op}
-    undeclared = [one.name for one in call.arguments if one.name in written]
+    call, written = seen.call, {event.argument.parameter for event in of_op}
+    undeclared = [arg.name for arg in call.arguments if arg.name in written]
     return on_op(
         RULE,
         call,
-        deed=f"writes to {' and '.join(f'`{name}`' for name in undeclared)} without declaring it",
+        problem=f"writes to {' and '.join(f'`{name}`' for name in undeclared)} without declaring it",
         observed=f"{seen.argument} should be the same afterwards, but {seen.detail}.",
         remedy=_remedy(
-            call.op, undeclared, [one.name for one in call.arguments if one.name in {*written, *call.op.mutates}]
+            call.op, undeclared, [arg.name for arg in call.arguments if arg.name in {*written, *call.op.mutates}]
         ),
         script=_SCRIPT.format(
             name=seen.argument.parameter,

@@ -5,7 +5,7 @@ from ...model.events import Event, each
 from ...model.kernels import Varied
 from ...model.report import Severity
 from ..rule import Family, Rule
-from .verdict import Verdict, doubt_about_size, expression_for, on_op, one_for_each_op
+from .verdict import Verdict, expression_for, on_op, one_for_each_op, size_caveat
 
 RULE = Rule(
     id="uninitialized-output",
@@ -64,36 +64,36 @@ assert_same(*outputs)
 
 def verdicts(events: Sequence[Event]) -> list[Verdict]:
     # A caller may well have an out-parameter filled by several calls.
-    seen = [one for one in each(events, Unwritten) if one.reaches_result is not False or not one.is_argument]
-    failures = [one.call for one in seen]
-    return one_for_each_op(_verdict(one, doubt_about_size(one.call, failures, events)) for one in seen)
+    seen = [event for event in each(events, Unwritten) if event.reaches_result is not False or not event.is_argument]
+    failures = [event.call for event in seen]
+    return one_for_each_op(_verdict(event, size_caveat(event.call, failures, events)) for event in seen)
 
 
-def _verdict(seen: Unwritten, doubt: str | None) -> Verdict:
+def _verdict(seen: Unwritten, caveat: str | None) -> Verdict:
     output = expression_for(seen.output)
     memory = "The memory around its arguments" if seen.beyond else "New memory"
     if seen.beyond:
-        deed, remedy = f"reads outside {seen.beyond}", "Mask the loads at the end of the tensor."
+        problem, remedy = f"reads outside {seen.beyond}", "Mask the loads at the end of the tensor."
     elif seen.is_computed:
-        deed = f"computes {seen.output} from memory that was never written"
+        problem = f"computes {seen.output} from memory that was never written"
         remedy = "Allocate what the kernel adds to, or reads, with `zeros` instead of `empty`."
     else:
-        deed, remedy = f"leaves elements of {seen.output} unwritten", "Write every element."
+        problem, remedy = f"leaves elements of {seen.output} unwritten", "Write every element."
         if seen.call.variation.kind is Varied.SHAPE:
             remedy = "Handle the last, partial block, or raise for sizes that the kernel cannot take."
     if seen.reaches_result is False:
-        doubt = "The target's result does not depend on them."
+        caveat = "The target's result does not depend on them."
     elif seen.may_be_padding:
-        doubt = "They may be padding, but the target's result does depend on them."
+        caveat = "They may be padding, but the target's result does depend on them."
     elif seen.reaches_result is None:
-        doubt = doubt or "Whether the target's result depends on them could not be told."
+        caveat = caveat or "Whether the target's result depends on them could not be told."
     return on_op(
         RULE,
         seen.call,
-        deed=deed,
+        problem=problem,
         observed=f"{memory} was filled with 0x00, then with 0xFF. In {seen.output}, {seen.detail}.",
         remedy=remedy,
         script=_SCRIPT.format(output=output, refill=f"\n    bands.fill({output})" if seen.is_argument else ""),
-        doubt=doubt,
+        caveat=caveat,
         severity=Severity.NOTE if seen.reaches_result is False else None,
     )

@@ -1,4 +1,4 @@
-"""What the correctness rules share: a finding that sets out its experiment, and the script that repeats it."""
+"""Builds the result of a correctness rule: a finding that describes its experiment, and a script that repeats it."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -20,10 +20,10 @@ UNREACHED = "Your target may never call it this way, but any other caller can."
 class Verdict:
     finding: Finding
     script: str
-    """Statements that fail while the fault is there. `engine/repro.py` defines the names that they use."""
+    """This code fails while the fault is there. `commands/results/repro.py` supplies the names that it uses."""
     calls: tuple[tuple[Argument, ...], ...]
     op: Op | None = None
-    """What the calls are made to, if not the target."""
+    """The calls are made to this op, or to the target if it is `None`."""
     on_example: bool = True
 
 
@@ -31,22 +31,22 @@ def on_op(
     rule: Rule,
     call: OpCall,
     *,
-    deed: str,
+    problem: str,
     observed: str,
     remedy: str,
     script: str,
-    doubt: str | None = None,
+    caveat: str | None = None,
     severity: Severity | None = None,
     at: Frame | None = None,
 ) -> Verdict:
-    """`doubt` is why it may be harmless, and makes it a warning. `at` is the part of the op to fix."""
-    doubt = doubt or (None if call.variation.from_caller else UNREACHED)
+    """Return a verdict on an op, to be fixed `at` that frame. A `caveat`, why it may be harmless, makes a warning."""
+    caveat = caveat or (None if call.variation.from_caller else UNREACHED)
     finding = Finding(
         rule.id,
-        severity or (Severity.WARNING if doubt else rule.severity),
-        f"`{call.op.name}` {deed}",
+        severity or (Severity.WARNING if caveat else rule.severity),
+        f"`{call.op.name}` {problem}",
         remedy,
-        notes=(doubt,) if doubt else (),
+        notes=(caveat,) if caveat else (),
         evidence=(_setting(call), observed),
     )
     return Verdict(
@@ -59,7 +59,7 @@ def on_op(
 
 
 def _setting(call: OpCall) -> str:
-    shown = [f"{one.name}={one.spelling}" for one in call.arguments[:_MOST_ARGUMENTS_SHOWN]]
+    shown = [f"{argument.name}={argument.spelling}" for argument in call.arguments[:_MOST_ARGUMENTS_SHOWN]]
     arguments = ", ".join(shown + ["..."] * (len(call.arguments) > len(shown)))
     spelled = f"`{call.op.name.rpartition('::')[2]}({arguments})`"
     if call.variation.kind is Varied.NOTHING:
@@ -70,7 +70,7 @@ def _setting(call: OpCall) -> str:
 
 
 def one_for_each_op(verdicts: Iterable[Verdict]) -> list[Verdict]:
-    """The gravest, and of those the first, which is the one closest to the example."""
+    """Return the most severe verdict for each op. Among equals the first wins, as it is closest to the example."""
     chosen: dict[str, Verdict] = {}
     for verdict in verdicts:
         assert verdict.op
@@ -80,14 +80,14 @@ def one_for_each_op(verdicts: Iterable[Verdict]) -> list[Verdict]:
     return list(chosen.values())
 
 
-def doubt_about_size(call: OpCall, failures: Sequence[OpCall], events: Sequence[Event]) -> str | None:
-    """A kernel that mishandles a tail is right for a round size. One that is written for one size never is."""
+def size_caveat(call: OpCall, failures: Sequence[OpCall], events: Sequence[Event]) -> str | None:
+    """Return a caveat if every other size fails. A kernel that only mishandles a tail would pass at a round size."""
     if call.variation.kind is not Varied.SHAPE:
         return None
-    tried = {one.variation for one in each(events, Examined) if one.op == call.op.name and one.variation.size}
-    failed = {one.variation for one in failures if one.op.name == call.op.name}
-    for size in sorted({one.size or 0 for one in tried}):
-        of_size = {one for one in tried if one.size == size}
+    tried = {event.variation for event in each(events, Examined) if event.op == call.op.name and event.variation.size}
+    failed = {failure.variation for failure in failures if failure.op.name == call.op.name}
+    for size in sorted({variation.size or 0 for variation in tried}):
+        of_size = {variation for variation in tried if variation.size == size}
         if len(of_size) > 1 and of_size <= failed:
             return f"It fails for each size tried in place of {size}, so it may be meant for that size alone."
     return None

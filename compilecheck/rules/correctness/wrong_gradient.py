@@ -98,7 +98,7 @@ def _for_slope(seen: GradientDiffered) -> Verdict:
     return on_op(
         RULE,
         seen.call,
-        deed=f"has a backward that is not the derivative by {seen.argument}",
+        problem=f"has a backward that is not the derivative by {seen.argument}",
         observed=f"Moving {place} by {seen.step:.2g} changes a weighted sum of the outputs with a slope of "
         f"{seen.measured:.4g}, and the backward says {seen.given:.4g}. They disagree at "
         f"{seen.wrong} of {seen.sampled} elements tried.",
@@ -110,7 +110,7 @@ def _for_slope(seen: GradientDiffered) -> Verdict:
             step=float(f"{seen.step:.3g}"),
             allowed=float(f"{abs(seen.given - seen.measured) / 2:.3g}"),
         ),
-        doubt=_SUBSTITUTE if seen.is_substitute else None,
+        caveat=_SUBSTITUTE if seen.is_substitute else None,
         at=seen.call.op.backward,
     )
 
@@ -119,7 +119,7 @@ def _for_layout(seen: GradientLayoutMattered) -> Verdict:
     return on_op(
         RULE,
         seen.call,
-        deed="has a backward that ignores the strides of its incoming gradient",
+        problem="has a backward that ignores the strides of its incoming gradient",
         observed=f"With the same gradient transposed or sliced, in the gradient of {seen.argument}, {seen.detail}.",
         remedy="Begin the backward with `grad = grad.contiguous()`. After a `sum()`, for one, it arrives expanded.",
         script=_LAYOUT.format(argument=expression_for(seen.argument), outputs=seen.outputs),

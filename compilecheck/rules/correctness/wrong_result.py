@@ -88,8 +88,8 @@ with torch.no_grad():
 
 
 def verdicts(events: Sequence[Event]) -> list[Verdict]:
-    explained = {one.call.op.name for one in each(events, StreamIgnored)}
-    replays = (one for one in each(events, ReplayDiffered) if one.call.op.name not in explained)
+    explained = {event.call.op.name for event in each(events, StreamIgnored)}
+    replays = (event for event in each(events, ReplayDiffered) if event.call.op.name not in explained)
     differences = [] if is_garbage(events) else each(events, Differed)
     differences = [found for found in differences if not found.may_be_deliberate] or differences
     return [
@@ -100,9 +100,9 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
 
 
 def is_garbage(events: Sequence[Event]) -> bool:
-    """Whether the example's result holds unwritten memory, on which two runs agree only by luck."""
-    unwritten = (one for one in each(events, Unwritten) if one.call.variation.kind is Varied.NOTHING)
-    return any(one.reaches_result for one in unwritten) or bool(each(events, ComputesNothing))
+    """Return whether the example's result holds uninitialized memory, on which two runs agree only by luck."""
+    unwritten = (event for event in each(events, Unwritten) if event.call.variation.kind is Varied.NOTHING)
+    return any(event.reaches_result for event in unwritten) or bool(each(events, ComputesNothing))
 
 
 def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict:
@@ -113,7 +113,7 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
         evidence = [OCCASIONS[first.occasion]]
         remedy = _STALE if first.occasion is Occasion.OTHER_VALUES else remedy
     if diverged:
-        evidence.append(_parting(diverged))
+        evidence.append(_describe_divergence(diverged))
         remedy = _DROPPED if diverged.divergence is Divergence.DROPPED else remedy
     stack = diverged.stack if diverged and diverged.divergence is not Divergence.AFTERWARDS else ()
     if misdeclared := _misdeclared(events):
@@ -154,7 +154,7 @@ def _misdeclared(events: Sequence[Event]) -> OpCall | None:
     return next((call for call in calls if call.variation.kind is Varied.NOTHING), None)
 
 
-def _parting(diverged: Diverged) -> str:
+def _describe_divergence(diverged: Diverged) -> str:
     op = f"`{diverged.op}`"
     if diverged.divergence is Divergence.DROPPED:
         return (
@@ -172,7 +172,7 @@ def _for_replay(seen: ReplayDiffered) -> Verdict:
     return on_op(
         RULE,
         seen.call,
-        deed="gives another result when a CUDA graph replays it",
+        problem="gives another result when a CUDA graph replays it",
         observed=f"It was captured, and replayed on other values: in {seen.output}, {seen.detail}.",
         remedy="A replay runs none of the op's host code. Compute on the GPU, or tag the op `cudagraph_unsafe`.",
         script=_REPLAY_SCRIPT,

@@ -76,8 +76,8 @@ assert_same(actual, expected)
 
 
 def verdicts(events: Sequence[Event]) -> list[Verdict]:
-    replayed = {one.call.op.name for one in each(events, ReplayDiffered)}
-    return one_for_each_op(_verdict(one, one.call.op.name in replayed) for one in each(events, StreamIgnored))
+    replayed = {event.call.op.name for event in each(events, ReplayDiffered)}
+    return one_for_each_op(_verdict(event, event.call.op.name in replayed) for event in each(events, StreamIgnored))
 
 
 def _verdict(seen: StreamIgnored, fails_in_graph: bool) -> Verdict:
@@ -85,7 +85,7 @@ def _verdict(seen: StreamIgnored, fails_in_graph: bool) -> Verdict:
     return on_op(
         RULE,
         seen.call,
-        deed="does not launch on the current stream",
+        problem="does not launch on the current stream",
         observed=f"On a busy side stream it ran before its inputs were ready: in {seen.output}, {seen.detail}.{replay}",
         remedy="Pass `torch.cuda.current_stream().cuda_stream` to each launch; in C++, "
         "`at::cuda::getCurrentCUDAStream()`.",

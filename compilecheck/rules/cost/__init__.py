@@ -1,4 +1,4 @@
-"""Rules for code that compiles, is right, and is slower than it need be."""
+"""These rules report code that compiles and is correct, but is slower than it need be."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ RULES = tuple(module.RULE for module in _MODULES)
 
 
 def findings(events: Sequence[Event]) -> list[Finding]:
-    """The costliest first."""
+    """Return the findings of every cost rule, the costliest first."""
     if not (budget := Budget.of(events)):
         return []
     found = (finding for module in _MODULES for finding in module.findings(events, budget))

@@ -1,4 +1,4 @@
-"""The time of a compiled call, which each cost is a share of."""
+"""Expresses each cost as a share of the time of a compiled call."""
 
 import statistics
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class Budget:
         return cls(ways[-1], medians[ways[-1]], gpu_seconds)
 
     def exposed(self, host_seconds: float) -> float:
-        """The host's time costs nothing while the GPU has work queued."""
+        """Return the part of the host's time that slows the call. It costs nothing while the GPU has work queued."""
         return min(host_seconds, max(self.seconds - (self.gpu_seconds or 0), 0))
 
     def matters(self, seconds: float) -> bool:
@@ -45,5 +45,5 @@ class Budget:
 
 
 def _is_replayed_whole(events: Sequence[Event]) -> bool:
-    replayed, has_breaks = last(events, GraphsReplayed), any(one.breaks for one in each(events, WarmedUp))
+    replayed, has_breaks = last(events, GraphsReplayed), any(event.breaks for event in each(events, WarmedUp))
     return bool(replayed and replayed.replays and not (replayed.skips or replayed.partitions or has_breaks))

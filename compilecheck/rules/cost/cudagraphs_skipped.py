@@ -102,7 +102,7 @@ def findings(events: Sequence[Event], budget: Budget) -> Iterator[Finding]:
     causes = list(_causes(replayed, calls))
     for cause, remedy, call in causes:
         yield finding(f"{cause}, so a call {state}", remedy, call)
-    if any(one.breaks for one in each(events, WarmedUp)):
+    if any(event.breaks for event in each(events, WarmedUp)):
         yield finding(f"the target has graph breaks, so a call {state}", "`compilecheck trace` names each cause.")
     elif not causes and not replayed.replays:
         yield finding(f"a call {state}, and torch gives no reason", "`TORCH_LOGS=cudagraphs` shows what it decides.")
@@ -120,17 +120,17 @@ def _causes(replayed: GraphsReplayed, calls: Sequence[OpCall]) -> Iterator[tuple
             yield f"`{writer.op.name}` writes to an input of the graph", _FOR_WRITTEN_INPUTS, writer
         else:
             yield "the graph writes to one of its inputs", _FOR_WRITTEN_INPUTS, None
-    for one in replayed.partitions:
-        if one.op:
-            remedy = _FOR_UNSAFE_OPS if "unsafe" in one.reason else _FOR_THE_HOST
-            why = f" ({one.reason})" if one.reason else ""
-            yield f"`{one.op}` is left out of the capture{why}", remedy, by_name.get(one.op)
-    if others := [one.reason or "some operations" for one in replayed.partitions if not one.op]:
+    for partition in replayed.partitions:
+        if partition.op:
+            remedy = _FOR_UNSAFE_OPS if "unsafe" in partition.reason else _FOR_THE_HOST
+            why = f" ({partition.reason})" if partition.reason else ""
+            yield f"`{partition.op}` is left out of the capture{why}", remedy, by_name.get(partition.op)
+    if others := [partition.reason or "some operations" for partition in replayed.partitions if not partition.op]:
         yield f"inductor leaves {joined(others)} out of the capture", _FOR_THE_HOST, None
 
 
 def _writer(skip: str, calls: Sequence[OpCall]) -> OpCall | None:
-    """torch quotes the stack of the line that writes, if it knows one."""
+    """Return the op call that writes to a graph input. torch quotes the stack of that line, if it knows one."""
     writers = [call for call in calls if call.op.mutates]
     lines = {int(line) for line in re.findall(r", line (\d+)", skip)}
     quoted = [call for call in writers if (place := location_in(call.stack)) and place.line in lines]
@@ -139,5 +139,5 @@ def _writer(skip: str, calls: Sequence[OpCall]) -> OpCall | None:
 
 def _running_in(failed: CaptureFailed, calls: Sequence[OpCall]) -> OpCall | None:
     running = {(frame.file, frame.definition_line) for frame in failed.stack}
-    defined = (call for call in calls if call.op.definition)
-    return next((call for call in defined if (one := call.op.definition) and (one.file, one.line) in running), None)
+    defined = ((call, call.op.definition) for call in calls)
+    return next((call for call, frame in defined if frame and (frame.file, frame.line) in running), None)

@@ -59,27 +59,27 @@ _REMEDIES = {
 
 def findings(events: Sequence[Event], budget: Budget) -> Iterator[Finding]:
     measured = each(events, Dispatched)
-    total = sum(one.calls * one.seconds_each for one in measured)
+    total = sum(dispatch.calls * dispatch.seconds_each for dispatch in measured)
     # Many ops that are each negligible can add up, and one change of habit fixes them all.
     if not budget.matters(budget.exposed(total)):
         return
-    for one in measured:
-        seconds = one.calls * one.seconds_each * budget.exposed(total) / total
+    for dispatch in measured:
+        seconds = dispatch.calls * dispatch.seconds_each * budget.exposed(total) / total
         if not budget.matters(seconds * len(measured)):
             continue
         evidence = [
-            f"{counted(one.calls, 'call')}, each with {duration(one.seconds_each)} of dispatch around "
-            f"{duration(one.kernel_seconds_each)} in its function."
+            f"{counted(dispatch.calls, 'call')}, each with {duration(dispatch.seconds_each)} of dispatch around "
+            f"{duration(dispatch.kernel_seconds_each)} in its function."
         ]
         if budget.gpu_seconds and budget.exposed(total) < total:
             evidence.append(f"The rest is hidden behind {duration(budget.gpu_seconds)} of work on the GPU.")
         finding = Finding(
             RULE.id,
             RULE.severity,
-            f"`{one.call.op.name}` spends {budget.share(seconds)}, in dispatch",
-            _REMEDIES[one.wrapper],
+            f"`{dispatch.call.op.name}` spends {budget.share(seconds)}, in dispatch",
+            _REMEDIES[dispatch.wrapper],
             evidence=tuple(evidence),
-            fixable=one.wrapper is Wrapper.TORCH,
-            cost=Cost(seconds, one.call.op.name),
+            fixable=dispatch.wrapper is Wrapper.TORCH,
+            cost=Cost(seconds, dispatch.call.op.name),
         )
-        yield placed(finding, one.call, one.call.op.definition)
+        yield placed(finding, dispatch.call, dispatch.call.op.definition)

@@ -49,15 +49,15 @@ RULE = Rule(
 
 
 def findings(events: Sequence[Event], budget: Budget) -> Iterator[Finding]:
-    for one in each(events, Copied):
-        name, argument = one.call.op.name, f"`{one.argument}`"
-        if one.strides is not None:
-            why = f"to give it the strides {one.strides}"
+    for copied in each(events, Copied):
+        name, argument = copied.call.op.name, f"`{copied.argument}`"
+        if copied.strides is not None:
+            why = f"to give it the strides {copied.strides}"
             remedy = (
                 f"Produce {argument} in that layout. If the kernel can take any strides, tag the op "
                 "`torch.Tag.flexible_layout` instead."
             )
-        elif one.is_written:
+        elif copied.is_written:
             why = "since it could not let the op write in place"
             remedy = (
                 f"Something still needs the old values of {argument} after the call: a clone or a slice of it, another "
@@ -65,18 +65,20 @@ def findings(events: Sequence[Event], budget: Budget) -> Iterator[Finding]:
             )
         else:
             why, remedy = "to give it memory of its own", f"Pass {argument} as a whole tensor, rather than as a view."
-        if any(other.call.op.name == name and one.argument in other.arguments for other in each(events, LeftUnwritten)):
+        if any(
+            other.call.op.name == name and copied.argument in other.arguments for other in each(events, LeftUnwritten)
+        ):
             remedy = f"Stop declaring that the op writes {argument}: it was never seen to."
-        again = ", in and back out" if one.is_copied_back else ""
+        again = ", in and back out" if copied.is_copied_back else ""
         finding = Finding(
             RULE.id,
-            budget.severity(one.seconds),
+            budget.severity(copied.seconds),
             f"`{name}` has its {argument} copied by inductor, {why}",
             remedy,
             evidence=(
-                f"{counted(one.copies, 'copy', 'copies')}{again}, of {amount_of_memory(one.bytes)} in all: at least "
-                f"{budget.share(one.seconds)}.",
+                f"{counted(copied.copies, 'copy', 'copies')}{again}, of {amount_of_memory(copied.bytes)} in all: "
+                f"at least {budget.share(copied.seconds)}.",
             ),
-            cost=Cost(one.seconds, name, one.bytes),
+            cost=Cost(copied.seconds, name, copied.bytes),
         )
-        yield placed(finding, one.call)
+        yield placed(finding, copied.call)

@@ -56,20 +56,20 @@ RULE = Rule(
 
 
 def findings(events: Sequence[Event], budget: Budget) -> Iterator[Finding]:
-    for one in each(events, RanInside):
-        counts, seconds = Counter(one.operations), min(one.seconds, budget.seconds)
-        if counts.total() < 2 * one.calls or not budget.matters(seconds):
+    for inside in each(events, RanInside):
+        counts, seconds = Counter(inside.operations), min(inside.seconds, budget.seconds)
+        if counts.total() < 2 * inside.calls or not budget.matters(seconds):
             continue
         named = [f"{count:,} `{name}`" for name, count in counts.most_common(_MOST_NAMED)]
         finding = Finding(
             RULE.id,
             RULE.severity,
-            f"`{one.call.op.name}` hides {counts.total():,} torch operations from the compiler",
+            f"`{inside.call.op.name}` hides {counts.total():,} torch operations from the compiler",
             RULE.remedy,
             evidence=(
-                f"In {counted(one.calls, 'call')} it runs {joined(named + ['more'] * (len(counts) > len(named)))}.",
+                f"In {counted(inside.calls, 'call')} it runs {joined(named + ['more'] * (len(counts) > len(named)))}.",
                 f"They take {budget.share(seconds)}.",
             ),
-            cost=Cost(seconds, one.call.op.name),
+            cost=Cost(seconds, inside.call.op.name),
         )
-        yield placed(finding, one.call, one.call.op.definition)
+        yield placed(finding, inside.call, inside.call.op.definition)

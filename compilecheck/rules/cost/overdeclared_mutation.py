@@ -42,12 +42,12 @@ RULE = Rule(
 
 
 def findings(events: Sequence[Event], budget: Budget) -> Iterator[Finding]:
-    for one in each(events, LeftUnwritten):
-        op, names = one.call.op, joined([f"`{name}`" for name in one.arguments])
+    for event in each(events, LeftUnwritten):
+        op, names = event.call.op, joined([f"`{name}`" for name in event.arguments])
         copies = (other for other in each(events, Copied) if other.call.op.name == op.name)
-        seconds = sum(other.seconds for other in copies if other.argument in one.arguments and other.strides is None)
+        seconds = sum(other.seconds for other in copies if other.argument in event.arguments and other.strides is None)
         change = (
-            f"declare `mutates_args={as_tuple([name for name in op.mutates if name not in one.arguments])}`"
+            f"declare `mutates_args={as_tuple([name for name in op.mutates if name not in event.arguments])}`"
             if op.has_mutates_args
             else f"take the `(a!)` off {names} in its schema"
         )
@@ -57,9 +57,9 @@ def findings(events: Sequence[Event], budget: Budget) -> Iterator[Finding]:
             f"`{op.name}` declares that it writes {names}, and never does",
             f"If no input makes the kernel write there, {change}.",
             evidence=(
-                f"{amount_of_memory(one.bytes)} stayed the same through {counted(one.trials, 'call')}.",
+                f"{amount_of_memory(event.bytes)} stayed the same through {counted(event.trials, 'call')}.",
                 f"It causes copies of at least {budget.share(seconds)}." if seconds else "It causes no copy here.",
             ),
-            cost=Cost(seconds, op.name, one.bytes),
+            cost=Cost(seconds, op.name, event.bytes),
         )
-        yield placed(finding, one.call, op.definition)
+        yield placed(finding, event.call, op.definition)

@@ -1,4 +1,4 @@
-"""Rules about the environment. Each judges facts, and recognises its own errors in text."""
+"""These rules report faults of the environment. Each judges facts, and recognises its own errors in text."""
 
 from ...environment.facts import Environment
 from ...model.report import Finding

@@ -44,7 +44,7 @@ def _inspect(environment: Environment) -> Iterator[Finding]:
 
 
 def _delete(environment: Environment, cache: Cache) -> Remedy:
-    """Only the files themselves: the variable may name a folder that holds more than the cache."""
+    """Return a remedy that deletes only the torn files, since the folder may hold more than the cache."""
     advice = "Delete what is torn while nothing is compiling; it is built again:"
     if len(cache.torn) > _MOST_IN_A_COMMAND:
         advice = f"Delete what is torn while nothing is compiling. These are the first {_MOST_IN_A_COMMAND}:"

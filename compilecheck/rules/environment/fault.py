@@ -1,4 +1,4 @@
-"""How a rule about the environment is put together."""
+"""Defines the parts of a rule about the environment."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -22,11 +22,11 @@ def _nothing(environment: Environment) -> Iterable[Finding]:
 class Fault:
     rule: Rule
     inspect: Callable[[Environment], Iterable[Finding]] = _nothing
-    """Finds it in what is known of an environment."""
+    """Finds the fault in the facts about an environment."""
     signs: tuple[Sign, ...] = ()
-    """Find it in a log, or in the error of a probe or a backend."""
+    """These find the fault in a log, or in the error of a probe or a backend."""
     follows_from: tuple[str, ...] = ()
-    """Rules whose faults cause these same errors, and so are the ones to report."""
+    """The faults of these rules cause the same errors, so they are reported instead."""
 
 
 def found(rule: Rule, message: str, remedy: Remedy, *evidence: str, severity: Severity | None = None) -> Finding:
@@ -43,7 +43,7 @@ def sign(
     *within: str,
     raised_in: tuple[str, ...] = (),
 ) -> Sign:
-    """`says` is the message, with `{0}` for the pattern's first group."""
+    """Return a `Sign` with a fixed message, `says`, in which `{0}` stands for the pattern's first group."""
     return Sign(
         cue,
         pattern,

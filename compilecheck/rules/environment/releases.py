@@ -1,4 +1,4 @@
-"""What is known of torch's releases, for when there is no metadata to read."""
+"""Lists what is known of torch's releases, for use when there is no metadata to read."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ Series = tuple[int, int]
 
 class Release(NamedTuple):
     tritons: tuple[str, ...]
-    """The triton that each patch release pins."""
+    """Each patch release of torch pins the triton at its index here."""
     newest_python: Series
 
 
@@ -37,8 +37,8 @@ FIRST_WITH_SHORT_PROVIDER_NAMES = (2, 10)
 """`pytorch-triton-rocm` became `triton-rocm`, and likewise for XPU."""
 
 
-class Clash(NamedTuple):
-    """Releases that are known to fail together."""
+class Conflict(NamedTuple):
+    """These ranges of torch and triton releases are known to fail together."""
 
     torch: tuple[Series, Series]
     triton: tuple[Series, Series]
@@ -47,13 +47,13 @@ class Clash(NamedTuple):
 
 
 _ANY_LATER = (999, 0)
-_CLASHES = (
-    Clash(((2, 4), (2, 8)), ((3, 5), _ANY_LATER), "cannot import name 'triton_key'", True),
-    Clash(((2, 4), (2, 8)), ((2, 3), (2, 3)), "cannot import name 'triton_key'", True),
-    Clash(((2, 6), (2, 6)), ((3, 3), _ANY_LATER), "cannot import name 'AttrsDescriptor'", True),
-    Clash(((2, 5), (2, 5)), ((3, 2), (3, 2)), "must be called with a dataclass type or instance", True),
-    Clash(((2, 7), (2, 7)), ((3, 4), _ANY_LATER), "'CompiledKernel' has no attribute 'launch_enter_hook'", False),
-    Clash(((2, 9), (2, 9)), ((3, 6), _ANY_LATER), "'KernelMetadata' object has no attribute 'cluster_dims'", False),
+_CONFLICTS = (
+    Conflict(((2, 4), (2, 8)), ((3, 5), _ANY_LATER), "cannot import name 'triton_key'", True),
+    Conflict(((2, 4), (2, 8)), ((2, 3), (2, 3)), "cannot import name 'triton_key'", True),
+    Conflict(((2, 6), (2, 6)), ((3, 3), _ANY_LATER), "cannot import name 'AttrsDescriptor'", True),
+    Conflict(((2, 5), (2, 5)), ((3, 2), (3, 2)), "must be called with a dataclass type or instance", True),
+    Conflict(((2, 7), (2, 7)), ((3, 4), _ANY_LATER), "'CompiledKernel' has no attribute 'launch_enter_hook'", False),
+    Conflict(((2, 9), (2, 9)), ((3, 6), _ANY_LATER), "'KernelMetadata' object has no attribute 'cluster_dims'", False),
 )
 
 
@@ -62,8 +62,8 @@ def triton_for(torch: Version) -> str | None:
     return release.tritons[min(torch.micro, len(release.tritons) - 1)] if release else None
 
 
-def clash(torch: Version, triton: Version) -> Clash | None:
-    for known in _CLASHES:
+def known_conflict(torch: Version, triton: Version) -> Conflict | None:
+    for known in _CONFLICTS:
         if known.torch[0] <= series(torch) <= known.torch[1] and known.triton[0] <= series(triton) <= known.triton[1]:
             return known
     return None

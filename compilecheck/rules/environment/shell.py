@@ -1,4 +1,4 @@
-"""Commands for the installer and the shell that an environment uses."""
+"""Writes commands for the installer and the shell that an environment uses."""
 
 import re
 import shlex
@@ -35,11 +35,11 @@ class Shell:
         return self.line(self.host.conda, verb, "--yes", *prefix, *arguments)
 
     def install(self, name: str) -> str:
-        """For a package that has the same name on PyPI and in conda's channels."""
+        """Return the command that installs a package which has the same name on PyPI and in conda's channels."""
         return self.conda("install", name) if self.host.installer is Installer.CONDA else self.pip("install", name)
 
     def system_install(self, *, apt: str, dnf: str) -> str | None:
-        """A log does not say where it was written, and most such machines run Debian or Ubuntu."""
+        """Return the system's install command. A log names no distribution, so the default is Debian, the commonest."""
         if self.host.system not in (System.LINUX, None):
             return None
         for names, manager in _PACKAGE_MANAGERS:

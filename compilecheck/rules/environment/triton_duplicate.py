@@ -26,7 +26,7 @@ def _inspect(environment: Environment) -> Iterator[Finding]:
     if len(providers) < 2:
         return
     names = " and ".join(map(str, providers))
-    evidence = [_share(one) for one in providers if one.recorded]
+    evidence = [_share(provider) for provider in providers if provider.recorded]
     if not environment.is_local:
         evidence = [f"{names} are listed; whichever was installed last has overwritten the other's files"]
     message = f"{names} {'both' if len(providers) == 2 else 'all'} provide `triton`"

@@ -29,7 +29,7 @@ def _inspect(environment: Environment) -> Iterator[Finding]:
         return
     if environment.host.system is System.MACOS:
         return
-    evidence = [f"{one} is listed as installed, but its files are gone" for one in environment.providers]
+    evidence = [f"{provider} is listed as installed, but its files are gone" for provider in environment.providers]
     absent = "`import triton` would find nothing" if environment.is_local else "no package that provides it is listed"
     has_no_gpu = environment.gpus == ()
     yield found(

@@ -28,9 +28,11 @@ def _inspect(environment: Environment) -> Iterator[Finding]:
     if package is None:
         return
     loads = f"`import triton` would load {package.path}"
-    hidden = [f"it hides {one}" for one in environment.providers if one not in providers]
+    hidden = [f"it hides {provider}" for provider in environment.providers if provider not in providers]
     damaged = [
-        f"{one.absent} of the {one.recorded} Python files of {one} are gone" for one in providers[:1] if one.absent
+        f"{provider.absent} of the {provider.recorded} Python files of {provider} are gone"
+        for provider in providers[:1]
+        if provider.absent
     ]
     if not package.is_whole and not package.is_installed:
         message = f"`{os.path.basename(package.path)}` is imported in place of triton"

@@ -9,7 +9,7 @@ from ...model.code import Owner
 from ...model.report import Finding, Severity
 from ..rule import Family, Rule, Sign
 from .fault import Fault, Remedy, found, sign
-from .releases import clash
+from .releases import known_conflict
 from .wanted import Wanted, replace_triton, wanted_triton
 
 RULE = Rule(
@@ -38,7 +38,7 @@ def _inspect(environment: Environment) -> Iterator[Finding]:
         return
     missing = sorted(package.missing_names if package else (), key=lambda name: not name.on_every_device)
     for name, version in _candidates(environment):
-        known = clash(torch.version, version)
+        known = known_conflict(torch.version, version)
         is_off = wanted is not None and not wanted.accepts(version)
         if not (is_off or missing):
             continue
@@ -47,7 +47,7 @@ def _inspect(environment: Environment) -> Iterator[Finding]:
         if known and not missing:
             where = "every inductor compile" if known.on_every_device else "compiling for a GPU"
             evidence.append(f"with this pair, {where} is known to fail: {known.error}")
-        stops_cpu = any(one.on_every_device for one in missing) or bool(known and known.on_every_device)
+        stops_cpu = any(lacked.on_every_device for lacked in missing) or bool(known and known.on_every_device)
         if stops_cpu or (is_off and torch.is_for_gpu):
             severity = Severity.ERROR
         else:
@@ -64,9 +64,9 @@ def _inspect(environment: Environment) -> Iterator[Finding]:
 
 
 def _candidates(environment: Environment) -> list[tuple[str, Version]]:
-    """A listing does not tell which of several providers owns the files."""
+    """Return each triton that may be the one in use. A listing does not tell which provider owns the files."""
     providers, package = environment.providers_in_use, environment.package
-    named = [(one.name, one.version) for one in providers]
+    named = [(provider.name, provider.version) for provider in providers]
     if not environment.is_local:
         return named
     return named[:1] or ([("triton", package.version)] if package and package.version else [])

@@ -42,7 +42,7 @@ def _inspect(environment: Environment) -> Iterator[Finding]:
             yield found(RULE, message, replace_triton(environment), evidence)
         return
     suiting = (torch.vendor,) if torch.vendor is Vendor.XPU else (torch.vendor, None)
-    made_for = [PROVIDERS.get(one.name, torch.vendor) for one in providers]
+    made_for = [PROVIDERS.get(provider.name, torch.vendor) for provider in providers]
     if providers and not set(made_for).intersection(suiting):
         hardware = made_for[0].value if isinstance(made_for[0], Vendor) else made_for[0] or "NVIDIA and AMD GPUs"
         # Another vendor's build may well hold the stock backends too.

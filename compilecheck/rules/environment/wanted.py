@@ -1,4 +1,4 @@
-"""Which triton a torch wants, and how to end up with that one alone."""
+"""Works out which triton a torch needs, and the commands that leave only that one installed."""
 
 import re
 from dataclasses import dataclass
@@ -30,11 +30,11 @@ class Wanted:
 
     @property
     def series(self) -> Series | None:
-        exact = (version_in(one.version) for one in self.specifier if one.operator in ("==", "===", "~="))
+        exact = (version_in(clause.version) for clause in self.specifier if clause.operator in ("==", "===", "~="))
         return next((series(version) for version in exact if version), None)
 
     def accepts(self, version: Version) -> bool:
-        """Patch releases and builds within a series have the same interface."""
+        """Return whether this triton fits. Patch releases and builds within a series have the same interface."""
         if self.series:
             return series(version) == self.series
         return self.specifier.contains(Version(version.base_version), prereleases=True)
@@ -47,7 +47,7 @@ def wanted_triton(environment: Environment) -> Wanted | None:
     is_windows = environment.host.system is System.WINDOWS and torch.vendor is not Vendor.XPU
     if torch.pin and not is_windows:
         return Wanted(canonicalize_name(torch.pin.name), torch.pin.specifier, is_declared=True)
-    version = _trailing(environment, torch) or triton_for(torch.version)
+    version = _prerelease_triton(environment, torch) or triton_for(torch.version)
     if version is None:
         return None
     major, minor = map(int, version.split(".")[:2])
@@ -61,22 +61,22 @@ def wanted_triton(environment: Environment) -> Wanted | None:
     return Wanted("triton", SpecifierSet(f"=={version}"), is_declared=False)
 
 
-def _trailing(environment: Environment, torch: Torch) -> str | None:
-    """A nightly or a vendor's pre-release may have been cut before torch moved on to the next triton."""
+def _prerelease_triton(environment: Environment, torch: Torch) -> str | None:
+    """Return the installed triton series if it suits a nightly or vendor pre-release, which may predate a new pin."""
     if not torch.version.is_prerelease or series(torch.version) not in RELEASES:
         return None
     earlier = (
         triton_for(Version(f"{torch.version.major}.{max(torch.version.minor - back, 0)}.9")) for back in (0, 1, 2)
     )
     plausible = [tuple(map(int, version.split(".")[:2])) for version in earlier if version]
-    came_with_it = (one.version for one in environment.providers if one.version.local)
-    any_version = (one.version for one in environment.providers if series(one.version) in plausible[:2])
-    version = next((one for one in (*came_with_it, *any_version) if series(one) in plausible), None)
+    came_with_it = (provider.version for provider in environment.providers if provider.version.local)
+    any_version = (provider.version for provider in environment.providers if series(provider.version) in plausible[:2])
+    version = next((candidate for candidate in (*came_with_it, *any_version) if series(candidate) in plausible), None)
     return f"{version.major}.{version.minor}.*" if version else None
 
 
 def index_of(torch: Torch) -> tuple[str, ...]:
-    """The arguments for the index that an official build of torch came from."""
+    """Return pip's arguments for the index that an official build of torch came from."""
     if not _OFFICIAL_TAG.fullmatch(torch.version.local or ""):
         return ()
     channel = "nightly/" if torch.version.is_devrelease else ""
@@ -84,23 +84,25 @@ def index_of(torch: Torch) -> tuple[str, ...]:
 
 
 def replace_triton(environment: Environment, *, from_scratch: bool = False) -> Remedy:
-    """The one remedy for every fault of triton's installation, so that two findings never disagree."""
+    """Return the remedy that all faults of triton's installation share, so that two findings never disagree."""
     torch, wanted, shell = environment.torch, wanted_triton(environment), Shell(environment.host)
     if torch is None or wanted is None:
         return _without_a_version(environment)
     providers, package = environment.providers_in_use or environment.providers, environment.package
-    from_scratch |= len(providers) > 1 or any(one.absent for one in providers)
+    from_scratch |= len(providers) > 1 or any(provider.absent for provider in providers)
     from_scratch |= bool(package and package.is_installed and not (package.is_whole and providers))
     by_conda = environment.host.installer is Installer.CONDA and wanted.name == "triton"
     name = "torchtriton" if by_conda and series(torch.version) <= _LAST_ON_PYTORCH_CHANNEL else wanted.name
-    doomed = [
-        one for one in providers if from_scratch or one.name != name or (one.installer is Installer.CONDA) != by_conda
+    to_remove = [
+        provider
+        for provider in providers
+        if from_scratch or provider.name != name or (provider.installer is Installer.CONDA) != by_conda
     ]
 
     steps = []
-    if condas := [one.name for one in doomed if one.installer is Installer.CONDA]:
+    if condas := [provider.name for provider in to_remove if provider.installer is Installer.CONDA]:
         steps.append(shell.conda("remove", "--force", *condas))
-    if pips := [one.name for one in doomed if one.installer is not Installer.CONDA]:
+    if pips := [provider.name for provider in to_remove if provider.installer is not Installer.CONDA]:
         steps += (shell.pip("uninstall", "-y", *names) for names in _rounds(pips))
     if from_scratch and package and package.is_installed:
         steps.append(shell.remove_folder(package.path))
@@ -113,11 +115,11 @@ def replace_triton(environment: Environment, *, from_scratch: bool = False) -> R
         steps.append(shell.pip("install", str(wanted), *(() if is_on_pypi else index_of(torch))))
 
     advice = f"Install the triton that torch {torch.version} was written for"
-    if len(doomed) > 1:
+    if len(to_remove) > 1:
         advice = (
             "Remove them all, since uninstalling one deletes the other's files too. Then install the one torch wants"
         )
-    elif doomed or from_scratch:
+    elif to_remove or from_scratch:
         advice = f"Remove what is there, and install the triton that torch {torch.version} was written for"
     if not (is_on_pypi or by_conda or index_of(torch)):
         advice += ", adding the index that this torch came from"
@@ -125,7 +127,7 @@ def replace_triton(environment: Environment, *, from_scratch: bool = False) -> R
 
 
 def _rounds(names: list[str]) -> list[list[str]]:
-    """pip removes one record of a name at a time."""
+    """Return the names for each `pip uninstall` in turn, since pip removes one record of a name at a time."""
     return [
         sorted({name for name in names if names.count(name) > round_}) for round_ in range(max(map(names.count, names)))
     ]
