@@ -1,4 +1,4 @@
-"""One live call of a kernel, which can be made again on copies of its arguments."""
+"""Represents one live call of a kernel, which can be replayed on copies of its arguments."""
 
 import abc
 import dataclasses
@@ -24,20 +24,20 @@ from .memory import ONES, Allocations, Damage, Guarded
 
 @dataclass
 class Run:
-    """What one replay of a call did."""
+    """Holds what one replay of a call returned and wrote."""
 
     result: Any
     outputs: dict[Label, Any]
     drew_random_numbers: bool
     arguments: dict[Label, torch.Tensor] = field(default_factory=dict)
-    """The tensors that the kernel wrote or may write, as they were afterwards."""
+    """These are the tensors that the kernel wrote or may write, as they were after the call."""
     written: list[Label] = field(default_factory=list)
     written_in_place: list[Label] = field(default_factory=list)
     aliases: list[Alias] = field(default_factory=list)
     overruns: list[tuple[Label, str, Damage]] = field(default_factory=list)
-    """Each has the tensor's label, and its dtype and shape as text."""
+    """Each overrun has the tensor's label, its dtype and shape as text, and the extent of the writes."""
     unseen: list[Label] = field(default_factory=list)
-    """The outputs that were allocated without the dispatcher."""
+    """These outputs were allocated without the dispatcher."""
 
     @property
     def values(self) -> dict[Label, Any]:
@@ -46,7 +46,7 @@ class Run:
 
 @dataclass(frozen=True)
 class KernelCall(abc.ABC):
-    """A kernel with its arguments. Each kind of kernel is a subclass."""
+    """Holds a kernel and its arguments. Each kind of kernel has a subclass."""
 
     kernel: Any
     arguments: Arguments
@@ -59,7 +59,7 @@ class KernelCall(abc.ABC):
     @property
     @abc.abstractmethod
     def declared(self) -> list[Label]:
-        """The tensors that the kernel is allowed to write."""
+        """Return the tensors that the kernel is allowed to write."""
 
     @abc.abstractmethod
     def launch(self, allocations: Allocations, arguments: Arguments) -> Any:
@@ -75,7 +75,7 @@ class KernelCall(abc.ABC):
 
     @functools.cached_property
     def blank(self) -> list[Label]:
-        """The out-parameters that come straight from an `empty`, which the interceptor has filled."""
+        """Return the out-parameters that come straight from an `empty`, which the interceptor has filled."""
         filled = (label for label in self.declared if self.tensors[label].numel())
         return [label for label in filled if memory.holds_only(self.tensors[label], ONES)]
 
@@ -88,7 +88,7 @@ class KernelCall(abc.ABC):
 
     def contiguous(self, but: Collection[Label] = ()) -> "KernelCall":
         left = {id(self.tensors[label]) for label in but}
-        arguments = map_tensors(lambda t: t if id(t) in left else t.contiguous(), dict(self.arguments))
+        arguments = map_tensors(lambda arg: arg if id(arg) in left else arg.contiguous(), dict(self.arguments))
         return self.varied(arguments, self.variation)
 
     def copies(self, fresh: int, around: int) -> tuple[Arguments, dict[Label, Guarded]]:
@@ -96,8 +96,10 @@ class KernelCall(abc.ABC):
         copies = memory.guarded_copies(self.tensors.values(), around)
         for label in self.blank:
             memory.fill(copies[id(self.tensors[label])][0], fresh)
-        arguments = map_tensors(lambda t: copies[id(t)][0] if id(t) in copies else t.clone(), dict(self.arguments))
-        return arguments, {label: copies[id(t)][1] for label, t in self.tensors.items() if id(t) in copies}
+        arguments = map_tensors(
+            lambda arg: copies[id(arg)][0] if id(arg) in copies else arg.clone(), dict(self.arguments)
+        )
+        return arguments, {label: copies[id(arg)][1] for label, arg in self.tensors.items() if id(arg) in copies}
 
     def run(self, fresh: int, around: int | None = None) -> Run:
         """Replay the call with one byte in new memory, and the same or another byte around the arguments."""
@@ -167,7 +169,7 @@ class CustomOpCall(KernelCall):
 
 
 class FunctionCall(KernelCall):
-    """A call of a Python function that launches native code. It has no schema, so it may write any argument."""
+    """Calls a Python function that launches native code. It has no schema, so it may write any argument."""
 
     @property
     def name(self) -> str:

@@ -14,13 +14,13 @@ from .call import CustomOpCall, KernelCall
 from .memory import ONES, Allocations
 
 MOST_SIGNATURES = 16
-"""For each op, on the example inputs."""
+"""This limits the distinct calls of each op on the example inputs."""
 MOST_PER_TRIAL = 4
-"""For each op in any other trial; also how many sets of numbers are tried with one set of tensors."""
+"""This limits each op's distinct calls in any other trial, and the sets of numbers tried with one set of tensors."""
 
 
 class Signatures:
-    """The distinct calls of each op, up to a cap."""
+    """Tracks the distinct calls of each op, up to a cap."""
 
     def __init__(self, most: int) -> None:
         self._most = most

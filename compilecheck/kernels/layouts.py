@@ -7,7 +7,7 @@ import torch
 from ..values.tensors import is_plain
 
 LARGEST_VARIED = 16 * 2**20
-"""The most bytes of input that are varied."""
+"""Inputs of more bytes than this are not varied."""
 TILE = 64
 
 
@@ -31,7 +31,7 @@ def _in_wider_rows(tensor: torch.Tensor, widen: Callable[[int], int], part: slic
 
 
 def resized(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """Grown by repeating its last elements, which keeps the range and the order of its values."""
+    """Return the tensor in this shape. It grows by repeating its last elements, which keeps their range and order."""
     if shape == tuple(tensor.shape) or not tensor.numel():
         return tensor
     twin = torch.empty_permuted(shape, tensor.dim_order(), dtype=tensor.dtype, device=tensor.device)

@@ -1,4 +1,4 @@
-"""Memory with known contents: what `empty` returns, and a band on each side of a tensor."""
+"""Fills what `empty` returns with a known byte, and puts a guard band on each side of a tensor."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ from ..values.tensors import bits, is_plain, pieces
 from ..values.walk import tensors_in
 
 ZEROS, ONES = 0x00, 0xFF
-"""The bytes to fill with. `ONES` reads as NaN in a float and as -1 in an integer."""
+"""Memory is filled with these bytes. `ONES` reads as NaN in a float and as -1 in an integer."""
 _BAND = 64 * 1024
 _ALIGNMENT = 512
 _MOST_GUARDED = 64
@@ -33,12 +33,12 @@ class Communicates(BaseException):
 class Damage:
     before: int
     after: int
-    """How many elements past each end the writes reached."""
+    """These count how many elements past each end the writes reached."""
     between: bool = False
 
 
 class Guarded:
-    """Memory for views of one storage, between two bands. Each view keeps its strides and alignment."""
+    """Holds views of one storage between two guard bands. Each view keeps its strides and alignment."""
 
     def __init__(self, originals: Sequence[torch.Tensor], byte: int) -> None:
         self._start = min(_first_byte(tensor) for tensor in originals) // _ALIGNMENT * _ALIGNMENT
@@ -79,17 +79,17 @@ class Guarded:
 
 
 class Allocations(Interceptor):
-    """Fills each `empty` with one byte. With `guard`, new tensors also get bands."""
+    """Fills what each `empty` returns with one byte. With `guard`, new tensors also get guard bands."""
 
     def __init__(self, byte: int, *, guard: bool = False, waits: bool = True) -> None:
-        """`waits` finishes each fill at once, so that it cannot race with a kernel on another stream."""
+        """Set `waits` to finish each fill at once, so that it cannot race with a kernel on another stream."""
         super().__init__()
         self._byte, self._guard, self._waits = byte, guard, waits
         self.guarded: list[Guarded] = []
         self.seen: set[int] = set()
-        """The storages that torch's own operations made."""
+        """These storages were allocated by torch's own ops."""
         self.written: set[int] = set()
-        """The storages that they were to write in place."""
+        """These storages were passed to torch's own ops to be written in place."""
 
     def on_custom_op(self, op: Overload, arguments: dispatch.Arguments) -> Any:
         return self.inside(op, arguments)
@@ -123,7 +123,7 @@ class Allocations(Interceptor):
 
 
 def guarded_copies(tensors: Iterable[torch.Tensor], byte: int) -> dict[int, tuple[torch.Tensor, Guarded]]:
-    """By each tensor's `id`. Tensors that share memory have copies that do."""
+    """Return a guarded copy of each tensor, by its `id`. Tensors that share memory get copies that share memory."""
     groups: dict[int, dict[int, torch.Tensor]] = {}
     for tensor in filter(_can_be_moved, tensors):
         groups.setdefault(dispatch.storage_of(tensor), {})[id(tensor)] = tensor
@@ -151,7 +151,7 @@ def fill(view: torch.Tensor, byte: int) -> None:
 
 
 def holding(tensor: torch.Tensor, byte: int) -> torch.Tensor:
-    """Which elements consist of this byte alone."""
+    """Return a mask of the elements that consist of this byte alone."""
     matches = bits(tensor) == _as_integer(byte)
     return matches.all(-1) if matches.dim() > tensor.dim() else matches
 
@@ -178,7 +178,7 @@ def holds_memory(value: object) -> bool:
 
 
 def _can_be_moved(value: Any) -> bool:
-    """A new view of its bytes would lose the conjugate bit."""
+    """Return whether it can be copied between guard bands. A new view of its bytes would lose the conjugate bit."""
     return holds_memory(value) and not value.is_conj()
 
 

@@ -1,4 +1,4 @@
-"""The global random number generators: torch's, Python's and, if it is loaded, NumPy's."""
+"""Seeds and restores the global random number generators: torch's, Python's and, if it is loaded, NumPy's."""
 
 import contextlib
 import pickle
@@ -21,13 +21,13 @@ def seed(number: int = SEED) -> None:
 
 
 def seed_before_start() -> None:
-    """Also a GPU's generator, for when CUDA starts. Queueing that is too slow to do before each call."""
+    """Seed every generator, and queue a seed for when CUDA starts. Queueing is too slow to do before each call."""
     seed()
     torch.cuda.manual_seed_all(SEED)
 
 
 def fingerprint() -> dict[str, object]:
-    """Each generator's state, which differs from an earlier one if anything was drawn in between."""
+    """Return each generator's state, which differs from an earlier one if anything was drawn in between."""
     states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
     numpy = sys.modules.get("numpy")
     return {

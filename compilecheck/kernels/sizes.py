@@ -1,4 +1,4 @@
-"""Which sizes belong together, as far as one valid call can tell."""
+"""Works out which sizes must change together, as far as one valid call can tell."""
 
 import enum
 import itertools
@@ -12,11 +12,11 @@ from ..values.walk import leaves
 from .memory import may_be_index
 
 _WHOLE = 0
-"""In place of an axis, which counts from the end: a tensor's number of elements, or an integer itself."""
+"""This stands in for an axis (which is negative) to mean a tensor's number of elements, or an integer's value."""
 
 
 class SizeChange(enum.IntEnum):
-    """How far a call with other sizes departs from the equalities of the example."""
+    """Says how far a call with other sizes departs from the equalities of the example."""
 
     NONE = 0
     WITHIN = 1
@@ -25,7 +25,7 @@ class SizeChange(enum.IntEnum):
 
 
 def sizes_fixed_by_indices(tensors: Iterable[torch.Tensor]) -> set[int]:
-    """Lengths add up to a size, offsets end at one, and a permutation fills one. Neither side can change alone."""
+    """Return the sizes tied to index values: lengths sum to a size, offsets end at one, a permutation fills one."""
     tensors = [tensor for tensor in tensors if is_plain(tensor) and tensor.numel()]
     sizes = {size for tensor in tensors for size in (*tensor.shape, tensor.numel())}
     fixed: set[int] = set()

@@ -1,6 +1,7 @@
 """Varies the arguments of one call of a kernel, in ways that its caller may never produce."""
 
 import functools
+import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping
@@ -30,7 +31,7 @@ _OTHER_DTYPE = {**_WIDER, torch.float64: torch.float32, torch.int32: torch.int64
 
 @dataclass(frozen=True)
 class ArgumentVariation:
-    """Other arguments for a kernel. They are made only when they are needed."""
+    """Describes other arguments for a kernel, which are made only when they are needed."""
 
     kind: Varied
     make: Callable[[], Arguments]
@@ -74,13 +75,13 @@ def with_larger_values(call: KernelCall) -> KernelCall:
 class ArgumentVariations:
     def __init__(self, arguments: Arguments) -> None:
         self._arguments = arguments
-        self._tensors = {label: one for label, one in tensors_among(arguments).items() if is_plain(one)}
+        self._tensors = {label: tensor for label, tensor in tensors_among(arguments).items() if is_plain(tensor)}
         self._shapes = {label: tuple(tensor.shape) for label, tensor in self._tensors.items()}
         self._has_indices = any(map(may_be_index, self._tensors.values()))
         self._labels = list(self._tensors)[:_MOST_TENSORS]
 
     def for_writes(self) -> Iterator[ArgumentVariation]:
-        """All that matters for a function that returns nothing."""
+        """Yield the variations that reveal writes, which is all that matters for a function that returns nothing."""
         yield from self._values()
         yield from self._layouts()
         for name, value in self._arguments.items():
@@ -88,17 +89,17 @@ class ArgumentVariations:
                 yield ArgumentVariation(
                     Varied.FRACTION, functools.partial(dict, {**self._arguments, name: value + 0.5}), name
                 )
-        yield from (one for one in self._settings() if isinstance(self._arguments.get(one.argument), bool))
+        yield from (flag for flag in self._settings() if isinstance(self._arguments.get(flag.argument), bool))
         for size in self._sizes():
             for other in dict.fromkeys([*(size + 2**power for power in range(7)), 2 * size, 3 * size]):
                 yield from self._tied(Varied.TIED_SIZES, {size: other})
         for first, rest in ((1, 1), (2, 1), (1, 2), (3, 1)) if len(self._sizes()) > 1 else ():
             yield from self._tied(
-                Varied.TIED_SIZES, {n: n + (rest if at else first) for at, n in enumerate(self._sizes())}
+                Varied.TIED_SIZES, {size: size + (rest if at else first) for at, size in enumerate(self._sizes())}
             )
 
     def for_outputs(self) -> Iterator[ArgumentVariation]:
-        dice, sizes = random.Random(SEED), self._sizes()
+        generator, sizes = random.Random(SEED), self._sizes()
         for size in sizes:
             smaller = () if self._has_indices else (1, 2, size - 1, size // 2)
             larger = (
@@ -108,12 +109,12 @@ class ArgumentVariations:
             for other in dict.fromkeys(other for other in (*smaller, *larger) if other > 0):
                 yield from self._tied(Varied.TIED_SIZES, {size: other})
         yield from self._single_sizes()
-        yield from (one for one in self._settings() if not isinstance(self._arguments.get(one.argument), bool))
+        yield from (other for other in self._settings() if not isinstance(self._arguments.get(other.argument), bool))
         yield from self._ranks()
         yield from self._dtypes()
         for group in dict.fromkeys([*((size,) for size in sizes), tuple(sizes)]):
-            yield from self._tied(Varied.HELD_OUT, {size: size + dice.randrange(17, 32) for size in group})
-            yield from self._tied(Varied.HELD_OUT, {size: size * dice.choice((5, 6, 7)) for size in group})
+            yield from self._tied(Varied.HELD_OUT, {size: size + generator.randrange(17, 32) for size in group})
+            yield from self._tied(Varied.HELD_OUT, {size: size * generator.choice((5, 6, 7)) for size in group})
 
     @staticmethod
     def _factors(size: int) -> list[int]:
@@ -129,7 +130,7 @@ class ArgumentVariations:
         return self._reshaped(kind, shapes)
 
     def _single_sizes(self) -> Iterator[ArgumentVariation]:
-        """Equal sizes hide which of them an output takes, and a size of one may be broadcast."""
+        """Vary one size at a time. Equal sizes hide which of them an output takes, and a size of 1 may be broadcast."""
         sizes = [size for shape in self._shapes.values() for size in shape]
         for label in self._labels:
             shape = self._shapes[label]
@@ -142,7 +143,7 @@ class ArgumentVariations:
                     *([] if self._has_indices else [1]),
                 )
                 groups = dict.fromkeys([(label,), *([tuple(twins)] if label == twins[0] else [])])
-                for group, other in ((g, o) for g in groups for o in others if sizes.count(size) > 1 or size == 1):
+                for group, other in itertools.product(groups, others) if sizes.count(size) > 1 or size == 1 else ():
                     changed = dict.fromkeys(group, (*shape[:axis], other, *shape[axis + 1 :]))
                     yield from self._reshaped(Varied.SHAPE, {**self._shapes, **changed})
 
@@ -155,13 +156,14 @@ class ArgumentVariations:
         return self._following(self._converted(lambda label, tensor: resized(tensor, shapes[label])))
 
     def _following(self, arguments: Arguments) -> Arguments:
-        """An integer that was a size, a stride or a number of rows or elements goes on being so."""
+        """Update each integer that was a size, a stride or a number of rows or elements to match the new tensors."""
         measures: dict[int, int] = {}
-        for measure in (lambda t: t.shape, lambda t: (t.numel(), t.shape[:-1].numel()), lambda t: t.stride()):
+        getters = (lambda arg: arg.shape, lambda arg: (arg.numel(), arg.shape[:-1].numel()), lambda arg: arg.stride())
+        for measure in getters:
             for label, new in tensors_among(arguments).items():
                 pairs = zip(measure(self._tensors.get(label, new))[::-1], measure(new)[::-1], strict=False)
                 measures = {old: now for old, now in pairs if old > 1} | measures
-        return {name: measures.get(one, one) if type(one) is int else one for name, one in arguments.items()}
+        return {name: measures.get(value, value) if type(value) is int else value for name, value in arguments.items()}
 
     def _converted(self, convert: Callable[[str, torch.Tensor], torch.Tensor], only: str | None = None) -> Arguments:
         labels = {id(tensor): label for label, tensor in self._tensors.items() if only in (None, label)}
@@ -172,7 +174,7 @@ class ArgumentVariations:
         return converted
 
     def _values(self) -> Iterator[ArgumentVariation]:
-        """A write goes unseen if the buffer holds the answer already, and a size may depend on any of these."""
+        """Vary the values. A write goes unseen if the buffer already holds the answer, and sizes may depend on them."""
         for change in (_negated, _scattered, _enlarged, _zeroed, _extreme):
             yield ArgumentVariation(Varied.VALUES, functools.partial(self._converted, change))
         for label in self._labels if len(self._labels) > 1 else ():
@@ -183,7 +185,7 @@ class ArgumentVariations:
         for label, lay_out in ((label, how) for label in self._labels for how in (transposed, interleaved, padded)):
             tensor = self._tensors[label]
             if tensor.numel() > 1 and (tensor.dim() > 1 or lay_out is interleaved):
-                convert = functools.partial(lambda how, _, one: how(one), lay_out)
+                convert = functools.partial(lambda how, _, original: how(original), lay_out)
                 yield ArgumentVariation(Varied.LAYOUT, functools.partial(self._converted, convert, label), label)
 
     def _settings(self) -> Iterator[ArgumentVariation]:
@@ -195,14 +197,14 @@ class ArgumentVariations:
         def batched(group: tuple[str, ...], count: int) -> Arguments:
             lay_out = transposed if count == 4 else torch.Tensor.contiguous
             return self._following(
-                self._converted(lambda at, t: lay_out(torch.stack([t] * count)) if at in group else t)
+                self._converted(lambda at, tensor: lay_out(torch.stack([tensor] * count)) if at in group else tensor)
             )
 
         elements = sum(map(math.prod, self._shapes.values()))
         highest = max(map(len, self._shapes.values()), default=0)
         widest = tuple(label for label, shape in self._shapes.items() if len(shape) == highest)
         for group in dict.fromkeys([widest, widest[:1]]):
-            for count in (2, 3, 4, *(n for n in _PAST_THRESHOLDS[::2] if n * elements < LARGEST_VARIED // 4)):
+            for count in (2, 3, 4, *(size for size in _PAST_THRESHOLDS[::2] if size * elements < LARGEST_VARIED // 4)):
                 yield ArgumentVariation(Varied.RANK, functools.partial(batched, group, count), growth=count)
 
     def _dtypes(self) -> Iterator[ArgumentVariation]:
@@ -221,11 +223,8 @@ def _neighbours(value: Any) -> list[Any]:
     if isinstance(value, bool):
         return [not value]
     if isinstance(value, int):
-        return [
-            one
-            for one in dict.fromkeys((value + 1, value - 1, 2 * value, 3 * value + 2, 3, 1))
-            if one != value and (one or abs(value) == 1)
-        ]
+        nearby = dict.fromkeys((value + 1, value - 1, 2 * value, 3 * value + 2, 3, 1))
+        return [number for number in nearby if number != value and (number or abs(value) == 1)]
     if isinstance(value, float):
         return [2 * value + 1, 3 * value + 0.5]
     if isinstance(value, torch.dtype):
@@ -252,7 +251,7 @@ def _negated(_: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _scattered(_: str, tensor: torch.Tensor) -> torch.Tensor:
-    """Indices and lengths only shrink, so that they stay in range."""
+    """Return random values. Indices and lengths only shrink, so that they stay in range."""
     noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(SEED + 1), device="cpu")
     if tensor.dtype is torch.bool:
         return _refilled(tensor, noise > 0.5)
@@ -270,7 +269,7 @@ def _zeroed(_: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _extreme(_: str, tensor: torch.Tensor) -> torch.Tensor:
-    """What a kernel may raise a flag for."""
+    """Return a copy that holds NaN, infinities and the largest floats, for which a kernel may set a flag."""
     if not _has_arithmetic(tensor):
         return tensor
     top, values = torch.finfo(tensor.dtype).max, tensor.flatten().clone()

@@ -1,1 +1,1 @@
-"""Run code and record what happened. Probes emit events and never judge them."""
+"""Runs code and records what happened. Probes emit events and never judge them."""

@@ -31,7 +31,7 @@ def run(mailbox: Mailbox, emit: Emit) -> None:
                 import_all(env_check.modules)
             case Step.FAST_PATH:
                 error = fast_path.obstacle()
-    except BaseException:
+    except BaseException:  # any failure, even a library that exits on import, is the check's result
         error = traceback.format_exc()[-_LONGEST_ERROR:]
     seconds = round(time.perf_counter() - began, 2)
     emit(EnvChecked(seconds, error))
@@ -40,7 +40,7 @@ def run(mailbox: Mailbox, emit: Emit) -> None:
 
 
 def find_gpus() -> tuple[Gpu, ...]:
-    """The first of each kind."""
+    """Return the first GPU of each kind."""
     gpus: dict[str, Gpu] = {}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         name, (major, minor) = torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index)
@@ -78,7 +78,7 @@ def import_all(modules: Iterable[str]) -> None:
 
 
 def unloadable(binaries: Iterable[str]) -> tuple[str, ...]:
-    """A package may load its binary only on first use, or catch the error and fail on something else."""
+    """Return why each binary fails to load. A package may load it only on first use, or hide the error."""
     complaints = []
     for path in _without_spares(list(binaries)):
         try:
@@ -89,7 +89,7 @@ def unloadable(binaries: Iterable[str]) -> tuple[str, ...]:
 
 
 def _without_spares(binaries: list[str]) -> list[str]:
-    """A package that ships a build for each of several torch releases picks one itself, or does without."""
+    """Drop the binaries of a package that ships one per torch release, since it picks one itself or does without."""
     releases = {path: re.findall(r"(?:torch|pt)[-_]?2[._]?(\d+)", path.rpartition("-packages")[2]) for path in binaries}
     has_a_choice = len({found[-1] for found in releases.values() if found}) > 1
     return [path for path, found in releases.items() if not (found and has_a_choice)]

@@ -1,4 +1,4 @@
-"""The `trace` probes, in order."""
+"""Runs the `trace` probes in order."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -27,7 +27,7 @@ from .audit.needs import find_audit_work
 from .backends.probe import BackendProbe
 from .backends.recompiles import RecompileProbe
 from .backends.sequence import Sequence, run_uncompiled
-from .backends.vacuous import telling_calls, vacuous_results
+from .backends.vacuous import informative_calls, vacuous_results
 from .breaks.search import BreakProbe
 from .target.calls import Call
 from .target.describe import Describer
@@ -75,7 +75,7 @@ class _Trace:
         self._subject, self._options, self._emit = subject, options, emit
         self._breaks = BreakProbe(subject, options.dynamic, emit)
         self._vacuous: set[Label] | None = None
-        """The results that prove nothing in any of the examples."""
+        """These results hold only zeros, NaN or infinities in every example, so comparing them proves nothing."""
 
     def run(self, cold: bool, scratch: str | None) -> None:
         # A lazy build happens once, so it can be seen only before the first real call.
@@ -89,7 +89,7 @@ class _Trace:
             return
         first = self._options.backends[0]
         self._emit(Entered(Phase.COMPILED, first))
-        refusal = RecompileProbe(self._subject).admission(first)
+        refusal = RecompileProbe(self._subject).why_not_traced(first)
         # An earlier compile that met these breaks may have marked the frame; that is no further cause.
         if refusal and not (broken and isinstance(refusal, FrameSkipped)):
             self._emit(refusal)
@@ -125,7 +125,7 @@ class _Trace:
                 for round_, probe in enumerate(probes):
                     probe.try_new_values(round_)
             if not any(probe.differed for probe in probes):
-                self._try_telling_values(probes, sequence.step(0).call)
+                self._try_informative_values(probes, sequence.step(0).call)
             if first := next((probe for probe in probes if probe.differed), None):
                 first.locate_difference()
             else:
@@ -134,8 +134,8 @@ class _Trace:
             reason = "only zeros, NaN or infinities are in it, whatever was tried, so its comparison proves nothing"
             self._emit(Unchecked(joined(sorted(map(str, self._vacuous))[:_MOST_NAMED]), reason))
 
-    def _try_telling_values(self, probes: list[BackendProbe], example: Call) -> None:
-        for at, call in enumerate(telling_calls(self._subject, example, is_vacuous=bool(self._vacuous))):
+    def _try_informative_values(self, probes: list[BackendProbe], example: Call) -> None:
+        for at, call in enumerate(informative_calls(self._subject, example, is_vacuous=bool(self._vacuous))):
             try:
                 vacuous = vacuous_results(run_uncompiled(self._subject, call))
             except Exception as error:
@@ -153,7 +153,7 @@ class _Trace:
 def run_references(
     subject: Subject, calls: Iterable[Call], emit: Emit, look_at: Callable[[Observation], None] = lambda reference: None
 ) -> list[Observation] | None:
-    """`None` if the target raises, which has then been reported."""
+    """Run each call uncompiled and return the observations. If the target raises, report that and return `None`."""
     emit(Entered(Phase.REFERENCE))
     references = []
     for call in calls:

@@ -20,7 +20,7 @@ def run_trials(trials: Iterable[Trial], first: int, emit: Emit) -> None:
             emit(TrialBegun(number, trial.what))
             try:
                 trial.run()
-            except Exception:
+            except Exception:  # after a GPU fault any error can follow, so the trials just stop
                 if gpu_works():
                     raise
             if not gpu_works():

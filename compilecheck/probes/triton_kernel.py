@@ -1,4 +1,4 @@
-"""Apart from the probe that launches it, because importing this needs triton."""
+"""Defines a triton kernel. It is apart from the probe that launches it, because importing it needs triton."""
 
 import triton
 import triton.language as tl

@@ -13,7 +13,7 @@ from .tensors import is_array, is_plain, pieces, readable, same_bytes, unravel, 
 from .tolerance import Tolerance
 
 Values = Mapping[Any, Any]
-"""Leaves, by their labels."""
+"""This maps labels to the leaves of a nested value."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Difference:
 
 
 def differences(expected: Values, actual: Values, tolerance: Tolerance) -> list[Difference]:
-    """Return one for each label at which they differ. A value that `can_compare` refuses has none."""
+    """Return a difference for each label at which they differ. A value that `can_compare` refuses has none."""
     missing = [Difference(what, "it is missing") for what in expected if what not in actual]
     extra = [Difference(what, "it should not be there") for what in actual if what not in expected]
     found = (_difference(what, value, actual[what], tolerance) for what, value in expected.items() if what in actual)

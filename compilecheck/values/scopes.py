@@ -28,7 +28,7 @@ _ABSENT: Any = object()
 
 @dataclasses.dataclass(eq=False)
 class Scope:
-    """The items of a dict."""
+    """Reads and writes the items of a dict."""
 
     holder: Any
 
@@ -58,7 +58,7 @@ class Scope:
 
 
 class Items(Scope):
-    """The items of a sequence."""
+    """Reads and writes the items of a sequence."""
 
     def read(self) -> Parts:
         return dict(enumerate(self.holder))
@@ -69,7 +69,7 @@ class Items(Scope):
 
 
 class Members(Scope):
-    """The members of a set, taken together since they have no names."""
+    """Reads and writes the members of a set, taken together since they have no names."""
 
     def read(self) -> Parts:
         return {None: frozenset(self.holder)}
@@ -84,7 +84,7 @@ class Members(Scope):
 
 @dataclasses.dataclass(eq=False)
 class Attributes(Scope):
-    """The entries of a `__dict__` that `admits` accepts."""
+    """Reads and writes the entries of a `__dict__` that `admits` accepts."""
 
     admits: Callable[[str, object], bool] = lambda name, value: name != KEPT
 
@@ -97,7 +97,7 @@ class Attributes(Scope):
 
 @dataclasses.dataclass(eq=False)
 class Fields(Scope):
-    """Attributes that only `getattr` reaches, such as slots."""
+    """Reads and writes attributes that only `getattr` reaches, such as slots."""
 
     names: Collection[str]
 
@@ -137,7 +137,7 @@ class Globals(Scope):
 
 @dataclasses.dataclass(eq=False)
 class Cell(Fields):
-    """A variable of a closure."""
+    """Reads and writes a variable of a closure."""
 
     variable: str
 
@@ -146,7 +146,7 @@ class Cell(Fields):
 
 
 class Links(Scope):
-    """What a value refers to for good, as a method does to its function."""
+    """Holds the references of a value that never change, such as a method's function."""
 
     def label(self, owner: str, key: Any) -> str:
         return str(key).replace("{}", owner)

@@ -19,7 +19,7 @@ ABSENT: Any = object()
 
 @dataclass(frozen=True, eq=False)
 class Saved:
-    """What one scope held."""
+    """Records what one scope held."""
 
     scope: Scope
     owner: str
@@ -27,7 +27,7 @@ class Saved:
 
 
 class Change(NamedTuple):
-    """A place that is bound to another value than it was."""
+    """Records that an item or attribute is bound to another value than it was."""
 
     saved: Saved
     key: Any
@@ -39,17 +39,17 @@ class Snapshot:
     """Holds each place's value, and a copy in host memory of each tensor and array."""
 
     def __init__(self, nodes: Iterable[Node], earlier: "Snapshot | None" = None) -> None:
-        """It shares with an `earlier` snapshot the copies of the tensors that have not changed since."""
+        """Take a snapshot, sharing with an `earlier` one the copies of the tensors that have not changed since."""
         self._saved: list[Saved] = []
         self._tensors: dict[int, _Tensor] = {}
         self.tensors: dict[str, torch.Tensor] = {}
-        """The live tensors, each under the first of its labels. An array is given as a tensor on the same memory."""
+        """These are the live tensors, each under its first label. An array is given as a tensor on the same memory."""
         self.copies: dict[str, torch.Tensor] = {}
-        """What each held, under all of its labels."""
+        """These are the copies of what each tensor held, under all of its labels."""
         self.numbers: dict[str, float] = {}
         self.cut: list[str] = []
         self.new_bytes = 0
-        """The memory that it does not share with the earlier snapshot."""
+        """This counts the bytes that it does not share with the earlier snapshot."""
         for node in nodes:
             self._saved += [Saved(scope, node.label, parts) for scope, parts in node.scopes]
             if type(node.value) in (int, float):

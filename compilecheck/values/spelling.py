@@ -13,7 +13,7 @@ from .tensors import is_plain, readable
 
 _MOST_FLOATS = 4096
 _MOST_INTEGERS = 65536
-"""More than floats, since indices and lengths cannot be made up."""
+"""More integers than floats are written out, since indices and lengths cannot be made up."""
 
 
 class _NoLiteral(Exception):

@@ -53,7 +53,7 @@ def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Compare two tensors so that NaN equals itself."""
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    return all(torch.equal(a.to(b.device), b) for _, (a, b) in pieces(bits(first), bits(second)))
+    return all(torch.equal(left.to(right.device), right) for _, (left, right) in pieces(bits(first), bits(second)))
 
 
 def pieces(*tensors: torch.Tensor) -> Iterator[tuple[list[int], list[torch.Tensor]]]:

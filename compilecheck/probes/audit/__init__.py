@@ -1,1 +1,1 @@
-"""KernelSamples on the custom ops that a target calls. `trials.py` lists them in order."""
+"""Runs experiments on the custom ops that a target calls. `trials.py` lists them in order."""

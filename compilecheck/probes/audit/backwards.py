@@ -25,23 +25,23 @@ from ..target.describe import Describer
 from ..target.exercise import OwnError, describe_call, exercise
 from ..target.gradients import nodes_under, roots_of
 from ..target.subject import Subject
-from .derivatives import MOST_DIFFERENTIATED, Application, Derivatives, snapshot, too_large
+from .derivatives import MOST_DIFFERENTIATED, Derivatives, RecordedCall, snapshot, too_large
 from .needs import OpCounter
 from .watcher import OpHistories
 
 Edge = tuple[Any, int]
-"""A node of the autograd graph, and which of its outputs is meant."""
+"""An edge is a node of the autograd graph and the number of one of its outputs."""
 
 
 class Backwards:
     def __init__(self, subject: Subject, histories: OpHistories, emit: Emit) -> None:
         self._subject, self._histories, self._describer, self._emit = subject, histories, subject.describer, emit
         self._signatures = Signatures(MOST_DIFFERENTIATED)
-        self._functions = Functions(subject.describer, emit)
-        self._applied: list[tuple[list[Edge], Application]] = []
+        self._functions = FunctionRecorder(subject.describer, emit)
+        self._applied: list[tuple[list[Edge], RecordedCall]] = []
         self._is_experimenting = False
         self._suspects: list[tuple[list[Any], BackwardMissing]] = []
-        """Each holds if a gradient reaches one of its nodes."""
+        """Each of these is reported if a gradient reaches one of its nodes."""
         self._gaps: dict[str, BackwardMissing] = {}
 
     def follow(self, calls: Iterable[Call]) -> None:
@@ -60,11 +60,11 @@ class Backwards:
         roots = roots_of(output)
         reached = set(nodes_under(roots))
         edges = {*map(_edge, roots), *(edge for node in reached for edge in node.next_functions)}
-        for outputs, application in self._applied:
-            self._try(application, functools.partial(_is_among, outputs, edges))
-        for function, application in self._functions.applied:
+        for outputs, recorded in self._applied:
+            self._try(recorded, functools.partial(_is_among, outputs, edges))
+        for function, recorded in self._functions.applied:
             numbers = {number for node, number in edges if autograd.function_of_node(node) is function}
-            self._try(application, functools.partial(_has_number, numbers))
+            self._try(recorded, functools.partial(_has_number, numbers))
         self._applied.clear()
         self._functions.applied.clear()
         needed = [missing for nodes, missing in self._suspects if not nodes or reached.intersection(nodes)]
@@ -92,8 +92,8 @@ class Backwards:
         else:
             stack = self._describer.stack_beneath(exercise.__code__)
             describe = functools.partial(describe_call, op, before, Variation(), self._describer, stack)
-            application = Application(op.name(), functools.partial(dispatch.call, op), before, describe, [op.name()])
-            self._applied.append((list(map(_edge, tensors_in(result).values())), application))
+            recorded = RecordedCall(op.name(), functools.partial(dispatch.call, op), before, describe, [op.name()])
+            self._applied.append((list(map(_edge, tensors_in(result).values())), recorded))
         return result
 
     def _suspect(self, op: Overload, arguments: Arguments, result: object) -> None:
@@ -101,7 +101,7 @@ class Backwards:
         if not nodes and not self._writes_an_intermediate(op, arguments):
             return
         if (missing := self._gaps.get(op.name())) is None:
-            argument = next(label for label, one in labelled_tensors(arguments).items() if one.requires_grad)
+            argument = next(label for label, tensor in labelled_tensors(arguments).items() if tensor.requires_grad)
             gap = _gap(op, arguments) if nodes else Gap.UNRECORDED_WRITE
             missing = self._gaps[op.name()] = BackwardMissing(
                 describe_call(op, arguments, Variation(), self._describer), argument, gap
@@ -109,16 +109,16 @@ class Backwards:
         self._suspects.append((nodes, missing))
 
     def _writes_an_intermediate(self, op: Overload, arguments: Arguments) -> bool:
-        """As opposed to a buffer or a parameter, which is updated without a gradient on purpose."""
+        """Return whether the op writes an intermediate. Buffers and parameters get no gradient for that on purpose."""
         kept = {dispatch.storage_of(tensor) for tensor in self._subject.kept_tensors}
         written = labelled_tensors({name: arguments[name] for name in dispatch.declared_writes(op)}).values()
         floats = (tensor for tensor in written if is_plain(tensor) and tensor.is_floating_point())
-        return any(dispatch.storage_of(one) not in kept and not (one.is_leaf and one.requires_grad) for one in floats)
+        return any(dispatch.storage_of(arg) not in kept and not (arg.is_leaf and arg.requires_grad) for arg in floats)
 
-    def _try(self, application: Application, is_used: Callable[[int, torch.Tensor], bool]) -> None:
-        if not any(self._histories[name].overruns or self._histories[name].skipped for name in application.ops):
+    def _try(self, recorded: RecordedCall, is_used: Callable[[int, torch.Tensor], bool]) -> None:
+        if not any(self._histories[name].overruns or self._histories[name].skipped for name in recorded.ops):
             with self._experimenting():
-                for event in Derivatives(application, is_used).events():
+                for event in Derivatives(recorded, is_used).events():
                     self._emit(event)
 
     @contextlib.contextmanager
@@ -127,7 +127,7 @@ class Backwards:
         try:
             with self._functions.paused():
                 yield
-        except Exception as error:
+        except Exception as error:  # the target must not swallow it or be blamed for it
             raise OwnError from error
         finally:
             self._is_experimenting = False
@@ -157,10 +157,10 @@ def _gap(op: Overload, arguments: Arguments) -> Gap:
     return Gap.DROPPED_WHEN_COMPILED if is_seen_into else Gap.DROPPED
 
 
-class Functions:
+class FunctionRecorder:
     def __init__(self, describer: Describer, emit: Emit) -> None:
         self._describer, self._emit, self._signatures = describer, emit, Signatures(MOST_DIFFERENTIATED)
-        self.applied: list[tuple[type, Application]] = []
+        self.applied: list[tuple[type, RecordedCall]] = []
         self._is_paused = False
         self._with_ops: set[str] = set()
 
@@ -170,7 +170,7 @@ class Functions:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """`apply` is native and often bound at import, so it is each `forward` that is replaced."""
+        """Record calls by replacing each `forward`, since `apply` is native and often bound at import."""
         forwards = {function: function.forward for function in _subclasses(torch.autograd.Function)}
         with contextlib.ExitStack() as stack:
             for function, forward in forwards.items():
@@ -189,7 +189,7 @@ class Functions:
     def _recording(self, function: Any, forward: Callable[..., Any]) -> object:
         takes_context = function.setup_context is torch.autograd.Function.setup_context
         parameters = inspect.signature(forward).parameters.values()
-        names = [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD][takes_context:]
+        names = [param.name for param in parameters if param.kind is param.POSITIONAL_OR_KEYWORD][takes_context:]
 
         @functools.wraps(forward)
         def record(*args: Any, **kwargs: Any) -> Any:
@@ -206,10 +206,10 @@ class Functions:
                 self._with_ops.add(name)
                 stack = self._describer.stack_beneath(exercise.__code__)
                 describe = functools.partial(self._describe, function, before, stack)
-                application = Application(
+                recorded = RecordedCall(
                     name, lambda given: function.apply(*given.values()), before, describe, counter.ops
                 )
-                self.applied.append((function, application))
+                self.applied.append((function, recorded))
             return result
 
         return staticmethod(record)

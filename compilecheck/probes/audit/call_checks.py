@@ -1,4 +1,4 @@
-"""The experiments on one call: two runs on differently filled memory, and what follows from them."""
+"""Checks one call of an op by replaying it twice, on memory that is filled with different bytes."""
 
 import dataclasses
 import enum
@@ -26,11 +26,11 @@ from .watcher import ExampleCall, OpHistory
 _SEEDS = re.compile("seed|philox|rng|generator", re.IGNORECASE)
 _GPU_RUNTIMES = ("libamdhip64", "libcuda.so")
 _LEAST_SHARE_OF_INTEGERS = 0.05
-"""Fewer may differ between layouts because a tie or a rounding fell the other way."""
+"""A smaller share of integers may differ between layouts just because a tie or a rounding fell the other way."""
 
 
 class _Cause(enum.Enum):
-    """Why the two runs differ."""
+    """Says why the two runs differ."""
 
     NONE = enum.auto()
     CHANCE = enum.auto()
@@ -44,7 +44,7 @@ class CallChecks:
         self._is_example = call.variation.kind is Varied.NOTHING
 
     def events(self, place: int, is_reshaped: bool) -> Iterator[Event]:
-        """`place` counts the op's earlier calls in this run."""
+        """Yield the events for this call. `place` counts the op's earlier calls in this run."""
         call, history = self._call, self._history
         example_call = history.example_calls.get(place)
         size_change = SizeChange.NONE
@@ -52,7 +52,7 @@ class CallChecks:
             size_change = example_call.equalities.size_change(call.arguments) if example_call else SizeChange.BETWEEN
         try:
             self._first = call.run(ZEROS)
-        except Exception as error:
+        except Exception as error:  # a kernel may refuse in any way
             yield from self._refusal(error, size_change)
             return
         # An op may refuse the NaN that it finds in its workspace.
@@ -82,7 +82,7 @@ class CallChecks:
     def _update_history(self, place: int) -> None:
         call, history = self._call, self._history
         history.was_examined = True
-        history.uses_gpu |= any(one.is_cuda for one in tensors_in([call.tensors, self._first.result]).values())
+        history.uses_gpu |= any(tensor.is_cuda for tensor in tensors_in([call.tensors, self._first.result]).values())
         history.overruns |= self._overran
         history.is_unsteady |= self._cause is _Cause.CHANCE
         if self._is_example:
@@ -97,7 +97,7 @@ class CallChecks:
         return self._history.is_usual_layout(label, self._call.tensors[label])
 
     def _with_unequal_sizes(self, size_change: SizeChange, example_call: ExampleCall | None) -> Iterator[Event]:
-        """The call may be one that the op never promised to take, so only a clean run is held against the fake."""
+        """Check only the fake, and only after a clean run, since the op may never have been meant for these sizes."""
         is_doubtful = size_change is SizeChange.BETWEEN
         if is_doubtful and (example_call is None or example_call.output_shapes == self._output_shapes()):
             return  # the kernel has not looked at the size that changed
@@ -201,16 +201,13 @@ class CallChecks:
         yield computed
 
     def _untouched(self) -> dict[Label, tuple[int, tuple[int, ...]]]:
-        """For each output, how many elements hold the first byte in one run and the second in the other, and where."""
+        """Return for each output how many elements kept the fill byte in both runs, and the index of the first."""
         found: dict[Label, tuple[int, tuple[int, ...]]] = {}
         for label in self._new_tensors() if self._second is not self._first else ():
-            pair = self._first.values[label], self._second.values.get(label)
-            if not isinstance(pair[1], torch.Tensor) or (pair[0].shape, pair[0].dtype) != (
-                pair[1].shape,
-                pair[1].dtype,
-            ):
+            left, right = self._first.values[label], self._second.values.get(label)
+            if not isinstance(right, torch.Tensor) or (left.shape, left.dtype) != (right.shape, right.dtype):
                 continue
-            for origin, (zeros, ones) in pieces(*pair):
+            for origin, (zeros, ones) in pieces(left, right):
                 kept = memory.holding(zeros, ZEROS) & memory.holding(ones, ONES)
                 if count := int(kept.sum()):
                     place = zip(origin, unravel(kept.byte().argmax(), kept), strict=True)
@@ -230,20 +227,20 @@ class CallChecks:
         return [label for label in tensors if is_plain(values[label]) and values[label].numel()]
 
     def _may_be_padded(self, label: Label) -> bool:
-        """A count may say how much of it is meant, or it has been rounded up to a size that no input has."""
+        """Return whether it may be padded: a count may say how much is used, or it has a size that no input has."""
         values = (self._call.tensors | self._first.values).items()
-        others = [one for name, one in values if name != label and isinstance(one, torch.Tensor)]
+        others = [value for name, value in values if name != label and isinstance(value, torch.Tensor)]
         sizes = {size for tensor in self._call.tensors.values() for size in (*tensor.shape, tensor.numel())}
         has_count = any(memory.may_be_index(tensor) or tensor.dtype is torch.bool for tensor in others)
         return has_count or not sizes.issuperset(self._first.values[label].shape)
 
     def _computes_nothing(self) -> bool:
-        """As under a stand-in for a GPU's runtime."""
+        """Return whether the op writes nothing, as happens under a stub of a GPU's runtime."""
         if torch.cuda.is_available() or not _has_gpu_runtime():
             return False
         changed = set(self._first.written) - set(self._call.blank)
         fresh = [self._second.values[label] for label in self._new_tensors()]
-        is_blank = all(memory.holds_only(one, ZEROS) or memory.holds_only(one, ONES) for one in fresh)
+        is_blank = all(memory.holds_only(tensor, ZEROS) or memory.holds_only(tensor, ONES) for tensor in fresh)
         return bool(fresh or self._call.declared) and is_blank and not changed
 
 

@@ -1,4 +1,4 @@
-"""The gradients of one call of an op, or of an `autograd.Function` around some."""
+"""Checks the gradients of one call of an op, or of an `autograd.Function` that calls ops."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -24,28 +24,28 @@ from ..target.gradients import incoming_gradients
 from .slopes import Slopes
 
 MOST_DIFFERENTIATED = 2
-"""Distinct calls of each op or function."""
+"""This many distinct calls of each op or function are differentiated."""
 _MOST_INPUTS = 6
 _LARGEST = 256 * 2**20
 
 
 @dataclass(frozen=True)
-class Application:
-    """A call that the target has made, to be made again."""
+class RecordedCall:
+    """Holds a call that the target has made, so that it can be replayed."""
 
     name: str
     function: Callable[[Mapping[str, Any]], Any]
     arguments: Mapping[str, Any]
     describe: Callable[[], OpCall]
     ops: Collection[str]
-    """The custom ops that it runs."""
+    """These are the custom ops that it runs."""
 
 
 def snapshot(arguments: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Copies that later writes cannot reach, unless they would be too large."""
+    """Return copies that later writes cannot reach, or `None` if they would be too large."""
     if sum(tensor.nbytes for tensor in labelled_tensors(arguments).values() if is_plain(tensor)) > _LARGEST:
         return None
-    return dict(map_tensors(lambda one: one.detach().clone().requires_grad_(one.requires_grad), dict(arguments)))
+    return dict(map_tensors(lambda arg: arg.detach().clone().requires_grad_(arg.requires_grad), dict(arguments)))
 
 
 def too_large(name: str) -> Unchecked:
@@ -57,12 +57,12 @@ def _can_be_weighed(output: torch.Tensor) -> bool:
 
 
 class Derivatives:
-    def __init__(self, application: Application, is_used: Callable[[int, torch.Tensor], bool]) -> None:
-        """`is_used` tells the outputs that get a gradient in the target. A backward may ignore saved statistics."""
-        self._name, self._function, self._describe = application.name, application.function, application.describe
-        self._arguments = arguments = application.arguments
+    def __init__(self, recorded: RecordedCall, is_used: Callable[[int, torch.Tensor], bool]) -> None:
+        """Take `is_used` to tell which outputs get a gradient in the target. A backward may ignore saved statistics."""
+        self._name, self._function, self._describe = recorded.name, recorded.function, recorded.describe
+        self._arguments = arguments = recorded.arguments
         self._is_used = is_used
-        needed = {label: one for label, one in labelled_tensors(arguments).items() if one.requires_grad and one.numel()}
+        needed = {label: arg for label, arg in labelled_tensors(arguments).items() if arg.requires_grad and arg.numel()}
         self._inputs, self._has_more = dict(list(needed.items())[:_MOST_INPUTS]), len(needed) > _MOST_INPUTS
 
     def events(self) -> Iterator[Event]:
@@ -72,7 +72,7 @@ class Derivatives:
             return
         try:
             self._gradients = self._backward(lambda gradient: gradient)
-        except Exception as error:
+        except Exception as error:  # the user's forward or backward may raise anything
             yield self._unchecked(f"on copies of its arguments it raises {summary(error)}")
             return
         if self._gradients and self._has_more:
@@ -82,15 +82,15 @@ class Derivatives:
             yield from self._against_slopes()
 
     def _call(self, replacements: Mapping[int, torch.Tensor]) -> list[torch.Tensor]:
-        """On copies, since it may write to its arguments, and with the same random numbers each time."""
-        copies = map_tensors(lambda one: replacements.get(id(one), one.detach()).clone(), dict(self._arguments))
+        """Call the function on copies, since it may write to its arguments, with the same random numbers each time."""
+        copies = map_tensors(lambda arg: replacements.get(id(arg), arg.detach()).clone(), dict(self._arguments))
         with randomness.preserved():
             return list(tensors_in(self._function(copies)).values())
 
     def _backward(self, lay_out: Callable[[torch.Tensor], torch.Tensor]) -> dict[Label, torch.Tensor | None]:
         sources = {id(tensor): tensor.detach().requires_grad_() for tensor in self._inputs.values()}
         outputs = self._call(sources)
-        differentiable = ((at, one) for at, one in enumerate(outputs) if one.grad_fn and _can_be_weighed(one))
+        differentiable = ((at, out) for at, out in enumerate(outputs) if out.grad_fn and _can_be_weighed(out))
         self._places = [at for at, output in differentiable if self._is_used(at, output)]
         roots = [outputs[at] for at in self._places]
         if not roots:
@@ -111,7 +111,7 @@ class Derivatives:
                 found = first_difference(expected, self._backward(lay_out), tolerance)
                 is_steady = found and not first_difference(expected, self._backward(lambda same: same), tolerance)
             except Exception:
-                continue  # refusing is fine
+                continue  # a backward may refuse a strided gradient in any way
             if found and is_steady:
                 yield GradientLayoutMattered(self._describe(), tuple(self._places), found.what, found.detail)
                 return
@@ -123,7 +123,7 @@ class Derivatives:
 
             def forward(moved: torch.Tensor, tensor: torch.Tensor = tensor) -> Sequence[torch.Tensor]:
                 # With gradients on, since a forward may take another path without them.
-                others = {id(one): one.detach().requires_grad_() for one in self._inputs.values()}
+                others = {id(source): source.detach().requires_grad_() for source in self._inputs.values()}
                 try:
                     outputs = self._call(others | {id(tensor): moved.detach().requires_grad_()})
                     return [outputs[at].detach() for at in self._places]
@@ -144,7 +144,7 @@ class Derivatives:
                 )  # fmt: skip
 
     def _is_made_up(self, tensor: torch.Tensor, gradient: torch.Tensor | None) -> bool:
-        """No gradient, the incoming one passed straight through, or any at all for a forward that changes nothing."""
+        """Return whether the gradient is absent, passed straight through, or for a forward that changes nothing."""
         if gradient is None or not gradient.any():
             return True
         alike = [at for at, weight in zip(self._places, self._weights, strict=True) if weight.shape == tensor.shape]

@@ -1,4 +1,4 @@
-"""Whether the target gives the audit anything to do."""
+"""Finds out whether the target calls custom ops or takes raw addresses, and so needs an audit."""
 
 import contextlib
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Raw addresses that outlive their tensors when `torch.compile` splits a function at its breaks.
+"""Finds raw addresses that outlive their tensors when `torch.compile` splits a function at its graph breaks.
 
 Each tensor whose address is taken keeps its memory, so that nothing is really freed. At the moment when it would be,
 that memory is overwritten. If the result changes, or the memory does again, the address was used after that moment.
@@ -32,7 +32,7 @@ _MOST_HELD = 256
 _MOST_SITES = 16
 
 Site = tuple[str, int]
-"""A tensor's spelling, and how many like it had their address taken before. Dynamo's own code has no useful lines."""
+"""A site is a tensor's spelling and how many like it came before, since Dynamo's own code has no useful lines."""
 
 
 @dataclass
@@ -44,7 +44,7 @@ class _Address:
 
 
 class _Run:
-    """One call, in which the memory behind some of the addresses is overwritten as it dies."""
+    """Runs one call, and overwrites the memory behind some of the addresses at the moment when it would be freed."""
 
     def __init__(self, describer: Describer, spoiled: Collection[Site] = (), *, keeps_stacks: bool = False) -> None:
         self._describer, self._spoiled, self._keeps_stacks = describer, spoiled, keeps_stacks
@@ -109,7 +109,7 @@ def dangling(subject: Subject, dynamic: bool | None) -> Iterator[Event]:
             _Run(describer).observe(subject, compiled)  # while it compiles, Dynamo holds tensors too
             plain = _Run(describer)
             found = list(_uses_after_free(subject, compiled, plain))
-    except Exception as error:
+    except Exception as error:  # the compiled target may raise anything
         yield Unchecked("dangling pointers", f"without fullgraph, the compiled target raises {summary(error)}")
         return
     if len(plain.freed) > _MOST_SITES:

@@ -1,4 +1,4 @@
-"""What an op declares against what it does: its writes, its aliases and its fake."""
+"""Compares what an op declares with what it does: its writes, its aliases and its fake."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -39,18 +39,18 @@ def undeclared_aliases(call: KernelCall, describe: Describe, *runs: Run) -> Iter
 
 def fake_mismatches(call: KernelCall, describe: Describe, run: Run, *, doubtful: bool = False) -> Iterator[Event]:
     try:
-        promises = labelled_outputs(dispatch.run_fake(call.kernel, call.arguments))
-    except Exception as error:
+        fakes = labelled_outputs(dispatch.run_fake(call.kernel, call.arguments))
+    except Exception as error:  # the user's fake may raise anything
         is_deliberate = doubtful or dispatch.is_failed_check(error)
         yield FakeRaised(describe(call), summary(error), is_deliberate)
         if is_deliberate and not doubtful:
             yield Unchecked(f"the fake of `{call.name}` on some calls", "a `torch._check` in it refuses them")
         return
-    if promises.keys() != run.outputs.keys():
-        yield FakeDiffered(describe(call), Label(Part.OUTPUT), "length", str(len(run.outputs)), str(len(promises)))
+    if fakes.keys() != run.outputs.keys():
+        yield FakeDiffered(describe(call), Label(Part.OUTPUT), "length", str(len(run.outputs)), str(len(fakes)))
         return
     for label, real in run.outputs.items():
-        if mismatch := _mismatch(real, promises[label]):
+        if mismatch := _mismatch(real, fakes[label]):
             yield FakeDiffered(describe(call), label, *mismatch, _layout(real), doubtful)
 
 
@@ -85,7 +85,7 @@ def _mismatch(real: Any, fake: Any) -> tuple[str, str, str] | None:
     if real.device.type != fake.device.type:
         return "device", real.device.type, fake.device.type
     steps = zip(real.shape, real.stride(), fake.strides, strict=True)
-    if real.numel() and any(size > 1 and promised not in (None, stride) for size, stride, promised in steps):
+    if real.numel() and any(size > 1 and faked not in (None, stride) for size, stride, faked in steps):
         return "strides", str(real.stride()), str(fake.strides).replace("None", "?")
     return None
 

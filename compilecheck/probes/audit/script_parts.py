@@ -1,4 +1,4 @@
-"""Definitions for the scripts that `--repro` writes. Each script gets the source of those that it needs."""
+"""Holds definitions for the scripts that `--repro` writes. Each script gets the source of those that it needs."""
 
 import random
 import sys

@@ -1,4 +1,4 @@
-"""A backward pass against finite differences, with room for rounding, kinks and noise."""
+"""Compares a backward pass with finite differences, allowing for rounding, kinks and noise."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from ...values.tensors import largest, unravel
 
 _STEPS = (2**-5, 2**-7.5, 2**-10)
 _HALF_PRECISION_STEPS = (2**-2.6, 2**-3.2, 2**-3.8)
-"""Shares of the element's size. Slopes that agree across all of them are no accident of rounding."""
+"""Steps are shares of the element's size. Slopes that agree across all of them are no accident of rounding."""
 _MOST_SAMPLES = 12
 _SEARCHES = 4
 _MOST_ELEMENTS_RUN = 2**24
@@ -31,22 +31,22 @@ class Sample:
 
 
 class Slopes:
-    """Of the sum of the outputs times `weights`, along single elements of one input."""
+    """Measures the slopes of the sum of the outputs times `weights`, along single elements of one input."""
 
     def __init__(self, forward: Forward, tensor: torch.Tensor, weights: Sequence[torch.Tensor]) -> None:
         self._forward, self._tensor, self._weights = forward, tensor.detach(), weights
         self._generator = torch.Generator().manual_seed(randomness.SEED)
         self._centre = forward(self._tensor)
-        self._epsilon = max(torch.finfo(one.dtype).eps for one in (tensor, *self._centre))
+        self._epsilon = max(torch.finfo(value.dtype).eps for value in (tensor, *self._centre))
         self._shares = _STEPS if self._epsilon < 1e-6 else _HALF_PRECISION_STEPS
         self._typical = largest(self._tensor) / 3 or 1.0
         self._spread = largest(self._tensor - self._tensor.flatten()[0]) or math.inf
-        loudest = max(largest(one) * largest(weight) for one, weight in zip(self._centre, weights, strict=True))
+        loudest = max(largest(out) * largest(weight) for out, weight in zip(self._centre, weights, strict=True))
         self._one_rounding = loudest * self._epsilon
         self._jitter = 4 * self._change(forward(self._tensor))[2]  # with atomics, two calls already disagree
 
     def samples(self, gradient: torch.Tensor | None) -> list[Sample]:
-        """Those that allow a verdict."""
+        """Return the samples that are clear enough to show whether the gradient is right."""
         indices = self._indices(gradient)
         samples: list[Sample] = []
         for index in indices:
@@ -56,17 +56,19 @@ class Slopes:
                 samples += filter(None, [self._sample(index, value, given)])
         # Coarse rounding inside a kernel also looks flat, but only here and there, and never smooth elsewhere.
         flat = sum(sample.is_wrong and not sample.measured for sample in samples)
-        is_believable = 2 * flat > len(indices) or 4 * sum(bool(one.measured) for one in samples) > len(indices)
-        return [one for one in samples if is_believable or one.measured or not one.is_wrong or self._is_ignored(one)]
+        is_believable = 2 * flat > len(indices) or 4 * sum(bool(sample.measured) for sample in samples) > len(indices)
+        if is_believable:
+            return samples
+        return [sample for sample in samples if sample.measured or not sample.is_wrong or self._is_ignored(sample)]
 
     def _is_ignored(self, sample: Sample) -> bool:
-        """Whether the outputs stay the same for quite other values of the element."""
+        """Return whether the outputs stay the same for very different values of the element."""
         others = (0.0, 3 * self._typical, -3 * self._typical)
         return not any(self._change(self._forward(self._moved(sample.index, value)))[2] for value in others)
 
     def _indices(self, gradient: torch.Tensor | None) -> list[Index]:
         tensor = self._tensor
-        affordable = _MOST_ELEMENTS_RUN // (tensor.numel() + sum(one.numel() for one in self._centre))
+        affordable = _MOST_ELEMENTS_RUN // (tensor.numel() + sum(output.numel() for output in self._centre))
         drawn = torch.randint(tensor.numel(), (4 * _MOST_SAMPLES,), generator=self._generator, device="cpu").tolist()
         ends = [0, tensor.numel() - 1, int(tensor.argmax()), int(tensor.argmin())]
         if gradient is not None:  # which may be zero almost everywhere
@@ -89,17 +91,17 @@ class Slopes:
         steps = signs * self._shares[1] * values.abs().clamp(min=self._typical).clamp(max=self._spread)
         steps[found] = 0
 
-        def surprise(start: int, end: int) -> float:
+        def prediction_error(start: int, end: int) -> float:
             ahead, behind = values.clone(), values.clone()
             ahead[start:end] += steps[start:end]
             behind[start:end] -= steps[start:end]
-            rise, fall = (self._change(self._forward(one.view(gradient.shape)))[0] for one in (ahead, behind))
+            rise, fall = (self._change(self._forward(moved.view(gradient.shape)))[0] for moved in (ahead, behind))
             return rise - fall - float(((ahead - behind).double() * gradient.flatten()).nansum())
 
         start, end = 0, len(values)
-        whole = surprise(start, end)
+        whole = prediction_error(start, end)
         while end - start > 1:
-            first = surprise(start, middle := (start + end) // 2)
+            first = prediction_error(start, middle := (start + end) // 2)
             is_first = abs(first) >= abs(whole - first)
             start, end, whole = (start, middle, first) if is_first else (middle, end, whole - first)
         return start
@@ -134,7 +136,7 @@ class Slopes:
         return moved
 
     def _slope(self, index: Index, value: float, step: float, reach: float, unseen: float) -> tuple[float, float]:
-        """With the most that rounding can have added to it."""
+        """Return the slope over one step, and the most that rounding can have added to it."""
         moved = self._moved(index, value + step)
         taken = float(moved[index]) - value
         change, magnitude, _ = self._change(self._forward(moved))
@@ -142,13 +144,13 @@ class Slopes:
         return (change / taken, noise / abs(taken)) if taken else (math.nan, math.nan)
 
     def _change(self, outputs: Sequence[torch.Tensor]) -> tuple[float, float, float]:
-        """The weighted sum of the changes, and the norms of the changed outputs and of the changes."""
+        """Return the weighted sum of the changes, and the norms of the changed outputs and of the changes."""
         total = squares = spread = 0.0
         for centre, output, weight in zip(self._centre, outputs, self._weights, strict=True):
             if output.shape != centre.shape:
                 return math.nan, math.nan, math.nan
             changed = (output != centre) & centre.isfinite()
-            before, after, by = (one[changed].double() for one in (centre, output, weight))
+            before, after, by = (tensor[changed].double() for tensor in (centre, output, weight))
             total += float(((after - before) * by).sum())
             squares += float((before * by).square().sum())
             spread += float(((after - before) * by).square().sum())

@@ -1,4 +1,4 @@
-"""Whether an op follows the current CUDA stream, and what it does when a CUDA graph replays it."""
+"""Checks whether an op follows the current CUDA stream, and what it does when a CUDA graph replays it."""
 
 import contextlib
 import time
@@ -24,7 +24,7 @@ from .schema import Describe
 
 _SHORTEST_DELAY = 0.02
 _LONGEST_DELAY = 1.0
-"""Seconds for which the stream is held up. It has to outlast the op's work on the host."""
+"""The stream is held up for at most this many seconds. The delay has to outlast the op's work on the host."""
 
 
 def on_a_busy_stream(call: KernelCall, describe: Describe) -> Iterator[Event]:
@@ -39,7 +39,7 @@ def on_a_busy_stream(call: KernelCall, describe: Describe) -> Iterator[Event]:
             seconds = min(_on_stream(call, stream, delay=0)[1] for _ in range(2))
             delay = min(max(10 * seconds, _SHORTEST_DELAY), _LONGEST_DELAY)
             values, _ = _on_stream(call, stream, delay)
-        except Exception as error:
+        except Exception as error:  # a kernel may refuse in any way
             yield Unchecked(f"the stream of `{call.name}`", f"on a side stream it raises {summary(error)}")
             return
     if found := _difference(call, steady, values):
@@ -47,7 +47,7 @@ def on_a_busy_stream(call: KernelCall, describe: Describe) -> Iterator[Event]:
 
 
 def _on_stream(call: KernelCall, stream: Any, delay: float) -> tuple[dict[Label, Any], float]:
-    """Also returns how long the host took over the op."""
+    """Run the op on a stream after a delay. Return its values, and how long the host took over the op."""
     arguments, _ = call.copies(ZEROS, ZEROS)
     copies = labelled_tensors(arguments)
     # Indices stay valid throughout, so that an early launch does no harm.
@@ -88,7 +88,7 @@ def in_a_cuda_graph(call: KernelCall, describe: Describe) -> Iterator[Event]:
     try:
         with torch.cuda.device(_device(call, steady)):
             values = _replayed(call, later)
-    except Exception as error:
+    except Exception as error:  # a kernel may refuse in any way
         yield Unchecked(what, f"it cannot be captured ({summary(error)})")
         return
     if found := _difference(later, steady, values):
@@ -118,7 +118,7 @@ def _replayed(call: KernelCall, later: KernelCall) -> dict[Label, Any]:
     graph.replay()
     torch.cuda.synchronize()
     outputs = labelled_outputs(result)
-    return {label: one.clone() if isinstance(one, torch.Tensor) else one for label, one in outputs.items()} | copies
+    return {label: out.clone() if isinstance(out, torch.Tensor) else out for label, out in outputs.items()} | copies
 
 
 def _call(call: KernelCall, arguments: Arguments) -> Any:
@@ -136,7 +136,7 @@ def _without_waiting() -> Iterator[None]:
 
 
 def _steady_run(call: KernelCall) -> Run | None:
-    """A run on the GPU that a second one agrees with."""
+    """Return a run on the GPU, or `None` unless a second run agrees with it."""
     first, second = call.attempt(ZEROS), call.attempt(ZEROS)
     if first is None or second is None or _device(call, first) is None:
         return None

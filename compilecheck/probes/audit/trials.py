@@ -1,4 +1,4 @@
-"""The audit's trials, in order. Each is a run of the target, with experiments on the ops that it calls."""
+"""Runs the audit's trials in order. Each is a run of the target, with experiments on the ops that it calls."""
 
 import dataclasses
 import functools
@@ -40,7 +40,7 @@ def audit(subject: Subject, task: AuditTask, first: int, dynamic: bool | None, e
     try:
         with randomness.preserved():
             _Audit(subject, task, dynamic, emit).run(first)
-    except (OwnError, Exception) as error:
+    except (OwnError, Exception) as error:  # any fault of the audit's is reported as a checker failure
         cause = error.__cause__ if isinstance(error, OwnError) else None
         if gpu_works():
             emit(CheckerFailed(subject.describer.failure(cause or error)))
@@ -118,9 +118,8 @@ class _Audit:
         unwritten: list[Unwritten] = []
 
         def examine(kernel_call: KernelCall, place: int) -> None:
-            for event in CallChecks(kernel_call, self._histories[kernel_call.name], self._describe).events(
-                place, is_reshaped
-            ):
+            checks = CallChecks(kernel_call, self._histories[kernel_call.name], self._describe)
+            for event in checks.events(place, is_reshaped):
                 if isinstance(event, Unwritten):
                     unwritten.append(event)  # judging it takes further runs of the target, which is running now
                 else:
@@ -154,7 +153,7 @@ class _Audit:
 
 
 class _Filling(Allocations):
-    """One byte in what one op allocates, or with no op in what the target does. Zeros elsewhere."""
+    """Fills what one op allocates with a byte, or with no op what the target allocates. The rest gets zeros."""
 
     def __init__(self, op: str | None, byte: int) -> None:
         super().__init__(ZEROS if op else byte)
@@ -165,7 +164,7 @@ class _Filling(Allocations):
 
 
 def reaches_result(subject: Subject, call: Call, op: str | None) -> bool | None:
-    """`None` if the target raises, or disagrees with itself anyway."""
+    """Return whether unwritten memory changes the result, or `None` if the target raises or is not reproducible."""
 
     def observed(byte: int) -> Observation:
         def target(*args: Any, **kwargs: Any) -> Any:
@@ -181,5 +180,5 @@ def reaches_result(subject: Subject, call: Call, op: str | None) -> bool | None:
         if not differences(expected, observed(ONES), tolerance):
             return False
         return None if differences(expected, observed(ZEROS), tolerance) else True
-    except Exception:
+    except Exception:  # the target may raise anything
         return None

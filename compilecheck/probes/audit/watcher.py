@@ -19,7 +19,7 @@ from ..target.exercise import OwnError
 
 @dataclass(frozen=True)
 class ExampleCall:
-    """A call on the example inputs."""
+    """Holds the sizes of an op's call on the example inputs."""
 
     equalities: SizeEqualities
     output_shapes: list[torch.Size]
@@ -28,21 +28,21 @@ class ExampleCall:
 @dataclass
 class OpHistory:
     skipped: str | None = None
-    """Why it is left alone, if it is."""
+    """This says why the op is not audited, if it is not."""
     was_examined: bool = False
     uses_gpu: bool = False
     overruns: bool = False
     is_unsteady: bool = False
     """Equal calls have given different results."""
     example_calls: dict[int, ExampleCall] = field(default_factory=dict)
-    """By how many of its calls came before."""
+    """The key is the number of the op's earlier calls."""
     _orders: set[tuple[Label, tuple[int, ...]]] = field(default_factory=set)
 
     def note_layout(self, label: Label, tensor: torch.Tensor) -> None:
         self._orders.add((label, _order(tensor)))
 
     def is_usual_layout(self, label: Label, tensor: torch.Tensor) -> bool:
-        """Whether it is dense, with its dimensions in an order that the example has too."""
+        """Return whether it is dense, with its dimensions in an order that the example has too."""
         return bool(order := _order(tensor)) and (label, order) in self._orders
 
 
@@ -78,7 +78,7 @@ class Watcher(OpInterceptor):
                 self._experiment(call, self._counts[call.name] - 1)
             except Communicates:
                 history.skipped = "it communicates with other ranks"
-            except Exception as error:
+            except Exception as error:  # the target must not swallow it or be blamed for it
                 raise OwnError from error
 
     def proceed(self, call: KernelCall) -> Any:

@@ -1,4 +1,4 @@
-"""Whether compiled calls give what uncompiled ones do, and whether a difference is the compiler's doing."""
+"""Checks whether compiled calls match uncompiled ones, and whether the compiler is the cause of a difference."""
 
 import functools
 from collections.abc import Iterable
@@ -37,9 +37,9 @@ class Agreement:
         self._unsteady: set[Label] = set()
         self._has_warned = False
         self.is_open = True
-        """Whether another comparison could tell anything."""
+        """This is true while another comparison could still find something."""
         self.is_whole = True
-        """Whether every value could be compared."""
+        """This is true if every value could be compared."""
         self.met_randomness = False
         """A value could not be compared because it is random."""
         self.differing: tuple[Call, Tolerance] | None = None
@@ -102,7 +102,7 @@ class Agreement:
     def _report(self, found: Difference, call: Call, occasion: Occasion, *, may_be_deliberate: bool = False) -> None:
         first = self._subject.calls[0]
         calls = [first] if call is first else [first, call.made()]
-        spelled = tuple(as_arguments(self._subject.named_arguments(one), one.kwargs) for one in calls)
+        spelled = tuple(as_arguments(self._subject.named_arguments(made), made.kwargs) for made in calls)
         self._emit(Differed(self._backend, str(found.what), found.detail, spelled, occasion, may_be_deliberate))
 
     def _list_unreadable(self, reference: Observation, seen: Observation) -> None:
@@ -114,7 +114,7 @@ class Agreement:
     def _list_excused(
         self, reference: Observation, seen: Observation, usual: Tolerance, unsteady: list[Difference]
     ) -> None:
-        """A difference beyond the usual tolerance is never passed over in silence."""
+        """List each excused difference beyond the usual tolerance as not checked, so that none passes in silence."""
         excused, counts = self._differences(reference, seen, usual), {found.what: found.elements for found in unsteady}
         self._list([found.what for found in excused if found.what in counts], _UNSTEADY)
         self._list([found.what for found in excused if found.what not in counts], _SENSITIVE)

@@ -1,4 +1,4 @@
-"""Tracing a wrong result to the first custom op at which the compiled run departs from the uncompiled one."""
+"""Traces a wrong result to the first custom op at which the compiled run departs from the uncompiled one."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -47,10 +47,10 @@ class _Log(Interceptor):
         written = dispatch.declared_writes(op)
         received = _sampled(arguments)
         result = super().on_custom_op(op, arguments)
-        produced = {label: _sample(one) for label, one in labelled_outputs(result).items()}
+        produced = {label: _sample(value) for label, value in labelled_outputs(result).items()}
         produced |= _sampled({name: arguments[name] for name in written})
         # An out-parameter arrives holding anything.
-        received = {label: one for label, one in received.items() if label not in produced}
+        received = {label: value for label, value in received.items() if label not in produced}
         stack = self._describer.stack_beneath(Subject.observe.__code__) if self._describer else ()
         self.records.append(_Record(op.name(), stack, received, produced, result is not None))
         return result
@@ -71,7 +71,7 @@ def _sample(value: Any) -> Any:
 
 
 class Logs:
-    """The calls of custom ops in an uncompiled and a compiled run of the last of these calls.
+    """Logs the calls of custom ops in an uncompiled and a compiled run of the last of these calls.
 
     The target is compiled on the first. If a run raises, as it may under a dispatch mode, it tells nothing.
     """
@@ -125,9 +125,8 @@ class Logs:
 
 def _is_redrawn(record: _Record, earlier: Sequence[_Record]) -> bool:
     """Return whether an earlier call of the op had the same arguments and another result."""
-    twins = (
-        one for one in earlier if one.op == record.op and not first_difference(one.received, record.received, EXACT)
-    )
+    same_op = (other for other in earlier if other.op == record.op)
+    twins = (other for other in same_op if not first_difference(other.received, record.received, EXACT))
     return any(first_difference(twin.produced, record.produced, Tolerance(share=0.0).loosened()) for twin in twins)
 
 
@@ -136,13 +135,14 @@ def _count(op: str, records: Sequence[_Record]) -> int:
 
 
 def _compare(plain: list[_Record], compiled: list[_Record], tolerance: Tolerance) -> Diverged | None:
-    counts, compiled_counts = Counter(one.op for one in plain), Counter(one.op for one in compiled)
+    counts, compiled_counts = Counter(record.op for record in plain), Counter(record.op for record in compiled)
     unused, agreed = None, None
     for at, record in enumerate(plain):
         # The compiler may reorder calls, so the nearest are tried first.
-        nearest = sorted((abs(place - at), place) for place, one in enumerate(compiled) if one.op == record.op)
+        nearest = sorted((abs(place - at), place) for place, other in enumerate(compiled) if other.op == record.op)
         candidates = [compiled[place] for _, place in nearest[:_MOST_CANDIDATES]]
-        twin = next((one for one in candidates if not first_difference(record.received, one.received, tolerance)), None)
+        twins = (other for other in candidates if not first_difference(record.received, other.received, tolerance))
+        twin = next(twins, None)
         if twin is None and compiled_counts[record.op] < counts[record.op]:
             dropped = Diverged(record.op, record.stack, Divergence.DROPPED)
             if not record.returns:

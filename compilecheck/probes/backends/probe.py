@@ -1,4 +1,4 @@
-"""Compiling and running the target under one backend, against the uncompiled reference."""
+"""Compiles and runs the target under one backend, and compares it with the uncompiled reference."""
 
 import time
 from collections.abc import Callable
@@ -38,7 +38,7 @@ class BackendProbe:
     emit: Emit
 
     def run(self) -> bool:
-        """Whether it compiled and ran, so that the later backends stand a chance."""
+        """Return whether the target compiled and ran, so that the later backends are worth trying."""
         self._watch, self._log = Watch(), RecompileLog()
         self._agreement = Agreement(self.backend, self.subject, self.emit)
         self._left: Snapshot | None = None
@@ -74,7 +74,7 @@ class BackendProbe:
         self.try_call(with_other_values(example, round_), Occasion.OTHER_VALUES, after=example)
 
     def try_call(self, call: Call, occasion: Occasion, after: Call | None = None) -> None:
-        """The compiled call goes first, since an uncompiled one might refresh stale state."""
+        """Compare one more call. The compiled call goes first, since an uncompiled one might refresh stale state."""
         if not self._agreement.is_open or self._has_raised:
             return
         with isolation.fresh_dynamo(), isolation.quiet(), self._watch.installed():
@@ -108,7 +108,7 @@ class BackendProbe:
                 self.emit(found)
 
     def find_merged_calls(self) -> bool:
-        """Random results cannot be compared, but the calls that draw them can be counted."""
+        """Report calls of random ops that the compiler merged. Their results cannot be compared, so count the calls."""
         if not (self._agreement.met_randomness and custom_ops.foreign_ops() and self.backend != "eager"):
             return False
         found = Logs(self.subject, [self.sequence.step(0).call], self.backend, self.options.dynamic).merged_calls()
@@ -121,7 +121,7 @@ class BackendProbe:
         return self._agreement.differing is not None
 
     def _repeat_last_call(self, at_least: int) -> None:
-        """State that changes on every call recompiles with the same inputs, until the limit stops it."""
+        """Repeat the last call while it recompiles, as it does until the limit if state changes on every call."""
         repeats, recompiled = 0, False
         while recompiled or repeats < at_least:
             recompiled = self._call(len(self.subject.calls) + repeats)
@@ -157,7 +157,7 @@ class BackendProbe:
         return any(entry.is_our_entry(recompile.code) for recompile in self._log.entries)
 
     def _own_call(self, step: Step) -> Call:
-        """Compiled code goes on with its own Python numbers, so that a position which it fails to advance shows."""
+        """Return the call with the compiled run's own Python numbers, so that a counter it fails to advance shows."""
         if not (step.continues and step.call.state and self._left):
             return step.call
         return replace(step.call, state=step.call.state.with_literals_of(self._left))

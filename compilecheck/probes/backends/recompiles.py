@@ -1,4 +1,4 @@
-"""Recompiles, the limit on them, and frames that Dynamo passes over without a word."""
+"""Reports recompiles, the recompile limit, and frames that Dynamo skips silently."""
 
 import ast
 import gc
@@ -22,8 +22,8 @@ class RecompileProbe:
     def __init__(self, subject: Subject) -> None:
         self._subject, self._describer = subject, subject.describer
 
-    def admission(self, backend: str) -> Event | None:
-        """What, if anything, keeps `torch.compile(target)` from tracing the target's own frame."""
+    def why_not_traced(self, backend: str) -> Event | None:
+        """Return what, if anything, keeps `torch.compile(target)` from tracing the target's own frame."""
         with self._subject.fresh(self._subject.calls[0]) as twin:
             tried = entry.try_admission(self._subject.target, twin.args, twin.kwargs)
         if tried.limit_hit:
@@ -86,7 +86,7 @@ class RecompileProbe:
 
 
 def functions_with(code: CodeType) -> tuple[str, ...]:
-    """Names of the functions that share this code object; none if it is not shared."""
+    """Return the names of the functions that share this code object, or nothing if it is not shared."""
     functions = [fn for fn in gc.get_referrers(code) if isinstance(fn, FunctionType) and fn.__code__ is code]
     if len(functions) < 2 or not code.co_freevars:
         return ()
@@ -94,7 +94,7 @@ def functions_with(code: CodeType) -> tuple[str, ...]:
 
 
 def call_of_wrapped(code: CodeType, describer: Describer) -> Frame:
-    """Where a decorator's wrapper calls the function that it closes over."""
+    """Return the frame at which a decorator's wrapper calls the function that it closes over."""
     body = source.body_of(code)
     for node in source.in_own_scope(body.definition) if body else ():
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in code.co_freevars:

@@ -24,11 +24,11 @@ from ..target.calls import Call
 from ..target.observation import Observation, paired
 from ..target.subject import Subject, came_from_target
 
-_MOST_ROUNDS, _PATIENCE, _FEWEST_ROUNDS = 48, 16, 6
+_MOST_ROUNDS, _MOST_IDLE_ROUNDS, _FEWEST_ROUNDS = 48, 16, 6
 _MARGIN = 2
 """An element may differ by this many times the furthest that the noise has moved it."""
 _WIDE_NOISE = 32
-"""Roundings, for float32 and float64. Kernels and their vectorized functions are less exact than one."""
+"""float32 and float64 get this many roundings of noise, since kernels and vectorized functions err by more than one."""
 _SINGLE, _TF32 = 2**-23, 2**-10
 _JUMPS_FOR_EACH_MISS = 20
 _EXACT = frozenset({
@@ -47,7 +47,7 @@ _WITHOUT_CANCELLATION = frozenset({
 
 
 class _Noise(Allocations):
-    """It also fills what `empty` returns, so that memory which nothing writes is seen to vary."""
+    """Adds noise to each op's results. It also fills what `empty` returns, so that unwritten memory is seen to vary."""
 
     def __init__(self, round_: int) -> None:
         super().__init__(ZEROS if round_ % 2 else ONES)
@@ -135,12 +135,12 @@ def _can_move(tensor: torch.Tensor) -> bool:
 
 
 def _is_whole(tensor: torch.Tensor) -> bool:
-    """Whole numbers are exact, and may be indices or counts."""
+    """Return whether it holds only whole numbers, which are exact and may be indices or counts."""
     return not tensor.is_complex() and not any(widened(part).frac().any() for _, (part,) in pieces(tensor))
 
 
 def _data_arguments(name: str, args: Sequence[object]) -> int:
-    """Batch norm writes its running statistics without declaring so, and must get the real ones."""
+    """Return how many arguments get noise. Batch norm writes its running statistics undeclared, so they get none."""
     return 3 if "batch_norm" in name and "backward" not in name else len(args)
 
 
@@ -173,7 +173,7 @@ class Rounding:
             is_gross = any(count > max(self.excused[what].numel() / 4, 8) for what, count in left.items())
             if (
                 not left
-                or round_ - last_progress >= _PATIENCE
+                or round_ - last_progress >= _MOST_IDLE_ROUNDS
                 or (round_ >= _FEWEST_ROUNDS and (is_gross or not has_run))
             ):
                 break

@@ -29,20 +29,20 @@ class Step:
 
 
 class Sequence:
-    """Compiled code gets each step's state from here too, so that rounding does not add up over the steps."""
+    """Provides the steps. Compiled code gets each step's state from here too, so that rounding does not add up."""
 
     def __init__(self, subject: Subject, references: list[Observation], emit: Emit) -> None:
-        """`references` are from running each example by itself."""
+        """Take the `references` that come from running each example by itself."""
         self._subject, self._emit = subject, emit
         self._has_state = any(reference.changes_state for reference in references)
         self._steps = [] if self._has_state else list(map(Step, subject.calls, references))
         self._state, self._bytes = subject.state.first, 0
         self._carried: dict[int, Any] = {}
-        """What the tensors and containers of the examples have become, by their `id`."""
+        """This holds what the tensors and containers of the examples have become, by their `id`."""
         self._continues = False
 
     def step(self, index: int) -> Step:
-        """Past the last example, that one is repeated."""
+        """Return the step at this index. Past the last example, that example is repeated."""
         while len(self._steps) <= index:
             example = self._subject.calls[min(len(self._steps), len(self._subject.calls) - 1)]
             self._steps.append(self._next(example) if self._has_state else self._steps[-1])

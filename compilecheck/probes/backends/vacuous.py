@@ -1,4 +1,4 @@
-"""Other values for an example whose results would be the same whatever the code computes."""
+"""Makes other values for an example whose results would be the same whatever the code computes."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +16,7 @@ from ..target.observation import Observation
 from ..target.subject import Subject
 
 _FILLING = 0.5
-"""For the state. Being one number, it keeps a fused weight equal to the weights that it was made from."""
+"""Zeros in the state become this. Being one number, it keeps a fused weight equal to those that it was made from."""
 
 
 def vacuous_results(seen: Observation) -> set[Label]:
@@ -25,7 +25,7 @@ def vacuous_results(seen: Observation) -> set[Label]:
     return outputs | {what for what, value in seen.gradients.items() if _is_float(value) and _has_no_number(value)}
 
 
-def telling_calls(subject: Subject, call: Call, *, is_vacuous: bool) -> Iterator[Call]:
+def informative_calls(subject: Subject, call: Call, *, is_vacuous: bool) -> Iterator[Call]:
     """Yield the call with its zeros filled in, since a gate of zeros hides what it multiplies.
 
     For a vacuous example, then yield it with positive inputs, and with inputs between 0 and 1.

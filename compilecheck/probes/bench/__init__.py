@@ -1,1 +1,1 @@
-"""Timing a target, and measuring where its time goes."""
+"""Times a target, and measures where its time goes."""

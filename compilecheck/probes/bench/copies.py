@@ -1,4 +1,4 @@
-"""The copies that inductor makes for an op and the uncompiled target does not, and how long they take."""
+"""Finds and times the copies that inductor makes for an op and the uncompiled target does not."""
 
 import functools
 import math
@@ -38,11 +38,11 @@ def extra_copies(
 
 
 def _line_of(site: Site) -> tuple[str, int] | None:
-    return next(((one.file, one.line) for one in reversed(site.call.stack) if one.owner is Owner.USER), None)
+    return next(((frame.file, frame.line) for frame in reversed(site.call.stack) if frame.owner is Owner.USER), None)
 
 
 def _beyond_own(copies: Sequence[PlannedCopy], planned_calls: int, sites: Sequence[Site]) -> Iterator[Copied]:
-    """A graph may run several times in one call of the target, so its share of copied calls is what carries over."""
+    """Yield the copies beyond the target's own. A graph may run several times per call, so its counts are scaled."""
     # What is copied back is an input of the graph, and so the least likely to be a copy of the target's own.
     copies = sorted(copies, key=lambda copy: not copy.is_copied_back)
     first, runs = copies[0], sum(site.calls for site in sites) / planned_calls
@@ -58,6 +58,6 @@ def _beyond_own(copies: Sequence[PlannedCopy], planned_calls: int, sites: Sequen
 
 @functools.cache
 def _seconds_to_copy(size: int, device: torch.device) -> float:
-    """A dense copy, which is the fastest kind."""
+    """Time a dense copy, which is the fastest kind."""
     source = torch.zeros(max(min(size, _LARGEST_TIMED), 1), dtype=torch.uint8, device=device)
     return min(seconds_each(source.clone, 5) for _ in range(5)) * max(size / _LARGEST_TIMED, 1)

@@ -1,4 +1,4 @@
-"""The measurements that say where the time goes. They come after the timing, which they would disturb."""
+"""Measures where the time goes. This comes after the timing, which it would disturb."""
 
 import functools
 import statistics
@@ -16,9 +16,9 @@ from ...model.timings import CUDA_GRAPHS, Dispatched, EntryTimed, GpuBusy, Graph
 from ..target.exercise import exercise, summary
 from ..trials import Trial, run_trials
 from .copies import extra_copies
-from .insides import run_inside
+from .insides import time_inner_ops
+from .runners import CompiledRunner, Runner
 from .usage import Site, Usage
-from .ways import CompiledWay, Way
 from .workload import seconds_each
 from .writes import left_unwritten
 
@@ -27,9 +27,9 @@ _SECONDS_FOR_DISPATCH = 0.3
 _PASSES = 5
 
 
-def account_for(uncompiled: Way, compiled: Sequence[CompiledWay], timed: Timed, emit: Emit) -> None:
+def measure_costs(uncompiled: Runner, compiled: Sequence[CompiledRunner], timed: Timed, emit: Emit) -> None:
     workload, usage = uncompiled.workload, Usage(uncompiled.workload.subject.describer)
-    main = next((way for way in reversed(compiled) if way.name != CUDA_GRAPHS), compiled[0])
+    main = next((runner for runner in reversed(compiled) if runner.name != CUDA_GRAPHS), compiled[0])
     if error := exercise(workload.subject, workload.call, usage):
         emit(Unchecked("custom ops", f"while its calls are watched, the target raises {summary(error)}"))
     sites = usage.sites
@@ -41,7 +41,7 @@ def account_for(uncompiled: Way, compiled: Sequence[CompiledWay], timed: Timed, 
         "CUDA graphs": lambda: _replays(compiled[-1]),
         "extra copies": lambda: _copies(main, sites),
         "peak memory": lambda: map(_peak, (uncompiled, *compiled)),
-        "torch operations inside ops": lambda: run_inside(workload, sites) if sites else (),
+        "torch operations inside ops": lambda: time_inner_ops(workload, sites) if sites else (),
         "declared writes": lambda: left_unwritten(workload, sites),  # last, since it calls kernels with other values
     }
 
@@ -49,35 +49,35 @@ def account_for(uncompiled: Way, compiled: Sequence[CompiledWay], timed: Timed, 
         try:
             for event in parts[what]():
                 emit(event)
-        except Exception as error:
+        except Exception as error:  # each measurement runs the target, which may raise anything
             emit(Unchecked(what, f"measuring it raised {summary(error)}"))
 
     run_trials((Trial(functools.partial(measure, what), what) for what in parts), 0, emit)
 
 
-def _entry(way: Way) -> Iterator[EntryTimed]:
+def _entry(runner: Runner) -> Iterator[EntryTimed]:
     def smallest(x: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(x)
 
-    tensor = torch.empty(1, device=way.workload.device)
+    tensor = torch.empty(1, device=runner.workload.device)
     with isolation.fresh_dynamo():
-        compiled = torch.compile(smallest, backend="inductor" if way.name == CUDA_GRAPHS else way.name)
+        compiled = torch.compile(smallest, backend="inductor" if runner.name == CUDA_GRAPHS else runner.name)
         steps = (functools.partial(function, tensor) for function in (compiled, smallest))
         with_entry, without = (min(seconds_each(step, 100) for _ in range(5)) for step in steps)
     yield EntryTimed(with_entry - without)
 
 
-def _dispatch(way: Way, sites: Sites, typical: float) -> Iterator[Dispatched]:
-    """Within the compiled target, as shares of its call: those hold when the machine's speed has drifted since."""
+def _dispatch(runner: Runner, sites: Sites, typical: float) -> Iterator[Dispatched]:
+    """Time each op's dispatch as a share of the compiled call, which stays valid if the machine's speed drifts."""
     with ops_timed(sites) as timers:
         if not timers:
             return
-        calls = way.calls_in(_SECONDS_FOR_DISPATCH / _PASSES)
+        calls = runner.calls_in(_SECONDS_FOR_DISPATCH / _PASSES)
         passes: dict[str, list[tuple[float, float, float]]] = {name: [] for name in timers}
         for _ in range(_PASSES):
             for timer in timers.values():
                 timer.reset()
-            scale = typical / way.seconds(calls) / calls
+            scale = typical / runner.seconds(calls) / calls
             for name, timer in timers.items():
                 passes[name].append((timer.calls / calls, timer.outside * scale, timer.inside * scale))
     for name, timer in timers.items():
@@ -86,14 +86,14 @@ def _dispatch(way: Way, sites: Sites, typical: float) -> Iterator[Dispatched]:
             yield Dispatched(sites[name][0].call, round(count), outside / count, inside / count, timer.wrapper)
 
 
-def _gpu_time(way: Way) -> Iterator[GpuBusy]:
-    """The stream is held up until the host has queued a whole call. A target that waits for the GPU gives no figure."""
-    if way.workload.device.type != "cuda":
+def _gpu_time(runner: Runner) -> Iterator[GpuBusy]:
+    """Time the GPU by holding up the stream until a whole call is queued. A target that syncs gives no figure."""
+    if runner.workload.device.type != "cuda":
         return
-    lead, times = 3 * way.seconds() + 0.005, []
+    lead, times = 3 * runner.seconds() + 0.005, []
     for _ in range(_PASSES):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        with way.steps() as step:
+        with runner.steps() as step:
             hold_up_stream(lead)
             start.record()
             step()
@@ -102,26 +102,26 @@ def _gpu_time(way: Way) -> Iterator[GpuBusy]:
             synchronize()
         times += [start.elapsed_time(end) / 1000] if was_ahead else []
     if times:
-        yield GpuBusy(way.name, min(times))
+        yield GpuBusy(runner.name, min(times))
 
 
-def _replays(way: CompiledWay) -> Iterator[GraphsReplayed]:
-    if way.name == CUDA_GRAPHS:
+def _replays(runner: CompiledRunner) -> Iterator[GraphsReplayed]:
+    if runner.name == CUDA_GRAPHS:
         with cuda_graphs.replays_noted() as replayed:
-            way.seconds()
-        partitions = tuple(dict.fromkeys(way.schedules.partitions))
-        yield GraphsReplayed(len(replayed), tuple(dict.fromkeys(way.skips)), partitions)
+            runner.seconds()
+        partitions = tuple(dict.fromkeys(runner.schedules.partitions))
+        yield GraphsReplayed(len(replayed), tuple(dict.fromkeys(runner.skips)), partitions)
 
 
-def _copies(way: CompiledWay, sites: Sites) -> Iterable[Event]:
-    if way.schedules.error:
-        raise way.schedules.error
-    if sites and way.name != "inductor":
+def _copies(runner: CompiledRunner, sites: Sites) -> Iterable[Event]:
+    if runner.schedules.error:
+        raise runner.schedules.error
+    if sites and runner.name != "inductor":
         return [Unchecked("extra copies", "they are read from the code that inductor generates")]
-    return extra_copies(way.schedules.calls, sites, way.workload.subject.describer)
+    return extra_copies(runner.schedules.calls, sites, runner.workload.subject.describer)
 
 
-def _peak(way: Way) -> PeakMeasured:
-    with way.steps() as step:
-        held = cuda_graphs.bytes_held_by_graphs() if way.name == CUDA_GRAPHS else 0
-        return PeakMeasured(way.name, held + peak_bytes(step, way.workload.device))
+def _peak(runner: Runner) -> PeakMeasured:
+    with runner.steps() as step:
+        held = cuda_graphs.bytes_held_by_graphs() if runner.name == CUDA_GRAPHS else 0
+        return PeakMeasured(runner.name, held + peak_bytes(step, runner.workload.device))

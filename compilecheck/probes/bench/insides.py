@@ -1,4 +1,4 @@
-"""The torch operations that run inside custom ops, where no compiler reaches them."""
+"""Times the torch operations that run inside custom ops, where no compiler reaches them."""
 
 import functools
 from collections import Counter, defaultdict
@@ -54,8 +54,8 @@ class _Stopwatch(Interceptor):
         return op(*args, **kwargs)
 
     def _seconds_for(self, op: Overload, given: Any) -> float:
-        """In a loop, since one call from within a dispatch mode takes several times as long as it would."""
-        key = op, tuple((one.shape, one.stride(), one.dtype) for one in tensors_in(given).values() if is_plain(one))
+        """Time the op in a loop, since a single call from within a dispatch mode takes several times as long."""
+        key = op, tuple((arg.shape, arg.stride(), arg.dtype) for arg in tensors_in(given).values() if is_plain(arg))
         if key not in self._seconds:
             args, kwargs = map_tensors(torch.clone, given) if dispatch.declared_writes(op) else given
             step = functools.partial(op, *args, **kwargs)
@@ -65,12 +65,12 @@ class _Stopwatch(Interceptor):
 
 
 def _can_be_fused(op: Overload) -> bool:
-    """Allocating, viewing and the `contiguous()` before a launch are a kernel's own business."""
+    """Return whether inductor could fuse it. Allocations, views and a `contiguous()` before a launch do not count."""
     name = op.overloadpacket.__name__
     return name != "clone" and (dispatch.has_tag(op, "pointwise") or name.removesuffix("_") in _FUSED_WITHOUT_THE_TAG)
 
 
-def run_inside(workload: Workload, sites: Mapping[str, Sequence[Site]]) -> Iterator[RanInside]:
+def time_inner_ops(workload: Workload, sites: Mapping[str, Sequence[Site]]) -> Iterator[RanInside]:
     stopwatch = _Stopwatch()
     if error := exercise(workload.subject, workload.call, stopwatch):
         raise error

@@ -1,4 +1,4 @@
-"""The `bench` probes, in order."""
+"""Runs the `bench` probes in order."""
 
 import gc
 import time
@@ -14,8 +14,8 @@ from ..target.exercise import summary
 from ..target.observation import Observation
 from ..target.subject import Subject
 from ..trace import raised, run_references
-from .costs import account_for
-from .ways import CompiledWay, Way
+from .costs import measure_costs
+from .runners import CompiledRunner, Runner
 from .workload import Workload
 
 _FEWEST_ROUNDS = 12
@@ -32,27 +32,27 @@ def bench(subject: Subject, options: CompileOptions, plan: BenchTask, emit: Emit
             return
         try:
             workload = Workload(subject, references[0])
-        except Exception as error:  # its second call
+        except Exception as error:  # this calls the target a second time, which may raise anything
             emit(raised(error, subject.describer))
             return
         if len(subject.calls) > 1:
             emit(Unchecked("the other example calls", "only the first is timed"))
-        names = [*options.backends, *_graph_ways(workload, options, plan, emit)]
+        names = [*options.backends, *_cuda_graph_names(workload, options, plan, emit)]
         if not (compiled := _compile_each(names, workload, options, references[0], emit)):
             return
-        ways = [Way(UNCOMPILED, subject.target, workload), *compiled]
+        runners = [Runner(UNCOMPILED, subject.target, workload), *compiled]
         emit(Entered(Phase.TIMING))
         try:
-            rounds = time_in_turns(ways, plan.seconds)
-        except Exception as error:
+            rounds = time_in_turns(runners, plan.seconds)
+        except Exception as error:  # the target may raise anything
             emit(raised(error, subject.describer))
             return
         emit(timed := Timed(_described(workload.device), workload.has_backward, rounds))
         emit(Entered(Phase.ACCOUNTING))
-        account_for(ways[0], compiled, timed, emit)
+        measure_costs(runners[0], compiled, timed, emit)
 
 
-def _graph_ways(workload: Workload, options: CompileOptions, plan: BenchTask, emit: Emit) -> list[str]:
+def _cuda_graph_names(workload: Workload, options: CompileOptions, plan: BenchTask, emit: Emit) -> list[str]:
     if not plan.cuda_graphs or "inductor" not in options.backends:
         return []
     if workload.device.type == "cuda":
@@ -63,17 +63,17 @@ def _graph_ways(workload: Workload, options: CompileOptions, plan: BenchTask, em
 
 def _compile_each(
     names: list[str], workload: Workload, options: CompileOptions, reference: Observation, emit: Emit
-) -> list[CompiledWay]:
-    """Those whose results are right."""
-    ways = []
+) -> list[CompiledRunner]:
+    """Compile the target under each name, and return the runners whose results are right."""
+    runners = []
     for name in names:
         emit(Entered(Phase.COMPILED, name))
-        way = CompiledWay(name, workload, options)
+        runner = CompiledRunner(name, workload, options)
         try:
-            if way.prepare(reference, emit):
-                ways.append(way)
-        except (Exception, SystemExit) as error:
-            describer, watch = workload.subject.describer, way.compiles.watch
+            if runner.prepare(reference, emit):
+                runners.append(runner)
+        except (Exception, SystemExit) as error:  # the target or the compiler may raise anything
+            describer, watch = workload.subject.describer, runner.compiles.watch
             if name == CUDA_GRAPHS:
                 first = _first_in_chain(error)
                 emit(CaptureFailed(summary(first), describer.failure(first).stack))
@@ -82,11 +82,11 @@ def _compile_each(
             compiling = watch.backend_raised or errors.is_from_compiler(error)
             emit(BackendRaised(name, failure, compiling, False, tuple(sorted(watch.devices))))
             break
-    return ways
+    return runners
 
 
 def _first_in_chain(error: BaseException) -> BaseException:
-    """Ending a capture that has failed raises again, and says less."""
+    """Return the first error of a chain. Ending a failed capture raises again, with a less useful message."""
     return _first_in_chain(error.__context__) if error.__context__ else error
 
 
@@ -96,16 +96,16 @@ def _described(device: torch.device) -> str:
     return f"CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
 
 
-def time_in_turns(ways: Sequence[Way], seconds: float) -> dict[str, tuple[float, ...]]:
+def time_in_turns(runners: Sequence[Runner], seconds: float) -> dict[str, tuple[float, ...]]:
     gc.collect()
     gc.freeze()  # or a collection of all that compiling left behind would fall on one of them
-    calls = {way: way.calls_in(seconds / _ROUNDS_AIMED_AT / len(ways)) for way in ways}
-    rounds: dict[str, list[float]] = {way.name: [] for way in ways}
+    calls = {runner: runner.calls_in(seconds / _ROUNDS_AIMED_AT / len(runners)) for runner in runners}
+    rounds: dict[str, list[float]] = {runner.name: [] for runner in runners}
     deadline = time.perf_counter() + seconds
     for number in range(_MOST_ROUNDS):
         if number >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
-        first = number % len(ways)
-        for way in (*ways[first:], *ways[:first]):
-            rounds[way.name].append(way.seconds(calls[way]))
+        first = number % len(runners)
+        for runner in (*runners[first:], *runners[:first]):
+            rounds[runner.name].append(runner.seconds(calls[runner]))
     return {name: tuple(times) for name, times in rounds.items()}

@@ -1,4 +1,4 @@
-"""How the uncompiled target uses its custom ops: from where, how often, and with which copies of its own."""
+"""Records where and how often the uncompiled target calls its custom ops, and which copies it makes for them."""
 
 import sys
 import traceback
@@ -25,12 +25,12 @@ _COPYING = frozenset({
 
 @dataclass
 class Site:
-    """One call stack that leads to an op."""
+    """Counts the calls of an op from one call stack."""
 
     call: OpCall
     calls: int = 0
     own_copies: Counter[str] = field(default_factory=Counter)
-    """By argument, the tensors that the target had just made from another, in one pass over it."""
+    """This counts, by argument, the tensors that the target had just made from another in one pass over it."""
 
 
 class Usage(Interceptor):

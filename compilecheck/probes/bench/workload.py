@@ -1,4 +1,4 @@
-"""One call of the target, forward and backward, made over and over with as little else as can be."""
+"""Repeats one call of the target, forward and backward, with as little overhead as possible."""
 
 import contextlib
 import time
@@ -35,14 +35,14 @@ class Workload:
             pairs = zip(self._inputs(self.call), self._inputs(twin), strict=False)
             writes = start.written() or not all(same_bytes(given, used) for given, used in pairs if is_plain(used))
             self._unwritten_twin = None if grows or writes else twin
-        roots = {label: one for label, one in outputs.items() if one.grad_fn and reference.ran_backward}
+        roots = {label: tensor for label, tensor in outputs.items() if tensor.grad_fn and reference.ran_backward}
         # Looking into objects takes time, which would count as the target's.
         self._open = container_scopes if roots.keys() <= tensors_in(output).keys() else object_scopes
         self._incoming = dict(zip(roots, incoming_gradients(list(roots.values())), strict=True))
         tensors = (*outputs.values(), *self._inputs(twin), *subject.kept_tensors)
-        self.device: torch.device = next((one.device for one in tensors if one.is_cuda), torch.device("cpu"))
+        self.device: torch.device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
         self.most_calls = None if self._unwritten_twin else 1 if grows else self._most_calls_with_state()
-        """In a row, if the target writes to its inputs or to what it keeps."""
+        """This limits the calls in a row, if the target writes to its inputs or to its state."""
 
     @property
     def has_backward(self) -> bool:
@@ -50,11 +50,11 @@ class Workload:
 
     @contextlib.contextmanager
     def steps(self, function: Function) -> Iterator[Step]:
-        """Each run of steps starts from the same values."""
+        """Yield a function that runs one step. Each run of steps starts from the same values."""
         unwritten = self._unwritten_twin
         with contextlib.nullcontext(unwritten) if unwritten else self.subject.fresh(self.call) as twin:
-            leaves = [one for one in (*self._inputs(twin), *self.subject.kept_tensors) if one.is_leaf]
-            learning, args, kwargs = [one for one in leaves if one.requires_grad], twin.args, twin.kwargs
+            leaves = [tensor for tensor in (*self._inputs(twin), *self.subject.kept_tensors) if tensor.is_leaf]
+            learning, args, kwargs = [leaf for leaf in leaves if leaf.requires_grad], twin.args, twin.kwargs
 
             def forward() -> None:
                 function(*args, **kwargs)
@@ -78,7 +78,7 @@ class Workload:
         try:
             with isolation.uncompiled():
                 self.seconds(self.subject.target, _MOST_CALLS_WITH_STATE)
-        except Exception:  # such as a cache that fills up
+        except Exception:  # the target may raise anything, as when its cache fills up
             return 1
         return _MOST_CALLS_WITH_STATE
 

@@ -1,4 +1,4 @@
-"""Arguments that an op says it writes, and never does."""
+"""Finds the arguments that an op declares as mutated but never writes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence

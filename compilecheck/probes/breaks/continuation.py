@@ -1,4 +1,4 @@
-"""Turning the middle of a running function into a function that Dynamo can be asked about.
+"""Turns the rest of a running function into a function that Dynamo can trace.
 
 A continuation takes the frame's variables as its parameters and keeps the original's file, name and
 line numbers. It is only ever traced, never run.
@@ -28,7 +28,7 @@ class Continuation:
 
 
 def from_statement(frame: types.FrameType, body: Body, statement: Statement) -> Continuation | None:
-    """The statement and all that is certain to follow it.
+    """Return a continuation of the statement and all that is certain to follow it.
 
     It ends with the enclosing loop, `with` or `try`: what comes after depends on an iterator or a
     context that a frame does not give away, and is asked about once the real run gets there.
@@ -41,7 +41,7 @@ def from_statement(frame: types.FrameType, body: Body, statement: Statement) -> 
 
 
 def of_header(frame: types.FrameType, body: Body, statement: Statement) -> Continuation | None:
-    """The statement alone, with the blocks under it left empty."""
+    """Return a continuation of the statement alone, with the blocks under it left empty."""
     node = statement.node
     leave: list[ast.stmt] = [_at(node, ast.Return(None))]
     if isinstance(node, ast.If | ast.While):

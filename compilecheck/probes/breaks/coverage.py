@@ -1,4 +1,4 @@
-"""What Dynamo has traced, what the real run has executed, and the breaks found so far."""
+"""Tracks what Dynamo has traced, what the real run has executed, and the graph breaks found so far."""
 
 import dataclasses
 import inspect
@@ -118,7 +118,7 @@ class Coverage:
             yield self._cached[key]
 
     def take_breaks(self) -> list[Break]:
-        """The breaks not yet taken. A placeholder can send a trace down the wrong branch, so what was
+        """Return the breaks not yet taken. A placeholder can send a trace down the wrong branch, so a break that was
         found by stepping over counts only once the real run has been there too."""
         taken = []
         for identity, (found, statements) in list(self._pending.items()):

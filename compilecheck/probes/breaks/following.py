@@ -1,4 +1,4 @@
-"""Following a real run statement by statement, through the frames that Dynamo could look into."""
+"""Follows a real run statement by statement, through the frames that Dynamo could trace into."""
 
 import ast
 import contextlib
@@ -22,7 +22,7 @@ _TRANSPARENT_STDLIB = ("contextlib", "functools")
 
 @dataclass(eq=False)
 class Activation:
-    """A frame of the real run."""
+    """Holds what is known of one frame of the real run."""
 
     frame: FrameType
     caller: "Activation | None"
@@ -31,11 +31,11 @@ class Activation:
     """Dynamo never looks inside it, so neither do we."""
     body: Body | None = None
     reached: bool | None = None
-    """Whether Dynamo would trace this frame. Finding out costs a trace, so it is done on demand."""
+    """This says whether Dynamo would trace this frame. Finding out costs a trace, so it is done on demand."""
     statement: Statement | None = None
     line: int = 0
     results: dict[CodeType, object] = field(default_factory=dict)
-    """What the functions with breaks have returned during the current statement."""
+    """This holds what the functions with graph breaks have returned during the current statement."""
 
     def callers(self) -> Iterator["Activation"]:
         caller = self.caller
@@ -119,7 +119,7 @@ def _is_visible(activation: Activation) -> bool:
 
 
 def _statement_begun(activation: Activation) -> Statement | None:
-    """Python also reports lines that do not begin a statement."""
+    """Return the statement that begins at this line, if any. Python also reports lines that begin none."""
     frame, current = activation.frame, activation.statement
     statement = activation.body.by_line.get(frame.f_lineno) if activation.body else None
     if statement is None or _only_jumps(frame):
@@ -134,6 +134,6 @@ def _statement_begun(activation: Activation) -> Statement | None:
 
 
 def _only_jumps(frame: FrameType) -> bool:
-    """The jump that ends a loop carries the line of the body's last statement, run or not."""
+    """Return whether a jump is next. A loop's final jump has the line of the body's last statement, run or not."""
     opcodes = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 8 : 2]
     return next((dis.opname[op] for op in opcodes if op != dis.EXTENDED_ARG), "").startswith("JUMP")

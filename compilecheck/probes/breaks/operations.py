@@ -1,4 +1,4 @@
-"""A traced break, with its live callee and operands, as the model's plain data."""
+"""Converts a traced graph break, with its live callee and operands, into the model's plain data."""
 
 import _collections_abc
 import builtins
@@ -25,7 +25,7 @@ _BUILT_IN_TYPES = {
 def describe_break(
     describer: Describer, traced: TracedBreak, places: Iterable[Place], trace_start: TraceStart
 ) -> Break:
-    """`places` is the whole stack: the real frames over the trace's start, then the traced ones."""
+    """Describe a break. `places` is the whole stack: the real frames above the trace's start, then the traced ones."""
     blamed = next(
         (frame for frame in reversed(traced.frames) if describer.owner(frame.code.co_filename).can_be_blamed),
         traced.frames[0],
@@ -113,7 +113,7 @@ def _is_native(live: Any, method: str | None) -> bool:
 
 
 def _is_compiled(kind: type, name: str) -> bool:
-    """Whether an extension provides the method. Inheriting it from `dict` or from torch does not count."""
+    """Return whether an extension provides the method. Inheriting it from `dict` or from torch does not count."""
     provider = next((base for base in kind.__mro__ if name in vars(base)), object)
     if provider in _BUILT_IN_TYPES or provider.__module__.partition(".")[0] == "torch":
         return False

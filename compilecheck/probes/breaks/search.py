@@ -21,9 +21,9 @@ from .coverage import Coverage
 from .following import Activation, Follower
 from .suspects import suspects
 
-MOST_QUESTIONS = 2000
-_FREE_LIBRARY_QUESTIONS = 24
-"""A kernel compiler breaks on most of its lines. After this many, only new kinds of callee are tried."""
+MOST_RESUMES = 2000
+_FREE_LIBRARY_RESUMES = 24
+"""A kernel compiler breaks on most of its lines. After this many resumes in libraries, only new callees are tried."""
 _VISITS_CHECKED_FOR_NEW_CALLEES = 64
 
 Target = Callable[..., object]
@@ -34,11 +34,11 @@ class BreakProbe:
     def __init__(self, subject: Subject, dynamic: bool | None, emit: Emit) -> None:
         self._subject, self._dynamic, self._emit = subject, dynamic, emit
         self._coverage = Coverage(subject.describer)
-        self._survey = BreakSearch(subject.describer, self._coverage)
+        self._search = BreakSearch(subject.describer, self._coverage)
         self.found_any = False
 
     def search(self, *, warm: bool) -> bool:
-        """Find every break of the example calls; say whether there was one."""
+        """Find every graph break of the example calls, and return whether there was one."""
         calls = self._subject.calls[:MOST_CALLS_EXPLORED]
         broken = [call for call in calls if self._breaks_from_entry(call)]
         if broken:
@@ -67,10 +67,10 @@ class BreakProbe:
         self._emit(Entered(Phase.BREAK_SEARCH))
         for call in calls:
             with self._subject.fresh(call) as twin:
-                self._survey.run(self._subject.target, twin)
+                self._search.run(self._subject.target, twin)
         self._report(warm)
         self._emit(self._coverage.close_pass())
-        for gap in list(dict.fromkeys(self._survey.gaps))[:3]:
+        for gap in list(dict.fromkeys(self._search.gaps))[:3]:
             self._emit(Unchecked("further breaks", gap))
 
     def _report(self, warm: bool) -> None:
@@ -88,16 +88,16 @@ class BreakSearch:
         self._describer, self._coverage = describer, coverage
         self._follower = Follower(describer, self)
         self._above: Sequence[Place] = ()
-        self._questions = self._library_questions = 0
+        self._resumes = self._library_resumes = 0
         self._asked: set[object] = set()
         self.gaps: list[str] = []
-        """Why the survey is incomplete, if it is."""
+        """These say why the search is incomplete, if it is."""
 
     def run(self, target: Target, call: Call) -> None:
         self._step_over(None, Continuation(_drive, (target, tuple(call.args), dict(call.kwargs))))
         try:
             self._follow(target, call)
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit) as error:  # the target may raise anything
             self.gaps.append(f"running the compiled path uncompiled raised {type(error).__name__}")
         # A warm `lru_cache` keeps the real run out of a function that Dynamo traces all the same.
         for cached, above in self._coverage.cached_calls_not_run():
@@ -117,7 +117,7 @@ class BreakSearch:
             try:
                 self._follow(cached.function, Call(cached.args, cached.kwargs))
                 return
-            except Exception as error:
+            except Exception as error:  # the user's function may raise anything
                 obstacle = f"running it again raised {type(error).__name__}"
         # A library's call has to be wrapped or hoisted whole, whatever else it hides.
         if self._describer.owner(cached.function.__code__.co_filename) is Owner.USER:
@@ -131,7 +131,7 @@ class BreakSearch:
         if activation.owner is Owner.CHECKER or visits > _VISITS_CHECKED_FOR_NEW_CALLEES:
             return
         traced = self._coverage.has_traced(activation.frame)
-        if self._asks_freely(activation):
+        if self._resumes_freely(activation):
             # A line that was traced once may call something else on a later pass.
             has_new_callee = self._has_new_suspects(activation.frame, statement, scope=statement) and visits > 1
             if has_new_callee or (not traced and self._first_time(statement)):
@@ -140,7 +140,7 @@ class BreakSearch:
             self._step_over_statement(activation)
 
     def on_return(self, activation: Activation, value: object) -> None:
-        """The rest of the calling statement may break too, as in `load_library().launch(x)`."""
+        """Trace the rest of the calling statement, which may break too, as in `load_library().launch(x)`."""
         frame, code = activation.frame, activation.frame.f_code
         if not self._coverage.has_break(code) or code.co_flags & inspect.CO_GENERATOR:
             return
@@ -148,7 +148,7 @@ class BreakSearch:
         if caller := activation.nearest_statement_above():
             is_constructor = code.co_name == "__init__" and code.co_argcount
             caller.results[code] = frame.f_locals.get(code.co_varnames[0]) if is_constructor else value
-            if self._asks_freely(caller) and self._first_time("returns", caller.statement, code):
+            if self._resumes_freely(caller) and self._first_time("returns", caller.statement, code):
                 self._step_over_statement(caller)
 
     def on_own_error(self, frame: FrameType, error: Exception) -> None:
@@ -168,7 +168,7 @@ class BreakSearch:
             self._step_over(activation, header)
 
     def _step_over(self, activation: Activation | None, rest: Continuation) -> None:
-        """Finds breaks later in the same statement, and those fed by a value from before a break."""
+        """Find the breaks later in the same statement, and those fed by a value from before a break."""
         results = activation.results if activation else {}
         answer = dry_run.step_over(rest.function, rest.variables, results, self._can_step_in)
         self._coverage.traced((), answer.codes)  # with placeholders about, no line counts as checked
@@ -177,15 +177,15 @@ class BreakSearch:
     def _continuation(self, activation: Activation, build: Builder) -> Continuation | None:
         if not (activation.body and activation.statement and self._is_reached(activation)):
             return None
-        if self._questions >= MOST_QUESTIONS:
-            self.gaps.append(f"the search stops after resuming {MOST_QUESTIONS:,} times")
+        if self._resumes >= MOST_RESUMES:
+            self.gaps.append(f"the search stops after resuming {MOST_RESUMES:,} times")
             return None
-        self._questions += 1
-        self._library_questions += not _is_users(activation)
+        self._resumes += 1
+        self._library_resumes += not _is_users(activation)
         return build(activation.frame, activation.body, activation.statement)
 
     def _is_reached(self, activation: Activation) -> bool:
-        """False under a native callback, or in a function that Dynamo runs instead of tracing."""
+        """Return whether Dynamo traces the frame. It does not under a native callback, or where it only runs it."""
         if activation.reached is None and activation.caller:
             passed_on = not activation.owner.can_be_blamed or activation.caller.owner in (Owner.TORCH, Owner.STDLIB)
             activation.reached = self._is_reached(activation.caller) and (passed_on or self._is_entered(activation))
@@ -208,8 +208,8 @@ class BreakSearch:
     def _can_step_in(self, code: CodeType, module: str) -> bool:
         return self._describer.owner(code.co_filename).can_be_blamed and not visibility.captures_whole(module)
 
-    def _asks_freely(self, activation: Activation) -> bool:
-        return _is_users(activation) or self._library_questions < _FREE_LIBRARY_QUESTIONS
+    def _resumes_freely(self, activation: Activation) -> bool:
+        return _is_users(activation) or self._library_resumes < _FREE_LIBRARY_RESUMES
 
     def _has_new_suspects(self, frame: FrameType, statement: Statement, scope: Statement | None) -> bool:
         new = {(scope, name) for name in suspects(statement, frame)} - self._asked

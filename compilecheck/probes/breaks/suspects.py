@@ -1,4 +1,4 @@
-"""A cheap look at what a statement is about to call, to decide whether Dynamo is worth asking."""
+"""Looks cheaply at what a statement is about to call, to decide whether it is worth tracing."""
 
 import ast
 import inspect
@@ -15,7 +15,7 @@ _MIXED_MODULES = ("builtins", "os", "posix", "nt", "sys")
 
 
 def suspects(statement: Statement, frame: types.FrameType) -> set[str]:
-    """The standard-library modules and native code that the statement uses. Runs none of it."""
+    """Return the standard-library modules and native code that the statement uses, without running any of it."""
     expressions = [node.func for node in statement.header if isinstance(node, ast.Call)]
     expressions += [node.context_expr for node in statement.header if isinstance(node, ast.withitem)]
     if not expressions:

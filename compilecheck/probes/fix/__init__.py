@@ -1,1 +1,1 @@
-"""The probes that `fix` runs on the original code and on its drafts."""
+"""Holds the probes that `fix` runs on the original code and on its drafts."""

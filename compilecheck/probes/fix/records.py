@@ -30,11 +30,11 @@ from ..trace import trace
 from ..trials import Trial, run_trials
 
 _MOST_SECONDS, _MOST_BYTES = 5.0, 2**30
-"""Past either, only one more call of each kind is recorded."""
+"""Once either limit is passed, only one more call of each kind is recorded."""
 
 
 def variants_of(subject: Subject) -> list[Variant]:
-    """A trial's number is its place here, from one."""
+    """Return the example calls and their variants. A trial's number is its position here, counted from 1."""
     examples = range(min(len(subject.calls), MOST_CALLS_EXPLORED))
     return [
         *(Variant(Variation(), functools.partial(subject.calls.__getitem__, at)) for at in examples),
@@ -42,12 +42,12 @@ def variants_of(subject: Subject) -> list[Variant]:
     ]
 
 
-def start_alike(subject: Subject, folder: str) -> None:
+def restore_first_values(subject: Subject, folder: str) -> None:
     """Give the examples and the parameters the values that they had in the first process. A seed may not do that."""
-    named = ((f"{at} {name}", one) for at, call in enumerate(subject.calls) for name, one in subject.named_inputs(call))
-    tensors = {name: one for name, one in (*named, *subject.kept.items()) if holds_memory(one)}
+    named = ((f"{at} {name}", arg) for at, call in enumerate(subject.calls) for name, arg in subject.named_inputs(call))
+    tensors = {name: value for name, value in (*named, *subject.kept.items()) if holds_memory(value)}
     if not os.path.exists(path := os.path.join(folder, "start.pt")):
-        torch.save({name: bits(one).cpu().clone() for name, one in tensors.items()}, path)
+        torch.save({name: bits(tensor).cpu().clone() for name, tensor in tensors.items()}, path)
     for name, values in torch.load(path, weights_only=True).items():
         if name in tensors and (own := bits(tensors[name].data)).shape == values.shape and own.dtype == values.dtype:
             copy_into(own, values.to(own.device))
@@ -60,7 +60,7 @@ class Record:
     afterwards: dict[Label, Any]
     gradients: dict[Label, torch.Tensor]
     undefined: dict[Label, torch.Tensor | None]
-    """The elements that are so, or `None` for the whole."""
+    """Each mask marks the elements that are undefined. `None` means that the whole value is."""
 
     @classmethod
     def load(cls, folder: str, trial: int) -> "Record":
@@ -108,9 +108,9 @@ class Recorder:
         self._bytes, self._began = 0, time.monotonic()
 
     def run(self, first: int) -> None:
-        start_alike(self._subject, self._folder)
+        restore_first_values(self._subject, self._folder)
         variants = enumerate(variants_of(self._subject), 1)
-        run_trials((Trial(functools.partial(self._trial, *one)) for one in variants), first, self._emit)
+        run_trials((Trial(functools.partial(self._trial, *numbered)) for numbered in variants), first, self._emit)
 
     def _trial(self, number: int, variant: Variant) -> None:
         variation, is_example = variant.variation, variant.variation.kind is Varied.NOTHING
@@ -152,14 +152,14 @@ def observed(subject: Subject, call: Call, byte: int) -> Observation:
 
 
 def _ignores_layout(subject: Subject, call: Call, kept: Record) -> bool:
-    """A kernel that takes no notice of strides has no well-defined result on any layout but its own."""
+    """Return whether contiguous inputs give the same result. If a kernel ignores strides, its result is undefined."""
 
     def dense(tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.is_contiguous() else tensor.detach().contiguous().requires_grad_(tensor.requires_grad)
 
     try:
         return not kept.difference(observed(subject, Call(*map_tensors(dense, (call.args, call.kwargs))), ZEROS))
-    except Exception:
+    except Exception:  # the original may refuse contiguous inputs in any way
         return False
 
 
@@ -167,9 +167,9 @@ def _undefined(first: Observation, second: Observation) -> dict[Label, torch.Ten
     ours, theirs = (functools.reduce(operator.or_, _portable(seen)) for seen in (first, second))
     undefined: dict[Label, torch.Tensor | None] = {}
     for difference in compare.differences(ours, theirs, first.estimated_tolerance()):
-        one, other = ours.get(difference.what), theirs.get(difference.what)
-        is_partial = isinstance(one, torch.Tensor) and getattr(other, "shape", None) == one.shape and is_plain(one)
-        mask: Any = one != other if is_partial else None
+        left, right = ours.get(difference.what), theirs.get(difference.what)
+        is_partial = isinstance(left, torch.Tensor) and getattr(right, "shape", None) == left.shape and is_plain(left)
+        mask: Any = left != right if is_partial else None
         undefined[difference.what] = None if mask is None or mask.all() else mask
     return undefined
 
@@ -188,25 +188,25 @@ def _portable(seen: Observation) -> tuple[dict[Label, Any], dict[Label, Any], di
     gradients = dict(zip(labels, seen.gradients.values(), strict=True))
     return (
         {what: loadable(value) for what, value in seen.outputs.items()},
-        {what: "as it was" if what in seen.untouched else loadable(one) for what, one in seen.afterwards.items()},
+        {what: "as it was" if what in seen.untouched else loadable(value) for what, value in seen.afterwards.items()},
         {what: gradient.cpu().to_dense() for what, gradient in gradients.items()},
     )
 
 
 def replay(subject: Subject, task: ReplayTask, emit: Emit) -> None:
-    start_alike(subject, task.folder)
+    restore_first_values(subject, task.folder)
     variants = variants_of(subject)
     for trial in task.trials:
-        emit(_held(task, trial, functools.partial(observed, subject, variants[trial - 1].make(), ZEROS)))
+        emit(_replayed(task, trial, functools.partial(observed, subject, variants[trial - 1].make(), ZEROS)))
 
 
 def replay_compiled(subject: Subject, task: ReplayTask, emit: Emit, scratch: str) -> None:
-    """The first example, twice, before any uncompiled call has built whatever is lazy."""
-    start_alike(subject, task.folder)
+    """Replay the first example compiled, twice, before any uncompiled call has built whatever is lazy."""
+    restore_first_values(subject, task.folder)
     example = subject.calls[0]
     with isolation.fresh_graph_caches(scratch), isolation.fresh_dynamo(), isolation.quiet():
         compiled = entry.compile_apart(subject.target, backend="aot_eager")
-        results = [_held(task, 1, functools.partial(subject.observe, compiled, example)) for _ in range(2)]
+        results = [_replayed(task, 1, functools.partial(subject.observe, compiled, example)) for _ in range(2)]
         for result in results:
             emit(result)
         if any(result.difference for result in results):
@@ -220,23 +220,23 @@ def replay_compiled(subject: Subject, task: ReplayTask, emit: Emit, scratch: str
 def trace_recorded(
     subject: Subject, task: TraceRecordedTask, options: CompileOptions, emit: Emit, scratch: str
 ) -> None:
-    start_alike(subject, task.folder)
+    restore_first_values(subject, task.folder)
     variants = variants_of(subject)
     calls = [variants[number - 1].make() for number in task.trials]
     trace(Subject(subject.target, subject.name, calls, subject.describer), options, emit, scratch=scratch)
 
 
 def _ops_called_by(function: Callable[..., object], subject: Subject) -> Counter[str]:
-    """By the profiler, since a dispatch mode does not see inside the higher-order ops of a compiled graph."""
+    """Count the op calls with the profiler, since a dispatch mode cannot see inside a graph's higher-order ops."""
     with subject.fresh(subject.calls[0]) as call, torch.autograd.profiler.profile() as profile:
         function(*call.args, **call.kwargs)
-    calls = (one for one in profile.function_events if not one.cpu_parent or one.cpu_parent.name != one.name)
-    return Counter(one.name for one in calls if "::" in one.name and custom_ops.is_foreign(one.name))
+    calls = (event for event in profile.function_events if not event.cpu_parent or event.cpu_parent.name != event.name)
+    return Counter(event.name for event in calls if "::" in event.name and custom_ops.is_foreign(event.name))
 
 
-def _held(task: ReplayTask, trial: int, run: Callable[[], Observation]) -> Replayed:
+def _replayed(task: ReplayTask, trial: int, run: Callable[[], Observation]) -> Replayed:
     try:
         seen = run()
-    except Exception as error:
+    except Exception as error:  # the edited copy may raise anything
         return Replayed(trial, f"it raises {summary(error)}")
     return Replayed(trial, Record.load(task.folder, trial).difference(seen))

@@ -30,16 +30,16 @@ from ..target.variations import InputVariations, Variant
 from ..trials import Trial, run_trials
 
 _LONGEST_RUN = 0.25
-"""Seconds. Larger inputs are not tried on a kernel that would then take longer."""
+"""Larger inputs are not tried on a kernel that would then take longer than this many seconds."""
 _OWN_SECONDS = 0.01
-"""What a run takes apart from the kernel."""
-_FEW = 2
-"""Variants of the target's inputs, for a slow kernel."""
+"""A run takes this many seconds apart from the kernel."""
+_MOST_IF_SLOW = 2
+"""A slow kernel gets only this many variants of the target's inputs."""
 _SOURCES = (bool, int, float, str, type(None), torch.dtype)
 
 
 class Capture:
-    """To be made before the copy is imported. `op` is the name of one that exists already."""
+    """Records the calls of a function to be wrapped, or of the existing `op`. Make it before the copy is imported."""
 
     def __init__(self, op: str | None) -> None:
         self._op = op
@@ -52,7 +52,7 @@ class Capture:
 
     @contextlib.contextmanager
     def catching(self, caught: list[KernelCall], most: int, hidden: dict[str, torch.Tensor]) -> Iterator[None]:
-        """`hidden` are tensors that the function might write without being given them."""
+        """Collect calls in `caught`. `hidden` has tensors that the function might write without being given them."""
         self._caught, self._signatures, self._hidden = caught, Signatures(most), hidden
         try:
             with OpInterceptor(self._on_op, guard=True):
@@ -73,8 +73,8 @@ class Capture:
             bound.apply_defaults()
             if not self._keep(FunctionCall(function, bound.arguments)):
                 return function(*args, **kwargs)
-            given = {dispatch.storage_of(one) for one in tensors_among(bound.arguments).values() if is_plain(one)}
-            others = {name: one for name, one in self._hidden.items() if dispatch.storage_of(one) not in given}
+            given = {dispatch.storage_of(arg) for arg in tensors_among(bound.arguments).values() if is_plain(arg)}
+            others = {name: held for name, held in self._hidden.items() if dispatch.storage_of(held) not in given}
             state = Snapshot(walk(others.items()))
             result = function(*args, **kwargs)
             self._writes |= dict.fromkeys(state.written())
@@ -105,7 +105,7 @@ def _is_differentiable(example: KernelCall) -> bool:
             arguments = map_tensors(tracked, dict(example.arguments))
             given = {tensor.grad_fn for tensor in tensors_in(arguments).values()}
             result = example.kernel(**arguments)
-    except Exception:
+    except Exception:  # a kernel may refuse tensors that need gradients in any way
         return False
     return any(tensor.grad_fn and tensor.grad_fn not in given for tensor in tensors_in(result).values())
 
@@ -123,7 +123,7 @@ class _Sampler:
         self._subject, self._capture, self._emit = subject, capture, emit
 
     def trials(self, reports_examples: bool) -> Iterator[Trial]:
-        examples = [one for call in self._subject.calls[:MOST_CALLS_EXPLORED] for one in self._caught(call)]
+        examples = [caught for call in self._subject.calls[:MOST_CALLS_EXPLORED] for caught in self._caught(call)]
         if not examples or not all(map(is_plain, examples[0].tensors.values())):
             self._emit(Unchecked("its contract", "it was not called with ordinary dense tensors"))
             return
@@ -132,32 +132,27 @@ class _Sampler:
             example.run(ZEROS)  # which may still build something
             self._reference = example.run(ZEROS)
             seconds = min(timeit.repeat(functools.partial(example.run, ZEROS), number=1, repeat=2)) - _OWN_SECONDS
-        except Exception as error:
-            self._emit(
-                Unchecked("its contract", f"called again on copies of its arguments, it raises {summary(error)}")
-            )
+        except Exception as error:  # a kernel may refuse in any way
+            reason = f"called again on copies of its arguments, it raises {summary(error)}"
+            self._emit(Unchecked("its contract", reason))
             return
-        self._unsettled = self._differing(example, self._reference, example.run(ONES))
+        self._unsteady = self._differing(example, self._reference, example.run(ONES))
         if reports_examples:
             self._emit(self._capture.hidden_state(example, self._hidden_inputs()))
             if not isinstance(example, FunctionCall):
-                op, keywords = (
-                    describe_op(example.kernel, self._subject.describer),
-                    dispatch.keyword_only(example.kernel),
-                )
+                op = describe_op(example.kernel, self._subject.describer)
+                keywords = dispatch.keyword_only(example.kernel)
                 self._emit(Declared(op, tuple(example.arguments), tuple(keywords), dispatch.defaults(example.kernel)))
             for kernel_call in examples[:MOST_SIGNATURES]:
                 self._sample(kernel_call)
         variations = ArgumentVariations(example.arguments)
-        altered = [
-            *variations.for_writes(),
-            *(variations.for_outputs() if self._reference.result is not None else ()),
-        ]
+        altered = [*variations.for_writes(), *(variations.for_outputs() if self._reference.result is not None else ())]
         # Skipped in the trial rather than here, so that the numbers are the same in each process.
-        yield from (Trial(functools.partial(self._alter, one, seconds)) for one in altered)
+        yield from (Trial(functools.partial(self._alter, variation, seconds)) for variation in altered)
         variants = InputVariations(self._subject).all()
-        variants = [one for one in variants if one.variation.kind in (Varied.SHAPE, Varied.SETTING)]
-        yield from (Trial(functools.partial(self._vary, one)) for one in variants[: None if seconds < 0 else _FEW])
+        variants = [variant for variant in variants if variant.variation.kind in (Varied.SHAPE, Varied.SETTING)]
+        for variant in variants[: None if seconds < 0 else _MOST_IF_SLOW]:
+            yield Trial(functools.partial(self._vary, variant))
 
     def _caught(self, call: Call, most: int = MOST_SIGNATURES) -> list[KernelCall]:
         caught: list[KernelCall] = []
@@ -165,16 +160,16 @@ class _Sampler:
         return caught
 
     def _hidden_inputs(self) -> tuple[str, ...]:
-        """The tensors that it reads without being given them, as through a stored address."""
+        """Return the names of the tensors that the kernel reads without being given them, as by a stored address."""
 
         def reads(names: list[str]) -> bool:
-            with self._subject.fresh(Call()), contextlib.suppress(Exception):
+            with self._subject.fresh(Call()), contextlib.suppress(Exception):  # a kernel may refuse in any way
                 for name in names:
                     self._subject.kept[name].data.add_(1)
-                return bool(self._differing(self._example, self._reference, self._example.run(ZEROS)) - self._unsettled)
+                return bool(self._differing(self._example, self._reference, self._example.run(ZEROS)) - self._unsteady)
             return False
 
-        names = [name for name, one in self._subject.kept.items() if one.is_floating_point() and one.is_contiguous()]
+        names = [name for name, kept in self._subject.kept.items() if kept.is_floating_point() and kept.is_contiguous()]
         if not names or not reads(names):
             return ()
         while len(names) > 1:
@@ -187,7 +182,7 @@ class _Sampler:
             self._sample(altered.applied_to(self._example))
 
     def _vary(self, variant: Variant) -> None:
-        """The target computes whatever sizes go with its tensors', which the variations can only guess."""
+        """Sample the calls for other inputs. The target computes the sizes that argument variations can only guess."""
         for call in self._caught(variant.make(), MOST_PER_TRIAL):
             self._sample(call.varied(call.arguments, variant.variation))
 
@@ -196,7 +191,7 @@ class _Sampler:
             return
         kind, argument = call.variation.kind, call.variation.argument
         outputs = [value for value in run.outputs.values() if isinstance(value, torch.Tensor) and is_plain(value)]
-        expected = self._unsettled | ({Label(Part.ARGUMENT, argument)} if kind is Varied.VALUES else set())
+        expected = self._unsteady | ({Label(Part.ARGUMENT, argument)} if kind is Varied.VALUES else set())
         is_compared = bool(argument) and kind in (Varied.LAYOUT, Varied.VALUES)
         self._emit(
             Sample(
@@ -205,7 +200,7 @@ class _Sampler:
                 dict(_settings(call.arguments)),
                 call.contract(run, again),
                 is_blank=all(bool((bits(output) == bits(output).flatten()[:1]).all()) for output in outputs),
-                is_faulty=bool(run.overruns or self._differing(call, run, again) - self._unsettled),
+                is_faulty=bool(run.overruns or self._differing(call, run, again) - self._unsteady),
                 differs=is_compared and bool(self._differing(call, self._reference, run) - expected),
             )
         )

@@ -1,4 +1,4 @@
-"""What the expressions of an instrumented copy evaluate to."""
+"""Records what the expressions of an instrumented copy evaluate to."""
 
 import builtins
 import dataclasses
@@ -19,7 +19,7 @@ from ..target.subject import Subject
 from ..target.variations import with_new_values
 
 _MOST_VALUES = 64
-"""For each expression in each pass."""
+"""This many values are recorded for each expression in each pass."""
 _ELEMENTS_COMPARED = 256
 _SMALLEST_ADDRESS = 2**40
 _PLAIN = {
@@ -41,7 +41,7 @@ class _Site:
 
 
 class ValueLog:
-    """To be made before the copy is imported."""
+    """Records the values of an instrumented copy's expressions. It must exist before the copy is imported."""
 
     def __init__(self) -> None:
         self._sites: dict[int, _Site] = defaultdict(_Site)

@@ -1,1 +1,1 @@
-"""The target with its calls and its state, and the ways to run it uncompiled. The other probes build on it."""
+"""Holds the target with its calls and its state, and runs it uncompiled. The other probes build on it."""

@@ -1,4 +1,4 @@
-"""The arguments of one call, and how they are named and spelled."""
+"""Holds the arguments of one call, and names and spells them."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -21,10 +21,10 @@ class Call:
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     change: "Callable[[Call], Call] | None" = None
-    """Applied for each run anew, so that a variation of large inputs takes no memory in between."""
+    """This is applied anew for each run, so that a variation of large inputs takes no memory in between."""
     seed: int = SEED
     state: Snapshot | None = None
-    """What the target is to find in its parameters, attributes and globals. By default, what each run finds."""
+    """The target's parameters, attributes and globals are set to this. By default they are as each run finds them."""
 
     @property
     def values(self) -> tuple[Any, ...]:
@@ -44,5 +44,5 @@ def signature_of(target: Callable[..., Any], *, follow_wrapped: bool = True) -> 
 
 
 def spelled(call: Call) -> tuple[str, ...]:
-    """The arguments as `-i` would take them, as far as it can."""
+    """Return the arguments as `-i` would take them, as far as it can."""
     return (*map(spell, call.args), *(f"{name}={spell(value)}" for name, value in call.kwargs.items()))

@@ -58,7 +58,7 @@ def _holds_distributions(folder: str) -> bool:
 
 
 def function_of(target: Any) -> types.FunctionType | None:
-    """The Python function that holds a callable's own logic, under any decorators."""
+    """Return the Python function that holds a callable's own logic, under any decorators."""
     while isinstance(target, functools.partial):
         target = target.func
     if isinstance(target, torch.nn.Module):
@@ -75,7 +75,7 @@ class Describer:
         self._owner_of_file = functools.cache(roots.owner)
 
     def checking(self, target: object) -> "Describer":
-        """A describer for which the target's package counts as the user's own code."""
+        """Return a describer for which the target's package counts as the user's own code."""
         function = function_of(target)
         return self.checking_file(function.__code__.co_filename) if function else self
 
@@ -129,7 +129,7 @@ class Describer:
         )
 
     def stack_beneath(self, root: types.CodeType) -> tuple[Frame, ...]:
-        """The frames that are running now, from the one that `root` called."""
+        """Return the frames that are running now, from the one that `root` called."""
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
         beneath = itertools.takewhile(lambda frame: frame.f_code is not root, frames)
         return self.stack(reversed(list(map(Place.of, beneath))))
@@ -154,7 +154,7 @@ class Describer:
             stack += (Frame(self.roots.shorten(error.filename), error.lineno, "<module>", owner, source=text),)
         try:
             message = str(error)
-        except Exception:
+        except Exception:  # the user's `__str__` may raise anything
             message = "(its __str__ raised)"
         whole = "".join(traceback.format_exception(error))
         return Failure(type(error).__name__, message[:_LONGEST_MESSAGE], stack, whole[-5 * _LONGEST_MESSAGE :])
@@ -166,7 +166,7 @@ def definition_line(code: types.CodeType) -> int:
 
 
 def _columns(text: str, line: int, span: source.Span | None) -> tuple[int | None, int | None]:
-    """Columns counted in characters from 1, the end exclusive. Python counts UTF-8 bytes from 0."""
+    """Return the columns in characters from 1, with the end exclusive. Python counts UTF-8 bytes from 0."""
     if span is None or span[0] != line or not text:
         return None, None
     encoded = text.encode(errors="replace")
@@ -183,7 +183,7 @@ def is_distributed() -> bool:
 
 
 def survives_fork() -> bool:
-    """A fork has no CUDA context, and none of a process group's threads."""
+    """Return whether a fork can go on. It has no CUDA context, and none of a process group's threads."""
     return sys.platform == "linux" and not torch.cuda.is_initialized() and not is_distributed()
 
 

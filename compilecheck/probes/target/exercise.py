@@ -1,4 +1,4 @@
-"""Running the target uncompiled, forward and backward, for the sake of the calls that it makes."""
+"""Runs the target uncompiled, forward and backward, so that the calls that it makes can be watched."""
 
 import contextlib
 import dataclasses
@@ -27,14 +27,14 @@ def exercise(
     watcher: contextlib.AbstractContextManager[object] | None = None,
     finish: Callable[[Any], object] = backward,
 ) -> BaseException | None:
-    """Returns what the forward pass raised. `finish` gets its output."""
+    """Run the target, pass its output to `finish`, and return what the forward pass raised, if anything."""
     with subject.fresh(call) as twin, isolation.uncompiled(), contextlib.ExitStack() as stack:
         if watcher is not None:
             stack.enter_context(isolation.on_compiled_branches())
             stack.enter_context(watcher)
         try:
             output = invoke(subject.target, twin)
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit) as error:  # the target may raise anything
             return error.with_traceback(None)  # which would keep the run's tensors alive
         with contextlib.suppress(Exception):  # the reference run has reported it
             finish(output)
@@ -56,10 +56,10 @@ def describe_op(op: Overload, describer: Describer) -> Op:
 def describe_call(
     op: Overload, arguments: Arguments, variation: Variation, describer: Describer, stack: tuple[Frame, ...] = ()
 ) -> OpCall:
-    """Without a `stack`, to be called while the op's caller is still running."""
+    """Describe one call of an op. Without a `stack`, the op's caller must still be running."""
     tokens = custom_ops.constant_arguments(op.name())
     spelled = as_arguments(arguments, dispatch.keyword_only(op))
-    spelled = tuple(dataclasses.replace(one, source=None) if one.name in tokens else one for one in spelled)
+    spelled = tuple(dataclasses.replace(arg, source=None) if arg.name in tokens else arg for arg in spelled)
     return OpCall(describe_op(op, describer), stack or describer.stack_beneath(exercise.__code__), spelled, variation)
 
 

@@ -1,4 +1,4 @@
-"""A backward pass that leaves no trace on the tensors it reaches."""
+"""Runs a backward pass that leaves the tensors it reaches unchanged."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +29,7 @@ def incoming_gradients(roots: list[torch.Tensor]) -> list[torch.Tensor]:
 def backward(
     output: object, lay_out: Callable[[torch.Tensor], torch.Tensor] = lambda gradient: gradient
 ) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
-    """Each leaf's gradient for a fixed random gradient of the output. No `.grad` is changed."""
+    """Return each leaf's gradient for a fixed random gradient of the output. No `.grad` is changed."""
     roots = roots_of(output)
     if not roots:
         return []

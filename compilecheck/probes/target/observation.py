@@ -1,4 +1,4 @@
-"""What one call produced or changed, and where two such records differ."""
+"""Records what one call produced or changed, and finds where two such records differ."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,27 +18,27 @@ LARGEST_KEPT = 2**29
 
 @dataclass(frozen=True)
 class Ending:
-    """What a call that changed something has left for the next."""
+    """Holds the state and arguments that a call has changed, for the next call to start from."""
 
     state: Snapshot
     arguments: Call | None
-    """They are given only if the call changed them."""
+    """The arguments are given only if the call changed them."""
     size: int
-    """The bytes that it takes to keep."""
+    """Keeping it takes this many bytes."""
 
 
 @dataclass
 class Observation:
     outputs: dict[Label, Any] = field(default_factory=dict)
     afterwards: dict[Label, torch.Tensor] = field(default_factory=dict)
-    """The tensors among the arguments and in the state, after the call and its backward."""
+    """These are the tensors among the arguments and in the state, after the call and its backward."""
     numbers: dict[Label, float] = field(default_factory=dict)
-    """The Python numbers there."""
+    """These are the Python numbers among the arguments and in the state."""
     gradients: dict[Label, torch.Tensor] = field(default_factory=dict)
     untouched: set[Label] = field(default_factory=set)
-    """Those of `afterwards` that are as they were before the call."""
+    """These tensors of `afterwards` are as they were before the call."""
     too_large: list[Label] = field(default_factory=list)
-    """The containers that were not opened."""
+    """These containers were too large to open."""
     ran_backward: bool = False
     backward_error: Exception | None = None
     generators_used: frozenset[str] = frozenset()
@@ -51,7 +51,7 @@ class Observation:
         return self.outputs | self.afterwards
 
     def without_large_values(self) -> "Observation":
-        """Running again costs less than holding them while a backend makes its own copies."""
+        """Drop the values if they are large. Running again costs less than holding them while a backend copies them."""
         values = (value for what, value in (self.values | self.gradients).items() if what not in self.untouched)
         if sum(value.nbytes for value in values if isinstance(value, torch.Tensor) and is_plain(value)) <= LARGEST_KEPT:
             return self

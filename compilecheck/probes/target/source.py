@@ -1,4 +1,4 @@
-"""A function's statements, found from its code object."""
+"""Finds a function's statements from its code object."""
 
 import ast
 import functools
@@ -15,7 +15,7 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
 def key_of(code: CodeType) -> CodeKey:
-    """Equal for a function and for the continuations that are compiled from its source."""
+    """Return a key that is equal for a function and for the continuations that are compiled from its source."""
     return code.co_filename, code.co_firstlineno, code.co_name
 
 
@@ -33,7 +33,7 @@ class Statement:
 
     @functools.cached_property
     def header(self) -> list[ast.AST]:
-        """The nodes that this statement evaluates itself, without those of the blocks under it."""
+        """Return the nodes that this statement evaluates itself, without those of the blocks under it."""
         return list(_walk(self.node, stop_at=(ast.stmt, ast.ExceptHandler, ast.match_case, ast.Lambda)))
 
 
@@ -59,7 +59,7 @@ class Body:
 
 
 def in_own_scope(node: ast.AST) -> Iterator[ast.AST]:
-    """The node and everything under it, except what nested functions and classes hold."""
+    """Yield the node and everything under it, except what nested functions and classes hold."""
     return _walk(node, stop_at=_SCOPES)
 
 
@@ -69,13 +69,13 @@ def lines_in(file: str) -> list[str]:
 
 
 def body_of(code: CodeType) -> Body | None:
-    """`None` for a lambda, a comprehension, and code whose source cannot be read."""
+    """Return the function's body, or `None` for a lambda, a comprehension, or code whose source cannot be read."""
     definitions = _definitions(code.co_filename)
     return definitions.body(code.co_firstlineno, code.co_name) if definitions else None
 
 
 def callee_at(file: str, line: int, span: Span | None) -> str | None:
-    """The spelling of what is called at this place, such as `lib.launch`."""
+    """Return the spelling of what is called at this place, such as `lib.launch`."""
     definitions = _definitions(file)
     calls = definitions.calls.get(span[1] if span else line, []) if definitions else []
     if span:
@@ -101,7 +101,7 @@ class _Definitions:
         self._found: dict[tuple[int, str], tuple[Definition, str, str | None]] = {}
         self._bodies: dict[tuple[int, str], Body] = {}
         self.calls: dict[int | None, list[ast.Call]] = {}
-        """By the line they end on."""
+        """The key is the line on which the calls end."""
         pending: list[tuple[ast.AST, str, str | None]] = [(tree, "", None)]
         while pending:
             node, prefix, class_name = pending.pop()

@@ -1,4 +1,4 @@
-"""What outlives a call of the target: parameters, buffers, attributes, closures, globals and objects it is given."""
+"""Tracks what outlives a call: the target's parameters, buffers, attributes, closures, globals and object arguments."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -22,9 +22,9 @@ class State:
         self._of_arguments: set[int] = set()
         self._prefixes = tuple(f"{label}{mark}" for label, _ in (target, *arguments, ("self", None)) for mark in ".[")
         self.start = self.now()
-        """Where each experiment begins. It also keeps tensors that were made lazily, and counters."""
+        """Each experiment begins from this. It also keeps tensors that were made lazily, and counters."""
         self.first = self.start
-        """Where the example calls begin. It is the state as the caller left it, with what has been built since."""
+        """The example calls begin from this: the state as the caller left it, with what has been built since."""
 
     def now(self, earlier: Snapshot | None = None) -> Snapshot:
         return Snapshot(self._nodes(), earlier)
@@ -49,7 +49,7 @@ class State:
             self.first = self.start
 
     def _to_keep(self, changes: list[Change], written: list[torch.Tensor], of_arguments: bool) -> list[Change]:
-        """The places of a cache depend on each other, so they are put back together."""
+        """Return the changes to keep. The parts of a cache depend on each other, so they are restored together."""
         own = [change for change in changes if (id(change.saved.scope.holder) in self._of_arguments) == of_arguments]
         is_written = any((id(tensor) in self._of_arguments) == of_arguments for tensor in written)
         if not is_written and not any(_holds((change.before, change.after), _is_tensor) for change in own):

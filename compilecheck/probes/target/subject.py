@@ -1,4 +1,4 @@
-"""The callable under test, and running it from a known state."""
+"""Holds the callable under test, and runs it from a known state."""
 
 import contextlib
 import traceback
@@ -55,11 +55,11 @@ class Subject:
         return {**dict(zip(self.parameter_names(call), call.args, strict=True)), **call.kwargs}
 
     def parameter_names(self, call: Call) -> list[str]:
-        """A name for each positional argument."""
+        """Return a name for each positional argument."""
         signature = signature_of(self.target)
         parameters = list(signature.parameters.values()) if signature else []
-        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+        names = [arg.name for arg in parameters if arg.kind in (arg.POSITIONAL_ONLY, arg.POSITIONAL_OR_KEYWORD)]
+        rest = next((arg.name for arg in parameters if arg.kind is arg.VAR_POSITIONAL), "args")
         return names[: len(call.args)] + [f"{rest}[{index}]" for index in range(len(call.args) - len(names))]
 
     def named_inputs(self, call: Call) -> Iterator[tuple[str, Any]]:
@@ -109,7 +109,7 @@ class Subject:
             return seen
 
     def _record_ending(self, seen: Observation, start: Snapshot, call: Call, twin: Call, given: dict[str, Any]) -> None:
-        """What was not written is recorded as the original itself, which costs no memory."""
+        """Record the state after the call. An unwritten tensor is recorded as the original, which costs no memory."""
         originals, inputs = dict(self.named_inputs(call)), dict(self.named_inputs(twin))
         changes_inputs = inputs.keys() != given.keys() or any(inputs[name] is not given[name] for name in inputs)
         tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
@@ -122,7 +122,8 @@ class Subject:
         for name, values in state.copies.items():
             if seen.afterwards.setdefault(_after(name), values) is start.copies.get(name):
                 seen.untouched.add(_after(name))
-        numbers = self.state.own_numbers(state) | {name: n for name, n in inputs.items() if type(n) in (int, float)}
+        passed = {name: value for name, value in inputs.items() if type(value) in (int, float)}
+        numbers = self.state.own_numbers(state) | passed
         seen.numbers = {_after(name): number for name, number in numbers.items()}
         seen.too_large += [Label(Part.ARGUMENT, name) for name in state.cut]
         seen.changes_state = changes_inputs or state is not start
@@ -151,11 +152,9 @@ def _record_output(seen: Observation, output: object) -> None:
 
 
 def _has_own_content(node: Node) -> bool:
-    is_container = isinstance(node.value, dict | list | tuple) or type(node.value).__module__ in (
-        "types",
-        "collections",
-    )
-    return not node.scopes or (has_native_state(type(node.value)) and not is_container)
+    kind = type(node.value)
+    is_container = isinstance(node.value, dict | list | tuple) or kind.__module__ in ("types", "collections")
+    return not node.scopes or (has_native_state(kind) and not is_container)
 
 
 def _stored_since(start: Snapshot) -> list[torch.Tensor]:
@@ -168,7 +167,7 @@ def _stored_since(start: Snapshot) -> list[torch.Tensor]:
 def _record_gradients(seen: Observation, results: object, names: dict[int, str]) -> None:
     try:
         gradients = backward(results)
-    except Exception as error:
+    except Exception as error:  # the user's backward may raise anything
         seen.backward_error = error
         return
     seen.ran_backward = bool(gradients)
@@ -184,5 +183,5 @@ def invoke(function: Callable[..., Any], call: Call) -> Any:
 
 
 def came_from_target(error: BaseException) -> bool:
-    """Whether `observe` raised this out of the call itself, rather than from our own bookkeeping."""
+    """Return whether `observe` raised this out of the call itself, rather than from our own bookkeeping."""
     return any(frame.f_code is invoke.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -1,4 +1,4 @@
-"""Other inputs for the target. Varying these, not an op's, keeps whatever the target checks or ensures."""
+"""Makes other inputs for the target. Varying these, not an op's, keeps whatever the target checks or ensures."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -44,7 +44,7 @@ LAYOUTS: dict[str, Convert] = {
 
 
 def with_new_values(call: Call, round_: int = 0) -> Call:
-    """Each float moves towards zero, keeping its sign and its rank. Indices, lengths and masks stay."""
+    """Move each float towards zero, keeping its sign and its rank. Leave indices, lengths and masks as they are."""
 
     def shrunk(tensor: torch.Tensor) -> torch.Tensor:
         if not _is_float(tensor):
@@ -93,11 +93,11 @@ class InputVariations:
         return [size for size in dict.fromkeys(ends_first) if size > 1 and size not in self._fixed]
 
     def _bools(self) -> list[tuple[str, bool]]:
-        return [(name, one) for name, one in self._subject.named_arguments(self._call).items() if type(one) is bool]
+        return [(name, arg) for name, arg in self._subject.named_arguments(self._call).items() if type(arg) is bool]
 
     def _tensors_of(self, call: Call) -> dict[str, torch.Tensor]:
-        named = ((name, one) for name, one in self._subject.named_inputs(call) if isinstance(one, torch.Tensor))
-        distinct = {id(one): (name, one) for name, one in named if is_plain(one) and readable(one) is one}
+        named = ((name, value) for name, value in self._subject.named_inputs(call) if isinstance(value, torch.Tensor))
+        distinct = {id(arg): (name, arg) for name, arg in named if is_plain(arg) and readable(arg) is arg}
         return dict(distinct.values())
 
     def _shapes(self) -> Shapes:
@@ -136,7 +136,7 @@ class InputVariations:
         return Variation(kind, joined([*reshaped[:_MOST_NAMED], *filter(None, [change])]), size)
 
     def _layouts(self) -> Iterator[Variant]:
-        """All at once, then singly: the target may refuse one, and two that are laid out alike can hide the fault."""
+        """Vary layouts together, then singly: the target may refuse one, and two equal layouts can hide the fault."""
         movable = [name for name, shape in self._base.items() if torch.Size(shape).numel() > 1]
         for words, convert in LAYOUTS.items():
             names = [name for name in movable if convert is interleaved or len(self._base[name]) > 1]
@@ -163,11 +163,11 @@ class InputVariations:
 
     def _flipped(self, flag: str) -> Call:
         call = self._made(self._base)
-        values = [not one if name == flag else one for name, one in self._subject.named_arguments(call).items()]
+        values = [not value if name == flag else value for name, value in self._subject.named_arguments(call).items()]
         return Call(tuple(values[: len(call.args)]), dict(zip(call.kwargs, values[len(call.args) :], strict=True)))
 
     def _reshapings(self) -> Iterator[Variant]:
-        """Sizes only grow, so that each index stays in range."""
+        """Yield variants with other shapes. Sizes only grow, so that each index stays in range."""
         tried = [self._base]
         for shapes, size in self._other_shapes():
             if shapes not in tried and self._bytes(shapes) <= 4 * LARGEST_VARIED:
@@ -181,12 +181,14 @@ class InputVariations:
             yield _replaced(base, {size: (size // TILE + 1) * TILE}), size
         yield _replaced(base, {size: size + 1 for size in sizes if size not in self._kept_sizes}), None
         if 1 not in self._fixed:  # a batch of one
-            yield {name: (2, *s[1:]) if len(s) > 1 and s[0] == 1 else s for name, s in base.items()}, None
+            batch = {name: (2, *dims[1:]) if len(dims) > 1 and dims[0] == 1 else dims for name, dims in base.items()}
+            yield batch, None
         # Equal sizes can hide which of them a fake takes.
         places = [
             (name, axis) for name, shape in base.items() for axis in range(-len(shape), 0) if shape[axis] in sizes
         ]
-        repeated = [(name, axis) for name, axis in places if sum(base[name][axis] == base[n][a] for n, a in places) > 1]
+        lengths = [base[name][axis] for name, axis in places]
+        repeated = [(name, axis) for name, axis in places if lengths.count(base[name][axis]) > 1]
         for name, axis in repeated[:_MOST_SINGLED_OUT]:
             grown = list(base[name])
             grown[axis] += 1

@@ -1,4 +1,4 @@
-"""Learning where an error is caught, without keeping it. Its traceback holds the frames, and they hold tensors."""
+"""Finds where an error is caught, without keeping it. Its traceback holds the frames, and they hold tensors."""
 
 import weakref
 from dataclasses import dataclass
@@ -18,10 +18,10 @@ class Catcher:
 
 
 class Raised:
-    """An error on its way to the program. A traceback starts at the frame that caught it."""
+    """Follows an error on its way to the program. A traceback starts at the frame that caught it."""
 
     def __init__(self, error: Exception, caller: FrameType | None) -> None:
-        """An error of a built-in class cannot be followed, and `caller` is then taken to have caught it."""
+        """Follow the error. One of a built-in class cannot be followed, so `caller` is taken to have caught it."""
         self._catcher = Catcher.of(caller) if caller else None
         self._error: weakref.ref[Exception] | None = None
         kind = type(error)
@@ -30,7 +30,7 @@ class Raised:
             self._error, _FOLLOWED[id(error)] = weakref.ref(error), self
 
     def catcher(self) -> Catcher | None:
-        """This is `None` if the traceback has been cleared, as `assertRaises` does."""
+        """Return where the error was caught, or `None` if its traceback has been cleared, as `assertRaises` does."""
         if self._error and (error := self._error()) is not None:
             self.note(error)
         return self._catcher
@@ -44,6 +44,6 @@ _FOLLOWED: weakref.WeakValueDictionary[int, Raised] = weakref.WeakValueDictionar
 
 @never_a_frame
 def _on_freed(error: BaseException, followed: weakref.WeakValueDictionary[int, Raised] = _FOLLOWED) -> None:
-    """The table is a default argument, since an error may be freed after this module's globals at exit."""
+    """Note where the error was caught. The table is a default argument, since globals may be freed first at exit."""
     if raised := followed.pop(id(error), None):
         raised.note(error)

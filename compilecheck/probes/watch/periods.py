@@ -1,4 +1,4 @@
-"""Sharing one process's graphs among tests, so that each is judged as if it had compiled all that it runs.
+"""Shares one process's graphs among tests, so that each is judged as if it had compiled all that it runs.
 
 No graph is dropped, since a test may rely on one. Each remembers its breaks, and a last guard charges them to every
 period that runs it.
@@ -36,7 +36,7 @@ class _Graph:
 
 @dataclass(eq=False)
 class Period:
-    """A stretch of the process's life whose compiles are judged together."""
+    """A period is a stretch of the process's life whose compiles are judged together."""
 
     recorder: Recorder
     emit: Emit
@@ -56,7 +56,7 @@ class Period:
 
 
 class Periods:
-    """It listens to Dynamo all the time, on behalf of whichever period is current."""
+    """Listens to Dynamo all the time, on behalf of whichever period is current."""
 
     def __init__(self, first: Period) -> None:
         self._period = first
@@ -162,7 +162,7 @@ class Periods:
 
     @staticmethod
     def _charge_recompile(graph: _Graph, earlier: list[_Graph], period: Period) -> None:
-        """Alone, the period would have had to compile this graph after its earlier ones."""
+        """Report the recompile that the period would have needed for this graph, had it run alone."""
         traces = (sibling.trace for sibling in (graph, *earlier) if sibling.trace)
         recompiled: Recompiled | None = next((trace.recompiled for trace in traces if trace.recompiled), None)
         if recompiled is None:

@@ -1,4 +1,4 @@
-"""Events from a program's own compiles. Nothing is run for their sake."""
+"""Records events from a program's own compiles, without running anything extra."""
 
 import ast
 import dataclasses
@@ -44,11 +44,11 @@ Line = tuple[str, int]
 
 @dataclasses.dataclass
 class _History:
-    """Of the compiles of one code object."""
+    """Holds what is known from the earlier compiles of one code object."""
 
     closures: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
     traced: Watch = dataclasses.field(default_factory=Watch)
-    """The last one, whose guards are those that fail next."""
+    """This is the last compile, whose guards are those that fail next."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Trace:
 
 
 class Recording:
-    """The hooks in this process's Dynamo, and what all who listen to them share."""
+    """Holds the hooks in this process's Dynamo, and the state that all their listeners share."""
 
     def __init__(self, start: str) -> None:
         require_supported()
@@ -92,16 +92,16 @@ class Recording:
 
 class Recorder:
     def __init__(self, recording: Recording, emit: Emit, on_raise: Callable[[Raised], None] | None = None) -> None:
-        """`on_raise` hears of each error that goes to the program, just before its events."""
+        """Take `on_raise` to be called with each error that goes to the program, just before the error's events."""
         self._describer, self._endings, self._histories = recording.describer, recording.endings, recording.histories
         self._emit, self._on_raise = emit, on_raise
         self._seen: set[object] = set()
         self._broken_lines: set[Line] = set()
         self._runs: dict[Line, dict[CodeType, Tally]] = {}
-        """For each line that breaks, the runs of each frame that breaks because of it."""
+        """This counts, for each line with a graph break, the runs of each frame that breaks because of it."""
 
     def own_graphs(self, code: CodeType) -> None:
-        """All of a program's graphs are its own."""
+        """Return `None`, since all of a program's graphs are its own."""
 
     def on_own_error(self, error: Exception) -> None:
         self._emit(CheckerFailed(self._describer.failure(error)))
@@ -163,15 +163,15 @@ class Recorder:
 
     def _record_skip(self, code: CodeType, stack: Stack, why: Skip) -> None:
         # Beneath a frame that has broken, passing over a generator is routine.
-        is_outermost = not any(self._describer.owner(f.f_code.co_filename).can_be_blamed for f in stack.inside)
+        is_outermost = not any(self._describer.owner(frame.f_code.co_filename).can_be_blamed for frame in stack.inside)
         if is_outermost and self._describer.owner(code.co_filename).can_be_blamed and (code, why) not in self._seen:
             self._seen.add((code, why))
             describer = self._describer.checking_file(code.co_filename)
             self._emit(FrameSkipped(describer.start_of(code), why=why))
 
     def _own(self, places: Sequence[Place], stack: Stack) -> tuple[Describer, list[Place]]:
-        """As under `trace`, the package of what was compiled is the user's if nothing else is. If all of it is torch's,
-        the line that called it has to do."""
+        """Return the describer and the places to report. As under `trace`, the package of what was compiled is the
+        user's if nothing else is. If all of it is torch's, the line that called it is used."""
         describer = self._describer
         owners = [describer.owner(place.code.co_filename, module=place.module) for place in places]
         if Owner.USER in owners:
@@ -235,7 +235,7 @@ class Recorder:
         return Visits(*line, max((tally.count for tally in list(self._runs[line].values())), default=0))
 
     def _function(self, compiled: FrameCompiled, above: Sequence[Place]) -> tuple[Describer, Frame | None]:
-        """The definition of what was compiled or, if that is not the user's, the user's line that led to it."""
+        """Return the definition of what was compiled or, if that is not the user's, the user's line that led to it."""
         code = own_code(compiled.code)
         describer, places = self._own([*above, Place(code, "", definition_line(code))], compiled.stack)
         frame = innermost_user_frame(describer.stack(places))
@@ -273,7 +273,7 @@ def _guard(failed: FailedGuard, history: _History, describer: Describer) -> Guar
 
 
 def _places(frames: Sequence[FrameType], compiling: CodeType) -> list[Place]:
-    """Without the frames that only call their own remainder."""
+    """Return the places of the frames, leaving out those that only call their own resume function."""
     callees = [*(frame.f_code for frame in frames[1:]), compiling]
     return [
         Place.of(frame)._replace(code=own_code(frame.f_code))
@@ -283,7 +283,7 @@ def _places(frames: Sequence[FrameType], compiling: CodeType) -> list[Place]:
 
 
 def _facts(describer: Describer, frame: TracedFrame) -> Function:
-    """What it returns is read from its source, since a trace that breaks does not get that far."""
+    """Describe a function. What it returns is read from its source, since a trace that breaks stops before that."""
     body = source.body_of(frame.code)
     nodes = source.in_own_scope(body.definition) if body else ()
     returns_something = any(isinstance(node, ast.Return) and node.value for node in nodes)
@@ -305,7 +305,7 @@ class Tally:
         self._block: Iterator[bool] = iter(())
         ticks = itertools.chain.from_iterable(iter(self._next_block, None))
         self.tick: Callable[..., bool] = functools.partial(next, ticks)
-        """Returns true. It takes one argument or none, and ignores it."""
+        """This counts one run and returns true. It takes one argument or none, and ignores it."""
 
     @property
     def count(self) -> int:

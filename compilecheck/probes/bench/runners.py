@@ -1,4 +1,4 @@
-"""The ways to run the target: uncompiled, under a backend, and under CUDA graphs."""
+"""Runs the target uncompiled, under a backend, or under CUDA graphs."""
 
 import contextlib
 import functools
@@ -26,10 +26,10 @@ from .workload import Function, Step, Workload
 _SETTLED_CALLS = 3
 """CUDA graphs warm up on one call, record on the next, and replay from the third."""
 _MODES = {False: ("default", "reduce-overhead"), True: ("max-autotune-no-cudagraphs", "max-autotune")}
-"""By whether to autotune: without CUDA graphs, and with them."""
+"""The key says whether to autotune. Each pair has the mode without CUDA graphs and the mode with them."""
 
 
-class Way:
+class Runner:
     def __init__(self, name: str, function: Function, workload: Workload) -> None:
         self.name, self.function, self.workload = name, function, workload
 
@@ -50,8 +50,8 @@ class Way:
         return isolation.uncompiled() if self.name == UNCOMPILED else contextlib.nullcontext()
 
 
-class CompiledWay(Way):
-    """The target is compiled as a user would, so it runs on past its graph breaks."""
+class CompiledRunner(Runner):
+    """Runs the target compiled as a user would compile it, so that it runs on past its graph breaks."""
 
     def __init__(self, name: str, workload: Workload, options: CompileOptions) -> None:
         backend, uses_graphs = ("inductor", True) if name == CUDA_GRAPHS else (name, False)
@@ -62,7 +62,7 @@ class CompiledWay(Way):
         self.skips: list[str] = []
 
     def prepare(self, reference: Observation, emit: Emit) -> bool:
-        """Compiles, and returns whether the results are right. Raises what the compiled target does."""
+        """Compile, and return whether the results are right. Raise whatever the compiled target raises."""
         with (
             isolation.fresh_dynamo(),
             self.compiles.counted(),
@@ -77,7 +77,7 @@ class CompiledWay(Way):
         return agreement.differing is None
 
     def _warm_up(self) -> float:
-        """Until nothing more is compiled. Returns the time that took beyond the calls themselves."""
+        """Call the target until nothing more is compiled. Return the time that took beyond the calls themselves."""
         times, settled = list[float](), 0
         while settled < _SETTLED_CALLS and len(times) < 2 * recompile_limit() + _SETTLED_CALLS:
             before = self.compiles.progress
