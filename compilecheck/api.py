@@ -1,4 +1,4 @@
-"""`compilecheck.check`: the `trace` checks on a live callable."""
+"""Defines `compilecheck.check`, which runs the checks of `trace` on a live callable."""
 
 import functools
 import importlib
@@ -32,7 +32,7 @@ Arguments: TypeAlias = Sequence[Any] | Mapping[str, Any] | torch.Tensor
 
 @dataclass(frozen=True, repr=False)
 class CheckReport(Report):
-    """The report on one callable. It prints as `compilecheck trace` does, and is true if it passed."""
+    """Holds the report on one callable. It prints as `compilecheck trace` does, and is true if it passed."""
 
     @property
     def result(self) -> Result:
@@ -104,7 +104,7 @@ def check_from(
     ignore: Iterable[str] = (),
     fail_on: str | None = None,
 ) -> tuple[CheckReport, Policy]:
-    """With paths relative to `start`. `ignore` and `fail_on` amend the policy, and the amended one is returned."""
+    """Run `check` with paths relative to `start`. Also return the policy, as `ignore` and `fail_on` amend it."""
     if not callable(fn):
         raise UsageError(f"fn must be callable, and is of type {type(fn).__name__}.")
     if isinstance(fn, type):
@@ -141,7 +141,7 @@ def check_from(
             events = with_audit(events, options, trials, trial_timeout(time.monotonic() - began))
             if gpu_works():
                 subject.state.first.restore()
-    except Exception as error:
+    except Exception as error:  # the report shows it as an internal error
         events.append(CheckerFailed(describer.failure(error)))
     events.append(
         Unchecked("crashes, and first-call work that has already run", "they need a fresh process, as `trace` has")
@@ -155,7 +155,7 @@ def _several(names: Iterable[str]) -> Iterable[str]:
 
 
 def _call(arguments: Arguments, kwargs: Mapping[str, Any]) -> "Call":
-    """As from `example_inputs()`."""
+    """Make a call from arguments in any form that `example_inputs()` may return."""
     from .probes.target.calls import Call
 
     if isinstance(arguments, torch.Tensor):  # unpacking it would pass its rows

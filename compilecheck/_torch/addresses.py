@@ -1,4 +1,4 @@
-"""Noticing each `data_ptr()`, and the moment at which that tensor's memory would be freed."""
+"""Detects each `data_ptr()` call, and the moment at which that tensor's memory would be freed."""
 
 import contextlib
 import functools
@@ -38,8 +38,8 @@ class HeldMemory:
 
     def follow(self, view: torch.Tensor) -> None:
         followed = [watcher() for watcher in self._watchers]
-        new = (one for one in (view, view._base) if one is not None and not any(one is other for other in followed))
-        self._watchers += [weakref.ref(one, self._on_death) for one in new]
+        new = (user for user in (view, view._base) if user is not None and not any(user is seen for seen in followed))
+        self._watchers += [weakref.ref(tensor, self._on_death) for tensor in new]
 
     def stop(self) -> None:
         self._watchers.clear()
@@ -60,7 +60,7 @@ def _users(storage: torch.UntypedStorage) -> int:
 
 @functools.cache
 def _users_at_death() -> int:
-    """Whether a dying tensor still counts when its weak references fire depends on the release."""
+    """Return a storage's use count as its last tensor's weak references fire, which differs between releases."""
     tensor = torch.empty(1, device="cpu")
     storage, counts = tensor.untyped_storage(), []
     weakref.finalize(tensor, lambda: counts.append(_users(storage)))

@@ -1,4 +1,4 @@
-"""Seeing calls before autograd does, and reading what it made of them."""
+"""Intercepts op calls before autograd does, and reads which backward autograd has for them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ OnOp = Callable[[Overload, Arguments], Any]
 
 
 class OpCalls(TorchFunctionMode):  # type: ignore[misc]
-    """Gives `on_op` each custom op that Python code calls, to call in its turn."""
+    """Passes each custom op call from Python code to `on_op`, which then makes the call."""
 
     def __init__(self, on_op: OnOp) -> None:
         super().__init__()
@@ -31,17 +31,17 @@ class OpCalls(TorchFunctionMode):  # type: ignore[misc]
 
 
 def function_of_node(node: Any) -> type | None:
-    """The `autograd.Function` that made a node of the graph, if one did."""
+    """Return the `autograd.Function` that made a node of the graph, if one did."""
     return getattr(node, "_forward_cls", None)
 
 
 def backward_raises(op: Overload) -> bool:
-    """`custom_op` always registers a backward, which raises until the author supplies one."""
+    """Return whether the op still has the default backward of `custom_op`, which raises."""
     return op.name() in OPDEFS and OPDEFS[op.name()]._backward_fn is None
 
 
 def has_backward(op: Overload) -> bool:
-    """Without a kernel for one of these keys, autograd only attaches a node that warns."""
+    """Return whether the op has a working autograd kernel. Without any, autograd only attaches a node that warns."""
     keys = ("Autograd", "AutogradCPU", "AutogradCUDA", "AutogradXPU")
     is_registered = any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
     return is_registered and not backward_raises(op)

@@ -1,4 +1,4 @@
-"""The frames that are running when Dynamo is asked about one, and how the compiled call around them ends."""
+"""Reads the call stack when Dynamo is offered a frame, and tells how the compiled call around it ends."""
 
 import sys
 import threading
@@ -17,13 +17,13 @@ _HOOK_MODULES = ("._torch.observer", "._torch.call_stack")
 
 @dataclass(frozen=True)
 class Stack:
-    """The running frames, outermost first. They hold the program's tensors, so a stack must not be kept."""
+    """Holds the running frames, outermost first. They hold the program's tensors, so a stack must not be kept."""
 
     outside: tuple[FrameType, ...]
     inside: tuple[FrameType, ...]
-    """From the outermost compiled call on."""
+    """These are the frames inside the outermost compiled call."""
     call: FrameType | None
-    """torch's frame for that call."""
+    """This is torch's frame for that call."""
 
 
 def callback_frame() -> FrameType:
@@ -63,7 +63,7 @@ def _is_compile_wrapper(frame: FrameType) -> bool:
 
 
 class CallEndings:
-    """It learns whether a compiled call returns or raises, from a function that torch's wrapper calls in `finally`.
+    """Detects whether a compiled call returns or raises, by hooking a function that torch calls in `finally`.
 
     The hook is there only while a call is awaited, so other calls pay nothing.
     """
@@ -74,7 +74,7 @@ class CallEndings:
         self._original = eval_frame.set_skip_guard_eval_unsafe
 
     def when_it_returns(self, call: FrameType, action: Callable[[], None]) -> None:
-        """The action is dropped if the call raises."""
+        """Run the action when the compiled call returns, and drop it if the call raises."""
         with self._lock:
             if not self._actions:
                 self._original = eval_frame.set_skip_guard_eval_unsafe

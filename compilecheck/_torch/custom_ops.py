@@ -1,4 +1,4 @@
-"""Facts about operators that are registered outside torch."""
+"""Looks up facts about ops that are registered outside torch."""
 
 import functools
 import inspect
@@ -20,7 +20,7 @@ _NAMESPACES_OF_PYTHON_LIBRARIES = frozenset({
     "_c10d_functional", "_dtensor", "_inductor_test", "c10d_functional", "coor", "debugprims", "device_mesh", "export",
     "fsdp", "inductor", "prims", "quantized_decomposed", "rngprims", "symm_mem",
 })  # fmt: skip
-"""Those in which torch defines ops from Python. They decide only where no file was recorded."""
+"""torch defines ops from Python in these namespaces. They decide only where no file was recorded."""
 
 
 def is_foreign(name: str) -> bool:
@@ -60,7 +60,7 @@ def foreign_ops() -> list[str]:
 
 
 def name_of(callee: Any) -> str | None:
-    """`namespace::name` if this is a custom op, however it was registered."""
+    """Return `namespace::name` if this is a custom op, however it was registered."""
     if isinstance(callee, CustomOpDef):
         name = callee._qualname
     elif isinstance(callee, OpOverloadPacket):
@@ -73,7 +73,7 @@ def name_of(callee: Any) -> str | None:
 
 
 def implementation(op: Any) -> Any:
-    """The function under `@custom_op`, or `None` for an op that was registered another way."""
+    """Return the function under `@custom_op`, or `None` for an op that was registered another way."""
     definition = OPDEFS.get(name_of(op) or "")
     return definition and definition._init_fn
 
@@ -98,7 +98,7 @@ def registered_fake(name: str) -> Any:
 
 
 def constant_arguments(name: str) -> list[str]:
-    """Those of a `jit_op` that hold a token, which means something only in this process."""
+    """Return the arguments of a `jit_op` that hold a token, which means something only in this process."""
     return [argument for _, argument in getattr(OPDEFS.get(name), "_constants", ())]
 
 
@@ -119,5 +119,5 @@ def has_fake(name: str) -> bool:
 
 
 def is_traced_into(name: str) -> bool:
-    """As a `triton_op` is: the compiler sees what its function does."""
+    """Return whether the compiler traces into the op's function, as it does for a `triton_op`."""
     return name in OPDEFS and FunctionalTensorMode in OPDEFS[name]._torch_dispatch_fns

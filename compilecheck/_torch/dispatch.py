@@ -1,4 +1,4 @@
-"""Seeing calls as the dispatcher does, and running an op's kernel or its fake by itself."""
+"""Intercepts calls at the dispatcher, and runs an op's kernel or its fake by itself."""
 
 import functools
 import itertools
@@ -21,7 +21,7 @@ from .custom_ops import is_foreign
 
 Overload = Any
 Arguments = Mapping[str, Any]
-"""By name, in the schema's order."""
+"""Holds an op's arguments by name, in the schema's order."""
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "symm_mem")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -67,24 +67,24 @@ class Interceptor(TorchDispatchMode):  # type: ignore[misc]
 
 
 def unobserved() -> AbstractContextManager[object]:
-    """Keeps our own work from the modes that watch the target's."""
+    """Return a context that hides our own calls from the dispatch modes that watch the target."""
     context: AbstractContextManager[object] = _disable_current_modes()
     return context
 
 
 def named(op: Overload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The dispatcher leaves out arguments that equal their defaults; they are put back."""
+    """Return a call's arguments by name, with the defaults that the dispatcher leaves out."""
     declared = op._schema.arguments
-    given = {**dict(zip((one.name for one in declared), args, strict=False)), **kwargs}
-    return {one.name: given.get(one.name, one.default_value) for one in declared}
+    given = {**dict(zip((arg.name for arg in declared), args, strict=False)), **kwargs}
+    return {arg.name: given.get(arg.name, arg.default_value) for arg in declared}
 
 
 def keyword_only(op: Overload) -> set[str]:
-    return {one.name for one in op._schema.arguments if one.kwarg_only}
+    return {arg.name for arg in op._schema.arguments if arg.kwarg_only}
 
 
 def defaults(op: Overload) -> dict[str, str]:
-    return {one.name: repr(one.default_value) for one in op._schema.arguments if one.has_default_value()}
+    return {arg.name: repr(arg.default_value) for arg in op._schema.arguments if arg.has_default_value()}
 
 
 def split(op: Overload, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
@@ -99,7 +99,7 @@ def call(op: Overload, arguments: Arguments) -> Any:
 
 
 def declared_writes(op: Overload) -> tuple[str, ...]:
-    return tuple(one.name for one in op._schema.arguments if one.alias_info and one.alias_info.is_write)
+    return tuple(arg.name for arg in op._schema.arguments if arg.alias_info and arg.alias_info.is_write)
 
 
 def declares_aliases(op: Overload) -> bool:
@@ -119,7 +119,7 @@ def has_tag(op: Overload, name: str) -> bool:
 
 
 def is_refused_alias(error: BaseException) -> bool:
-    """`custom_op` raises a plain RuntimeError when a kernel returns an input, so only its text tells."""
+    """Return whether `custom_op` refused a kernel that returned an input. Only the RuntimeError's text tells."""
     return isinstance(error, RuntimeError) and "must not also be an input" in str(error)
 
 
@@ -131,12 +131,12 @@ def is_failed_check(error: BaseException) -> bool:
 
 
 def storage_of(tensor: torch.Tensor) -> int:
-    """Equal for tensors that are views of one another."""
+    """Return an id of the tensor's storage, which is equal for tensors that are views of one another."""
     return int(tensor.untyped_storage()._cdata)
 
 
 class FakeOutput:
-    """What a fake says of an output. A size or stride that depends on the data is `None`."""
+    """Describes an output of a fake. A size or stride that depends on the data is `None`."""
 
     def __init__(self, fake: torch.Tensor) -> None:
         self.shape, self.strides = _known(fake.shape), _known(fake.stride())
@@ -148,7 +148,7 @@ def _known(numbers: Iterable[object]) -> tuple[int | None, ...]:
 
 
 def run_fake(op: Overload, arguments: Arguments) -> Any:
-    """The fake's result, with a `FakeOutput` for each tensor."""
+    """Return the fake's result, with a `FakeOutput` for each tensor."""
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, allow_fallback_kernels=False)
     mode.cache_enabled = False  # its key misses a fake that has been replaced
     fakes = _map_tensors(lambda tensor: mode.from_tensor(tensor.detach(), static_shapes=True), dict(arguments))

@@ -1,4 +1,4 @@
-"""Asking Dynamo whether it can trace a call under `fullgraph=True`, without running anything."""
+"""Asks Dynamo whether it can trace a call under `fullgraph=True`, without running anything."""
 
 import contextlib
 import sys
@@ -28,8 +28,8 @@ class NotTraced(Exception):
     """Dynamo never looked at the frame that it was given."""
 
 
-class Halt(BaseException):
-    """Leaves Dynamo before it builds a graph or guards; not an `Exception`, which it would wrap."""
+class StopTracing(BaseException):
+    """Stops Dynamo before it builds a graph or guards. It is not an `Exception`, which Dynamo would wrap."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def step_over(
     results: Mapping[types.CodeType, object],
     can_step_in: Callable[[types.CodeType, str], bool],
 ) -> DryRun:
-    """Like `resume`, but carry on past each call that breaks.
+    """Trace as `resume` does, but carry on past each call that breaks the graph.
 
     A function in `results` is not traced: it gives the value it really returned. Any other call
     that breaks, from code that `can_step_in` accepts, gives a placeholder.
@@ -69,13 +69,13 @@ def step_over(
     return _trace(watch, function, map(traceable, variables), (), {}, list(results.values()), False)
 
 
-def _question(function: Any, carried_variables: Any, args: Any, kwargs: Any, results: Any) -> None:
+def _traced_entry(function: Any, carried_variables: Any, args: Any, kwargs: Any, results: Any) -> None:
     # If Dynamo declines this frame it runs for real, and must not call the function.
     if torch.compiler.is_dynamo_compiling():
         function(*carried_variables, *args, **kwargs)
 
 
-assert CARRIED in _question.__code__.co_varnames
+assert CARRIED in _traced_entry.__code__.co_varnames
 
 
 @dataclass
@@ -88,7 +88,7 @@ class _Exact(Watch):
             yield self
 
     def _on_end(self, *_: Any, **__: Any) -> None:
-        raise Halt
+        raise StopTracing
 
 
 @dataclass
@@ -111,7 +111,7 @@ class _SteppingOver(_Exact):
             super().on_call(call, translator, fn, args, kwargs)
         except (ObservedException, RestartAnalysis):
             raise  # these are control flow, not breaks
-        except Exception as error:
+        except Exception as error:  # Dynamo reports a break with many classes of error
             if not self.can_step_in(translator.f_code, str(translator.f_globals.get("__name__"))):
                 raise
             self.note(error)
@@ -120,7 +120,7 @@ class _SteppingOver(_Exact):
             site = (translator.f_code, translator.lineno)
             self._stepped_over[site] += 1
             if self._stepped_over[site] > _MOST_STEPS_OVER_ONE_LINE:
-                raise Halt from None
+                raise StopTracing from None
             del translator.stack[depth:]
             translator.push(Placeholder())
 
@@ -150,12 +150,12 @@ def _trace(
     dynamic: bool | None,
 ) -> DryRun:
     with quiet(), fresh_dynamo(), watch.installed():
-        question = torch.compile(with_own_code(_question), backend="eager", fullgraph=True, dynamic=dynamic)
+        question = torch.compile(with_own_code(_traced_entry), backend="eager", fullgraph=True, dynamic=dynamic)
         try:
             _outside_tracing(question, function, tuple(variables), tuple(args), dict(kwargs), list(results))
-        except Halt:
+        except StopTracing:
             pass
-        except Exception as error:
+        except Exception as error:  # Dynamo reports a break with many classes of error
             if found := watch.explain(error):
                 watch.breaks.append(found)
             elif watch.codes:
@@ -168,7 +168,7 @@ def _trace(
 
 
 def _outside_tracing(function: Callable[..., object], *args: object) -> None:
-    """From Python 3.12 on, Dynamo declines every frame that is called from a `sys.settrace` callback."""
+    """Call the function outside any `sys.settrace` callback, where Dynamo skips all frames from Python 3.12 on."""
     tracer = sys.gettrace()
     sys.settrace(None)
     try:

@@ -1,4 +1,4 @@
-"""Waiting for the program to import Dynamo itself. Importing it first would come before the program's own settings."""
+"""Waits for the program to import Dynamo itself. Importing it earlier would come before the program's settings."""
 
 import importlib.util
 import sys

@@ -1,4 +1,4 @@
-"""The frame at which `torch.compile` starts."""
+"""Controls and inspects the frame at which `torch.compile` starts."""
 
 import contextlib
 import inspect
@@ -15,7 +15,7 @@ from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 
-from .dry_run import Halt, NotTraced
+from .dry_run import NotTraced, StopTracing
 from .isolation import fresh_dynamo, quiet
 from .operands import is_disabled
 from .own_code import with_own_code
@@ -26,7 +26,7 @@ Target = Callable[..., Any]
 
 
 def uncompiled(target: Target) -> tuple[Target, bool]:
-    """What is inside any `torch.compile` wrappers, and whether there were some."""
+    """Return what is inside any `torch.compile` wrappers, and whether there were some."""
     inner = _inside_compile(target)
     return (target, False) if inner is None else (uncompiled(inner)[0], True)
 
@@ -47,7 +47,7 @@ def _inside_compile(target: Target) -> Target | None:
 
 
 def compile_apart(target: Target, **options: Any) -> Target:
-    """`torch.compile(target, fullgraph=True)`, entered through a frame of our own.
+    """Return `torch.compile(target, fullgraph=True)`, entered through a frame of our own.
 
     Graphs and the recompile count then live on a throwaway code object. Each backend gets the
     whole limit, and the target's own cache is neither used nor changed.
@@ -63,7 +63,7 @@ def compile_apart(target: Target, **options: Any) -> Target:
 
 
 def running_under(backend: str, context: contextlib.AbstractContextManager[object]) -> Callable[..., Target]:
-    """The backend, with its graphs run inside the context. Dynamo would not trace under a dispatch mode."""
+    """Return the backend, with its graphs run inside the context. Dynamo would not trace under a dispatch mode."""
 
     def compile_graph(graph: Any, inputs: Any) -> Target:
         compiled = lookup_backend(backend)(graph, inputs)
@@ -82,16 +82,16 @@ def is_our_entry(code: types.CodeType) -> bool:
 
 
 @dataclass(frozen=True)
-class Admission:
-    """What happens when `torch.compile` is given the target itself."""
+class EntryOutcome:
+    """Describes what happens when `torch.compile` is given the target itself."""
 
     skipped: tuple[types.CodeType, ...]
-    """Frames that ran before Dynamo began to trace any."""
+    """These frames ran before Dynamo began to trace any."""
     traced: bool
     limit_hit: Recompile | None
 
 
-def try_admission(target: Target, args: Sequence[object], kwargs: Mapping[str, object]) -> Admission:
+def try_admission(target: Target, args: Sequence[object], kwargs: Mapping[str, object]) -> EntryOutcome:
     """Call the compiled target, and leave as soon as Dynamo starts on its first instruction."""
     here = sys._getframe()
     running: list[types.CodeType] = []
@@ -104,7 +104,7 @@ def try_admission(target: Target, args: Sequence[object], kwargs: Mapping[str, o
         while frame is not None and frame is not here:
             running.insert(0, frame.f_code)
             frame = frame.f_back
-        raise Halt
+        raise StopTracing
 
     def backend(graph: Any, _: Any) -> Any:  # new each time, so that no cached graph matches
         return graph
@@ -114,16 +114,13 @@ def try_admission(target: Target, args: Sequence[object], kwargs: Mapping[str, o
         fresh_dynamo(),
         RecompileLog().installed() as log,
         hook(InstructionTranslatorBase, "step", on_step),
+        # Any other error is a refusal, and may be the target's own. The log, or the lack of any step, says which.
+        contextlib.suppress(StopTracing, Exception),
     ):
-        try:
-            torch.compile(target, backend=backend, fullgraph=True)(*args, **kwargs)
-        except Halt:
-            pass
-        except Exception:
-            pass  # a refusal: the log, or the absence of any step, says which
+        torch.compile(target, backend=backend, fullgraph=True)(*args, **kwargs)
     inside_dynamo = next((at for at, code in enumerate(running) if code.co_filename == convert_frame.__file__), 0)
     limit_hit = next((entry for entry in log.entries if entry.limit is not None), None)
-    return Admission(tuple(running[:inside_dynamo]), traced, limit_hit)
+    return EntryOutcome(tuple(running[:inside_dynamo]), traced, limit_hit)
 
 
 def graphs_cached_on(code: types.CodeType) -> int:

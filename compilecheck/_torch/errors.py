@@ -1,4 +1,4 @@
-"""Reading Dynamo's exceptions."""
+"""Reads and classifies Dynamo's exceptions."""
 
 import os
 import re
@@ -30,7 +30,7 @@ _BY_ID = {
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
-    """The exception and those it was raised from."""
+    """Yield the exception and those it was raised from."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -39,7 +39,7 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def break_id(error: BaseException) -> str | None:
-    """The break's id in torch's registry. 2.7 has no registry."""
+    """Return the graph break's id in torch's registry. torch 2.7 has no registry."""
     registry: dict[object, str] = getattr(exc, "_load_gb_type_to_gb_id_map", dict)()
     kinds = (getattr(link, "gb_type", None) for link in chain(error))
     return next((str(registry[kind]) for kind in kinds if kind in registry), None)
@@ -59,7 +59,7 @@ def error_kind(error: BaseException) -> ErrorKind:
 
 
 def explanation(error: BaseException) -> str:
-    """Dynamo's own account, without its hints and debugging context. For display only."""
+    """Return Dynamo's explanation for display, without its hints and debugging context."""
     links = list(chain(error))
     if error_kind(error) is ErrorKind.FAKE_FAILED and not isinstance(links[-1], exc.TorchDynamoException):
         text = f"{type(links[-1]).__name__}: {links[-1]}"
@@ -73,7 +73,7 @@ def explanation(error: BaseException) -> str:
 
 
 def full_text(error: BaseException) -> str:
-    """What torch would print, without the frame of ours that the trace was entered through."""
+    """Return what torch would print, without the frame of ours that the trace was entered through."""
     return _OUR_FRAME.sub("", f"{type(error).__name__}: {error}")[:_LONGEST_TEXT]
 
 
@@ -82,7 +82,7 @@ def is_from_compiler(error: BaseException) -> bool:
 
 
 def root_cause(error: BaseException) -> BaseException:
-    """The exception that a backend's failure wraps."""
+    """Return the exception that a backend's failure wraps."""
     while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
         error = inner
     return error

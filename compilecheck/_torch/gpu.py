@@ -3,7 +3,7 @@
 import torch
 
 _CYCLES_PER_SECOND = 2e9
-"""About the fastest clock there is; a slower one only waits longer."""
+"""This is about the fastest GPU clock there is. A slower one only waits longer."""
 
 
 def hold_up_stream(seconds: float) -> None:

@@ -1,4 +1,4 @@
-"""What Dynamo remembers of a function: its graphs, whether it has given up on it, and which of its sizes vary."""
+"""Reads and edits Dynamo's state for a function: its graphs, whether it is skipped, and which sizes vary."""
 
 import copy
 from collections import defaultdict
@@ -13,7 +13,7 @@ from torch._dynamo import convert_frame, eval_frame, pgo, trace_rules
 from .wrapping.guards import add_guard
 
 LastGuard = Callable[..., bool]
-"""It is given the frame's variables, or nothing. The graph runs only if it returns true."""
+"""This guard is given the frame's variables, or nothing. The graph runs only if it returns true."""
 _FRAMES = torch._C._dynamo.eval_frame
 
 
@@ -31,7 +31,7 @@ class CachedGraph:
         return cls(entry.compile_id.frame_compile_id, resumes, entry.guard_manager)
 
     def add_last_guard(self, guard: LastGuard) -> None:
-        """A last guard is reached only when all the others hold, and so when this graph is about to run."""
+        """Add a guard that is reached only when all the others hold, and so when this graph is about to run."""
         # The second root is the one that is checked under `skip_guard_eval_unsafe`.
         for root in (self._guards.root, self._guards.diff_guard_root):
             if root is not None:
@@ -52,7 +52,7 @@ def may_compile() -> bool:
 
 
 def is_compiling_a_frame() -> bool:
-    """Dynamo then checks the guards of the frame's other graphs, only to say why they failed."""
+    """Return whether Dynamo is compiling a frame. It then checks other graphs' guards only to say why they fail."""
     return torch._guards.CompileContext.current_compile_id() is not None
 
 
@@ -69,7 +69,7 @@ def stop_compiling(code: CodeType, *, recursively: bool) -> None:
 
 
 class AutomaticDynamic:
-    """Dynamo's record of the sizes and numbers that have varied. Part of it can be saved, to stand in for the whole."""
+    """Saves part of Dynamo's record of the sizes and numbers that have varied, to use in place of the whole."""
 
     def __init__(self) -> None:
         self._saved: dict[Any, Any] = {}

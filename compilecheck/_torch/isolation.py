@@ -1,4 +1,4 @@
-"""Compiling without trusting, or disturbing, anything that torch remembers."""
+"""Isolates a compile from torch's caches and global state, which it neither uses nor changes."""
 
 import contextlib
 import logging
@@ -16,7 +16,7 @@ from torch._dynamo import pgo
 
 @contextlib.contextmanager
 def fresh_dynamo() -> Iterator[None]:
-    """Default behaviour, with no record of which shapes have varied. Nothing is reset."""
+    """Give Dynamo its default behaviour and no record of which shapes have varied, without resetting anything."""
     with (
         torch.compiler.set_stance("default"),
         torch._dynamo.config.patch(suppress_errors=False, error_on_recompile=False),
@@ -28,7 +28,7 @@ def fresh_dynamo() -> Iterator[None]:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Hold back torch's remarks about breaks that we provoke on purpose and report ourselves."""
+    """Silence torch's logs and warnings about graph breaks that we provoke on purpose and report ourselves."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -41,7 +41,7 @@ def quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def uncompiled() -> Iterator[None]:
-    """Quietly, with whatever the target compiles itself run as plain Python too."""
+    """Run without torch's warnings, and run whatever the target compiles itself as plain Python too."""
     with torch.compiler.set_stance("force_eager"), quiet():
         yield
 
@@ -65,7 +65,7 @@ def on_compiled_branches() -> Iterator[None]:
 
 @contextlib.contextmanager
 def fresh_graph_caches(scratch: str | None, *, same_random_numbers: bool = True) -> Iterator[None]:
-    """Empty graph caches, since their keys miss a changed fake, backward or `mutates_args`.
+    """Use empty graph caches, since their keys miss a changed fake, backward or `mutates_args`.
 
     They stay switched on, because computing a key is itself a step that can fail. Compiled C++ and
     Triton kernels are keyed by their content, so those caches are kept.

@@ -1,4 +1,4 @@
-"""Watching one frame of a real compile, where Dynamo handles a break itself and no exception comes out."""
+"""Watches one frame of a real compile, where Dynamo handles a graph break itself and no exception comes out."""
 
 import contextlib
 import sys
@@ -13,7 +13,7 @@ from . import errors
 from .watch import TracedBreak, Watch, action_of, hook
 
 BREAKS = (exc.Unsupported, exc.UserError)
-"""What Dynamo goes on from. Any other exception ends the compile."""
+"""Dynamo turns these exceptions into graph breaks. Any other ends the compile."""
 
 
 @dataclass

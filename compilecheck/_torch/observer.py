@@ -1,4 +1,4 @@
-"""Seeing a program's own `torch.compile` calls, without changing what they do."""
+"""Observes a program's own `torch.compile` calls, without changing what they do."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ from .watch import TracedBreak
 
 _UNCOMPILED_STANCES = ("force_eager", "eager_on_recompile")
 _PROBING = "compilecheck_is_probing"
-"""An attribute of the thread, since under `run` the program's compilecheck is another copy than the watching one."""
+"""The flag is kept on the thread, since under `run` the program and the watcher each have a copy of compilecheck."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ class FrameOffered:
 @dataclass(frozen=True)
 class FrameCompiled:
     code: CodeType
-    """A function's own, or that of its remainder after a break."""
+    """This is a function's own code, or that of its remainder after a graph break."""
     closure: tuple[int, ...]
-    """Tells apart the functions that share this code."""
+    """These ids tell apart the functions that share this code."""
     callback: object
     stack: Stack
     watch: LiveWatch
@@ -62,7 +62,7 @@ class FrameCompiled:
 
     @property
     def stops_callees(self) -> bool:
-        """Dynamo gives up on what the frame calls as well."""
+        """Return whether Dynamo also gives up on the functions that the frame calls."""
         is_at_limit = any(recompile.limit is not None for recompile in self.recompiles)
         return is_at_limit or getattr(self.error, "frame_exec_strategy", None) is not None
 
@@ -91,7 +91,7 @@ class Listener(Protocol):
 
 
 class CompileObserver:
-    """Its hooks serve every thread, and all lie beneath the places where Dynamo looks at its own callers."""
+    """Reports the compiles of every thread to a listener. Its hooks lie beneath where Dynamo inspects its callers."""
 
     def __init__(self) -> None:
         self.listener: Listener | None = None
@@ -109,7 +109,7 @@ class CompileObserver:
             self._see_calls()
 
     def follow(self, on_called: Callable[[CompiledCall], None], on_reset: Callable[[CodeType], None]) -> None:
-        """Also tell of each compiled call, and of each code object whose graphs the program drops."""
+        """Also report each compiled call, and each code object whose graphs the program drops."""
 
         def reset(reset_code: Any, listener: Listener, code: CodeType) -> None:
             reset_code(code)
@@ -191,12 +191,12 @@ class CompileObserver:
         )
 
     def _count_calls(self, callback: object, tick: LastGuard) -> None:
-        """A frame that runs uncompiled has no guards. The calls of the compiled function around it are the nearest."""
+        """Count the calls of the compiled function around an uncompiled frame, which has no guards to count with."""
         self._see_calls()
         self._ticks.setdefault(callback, []).append(tick)
 
     def _see_calls(self) -> None:
-        """This hook runs at every compiled call, so it waits until there is a need for it."""
+        """Install the hook that runs at every compiled call. That costs time, so it waits until it is needed."""
         if not self._sees_calls:
             self._sees_calls = True
             self._patch(eval_frame, "_callback_from_stance", self._on_call)
@@ -223,13 +223,13 @@ class CompileObserver:
         return stance
 
     def _on_optimize(self, optimize: Any, listener: Listener, *args: Any, **kwargs: Any) -> Any:
-        """With this variable set, `torch.compile` returns the function itself, and Dynamo never sees a call."""
+        """Report TORCHDYNAMO_DISABLE, under which `torch.compile` returns its argument and Dynamo sees no call."""
         if os.environ.get("TORCHDYNAMO_DISABLE") == "1" and not kwargs.get("disable"):
             listener.on_switched_off(Switch.DYNAMO_VARIABLE)
         return optimize(*args, **kwargs)
 
     def _on_check(self, check: Any, listener: Listener, code: Any, *args: Any, **kwargs: Any) -> Any:
-        """Dynamo asks this of every frame that it is offered, and may then pass over it for another reason."""
+        """Report a frame that Dynamo checks against its skip list. It may still skip the frame for another reason."""
         is_in_skip_list = check(code, *args, **kwargs)
         if not is_in_skip_list and (frame := caller_of_hook()).f_code is CALLBACK_CODE:
             with guarded(listener):
@@ -246,12 +246,12 @@ def is_probing() -> bool:
 
 
 def unwatched() -> contextlib.AbstractContextManager[object]:
-    """For compiles that are our own probes."""
+    """Return a context that hides our own probes' compiles from the observer."""
     return mock.patch.object(threading.current_thread(), _PROBING, True, create=True)
 
 
 def own_code(code: CodeType) -> CodeType:
-    """The function that Dynamo rewrote, or cut at a break, to get this code."""
+    """Return the code of the function that Dynamo rewrote, or cut at a graph break, to get this code."""
     code = orig_code_map.get(code) or code
     remainder = ContinueExecutionCache.generated_code_metadata.get(code)
     return own_code(remainder.code) if remainder else code
@@ -263,7 +263,7 @@ def is_remainder(code: CodeType) -> bool:
 
 @contextlib.contextmanager
 def guarded(listener: Listener) -> Iterator[None]:
-    """An error of ours goes to the listener, and never to the program."""
+    """Send any error of ours to the listener, so that it never reaches the program."""
     try:
         yield
     except Exception as error:

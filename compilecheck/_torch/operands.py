@@ -1,4 +1,4 @@
-"""From Dynamo's variable trackers back to the live objects they stand for."""
+"""Maps Dynamo's variable trackers back to the live objects that they stand for."""
 
 import re
 import types
@@ -18,26 +18,26 @@ from . import custom_ops
 
 UNAVAILABLE: Any = object()
 CARRIED = "carried_variables"
-"""The parameter through which a resumed trace receives the real frame's variables."""
+"""A resumed trace receives the real frame's variables through this parameter."""
 _CARRIED_SOURCE = re.compile(rf"L\['{CARRIED}'\]\[\d+\]|L\['___stack\d+'\]")
-"""Dynamo's own continuations get what was on the stack at the break."""
+"""Dynamo's own resume functions get what was on the stack at the graph break."""
 
 
 class Placeholder(UnknownVariable):  # type: ignore[misc]
-    """The result of a call that was stepped over."""
+    """Stands for the result of a call that was stepped over."""
 
 
 @dataclass(frozen=True)
 class Operand:
     role: Role
     live: Any = UNAVAILABLE
-    """The object itself or, when it exists only inside the trace, its class."""
+    """This is the object itself or, when it exists only inside the trace, its class."""
     method: str | None = None
     carried: bool = False
 
     @property
     def code(self) -> types.CodeType | None:
-        """What calling the live object runs, if that is Python: a function, or a class's `__init__`."""
+        """Return the Python code, if any, that a call of the live object runs: a function's, or an `__init__`'s."""
         function = self.live.__init__ if isinstance(self.live, type) else self.live  # type: ignore[misc]
         return function.__code__ if isinstance(function, types.FunctionType) else None
 
@@ -69,7 +69,7 @@ def operand(tracker: Any, translator: Any) -> Operand:
 
 
 def flattened(trackers: Iterable[Any], depth: int = 2) -> Iterator[Any]:
-    """The trackers, and what the lists and tuples among them hold."""
+    """Yield the trackers, and what the lists and tuples among them hold."""
     for tracker in map(_unwrapped, trackers):
         yield tracker
         if depth and issubclass(type(tracker), variables.lists.BaseListVariable):
@@ -94,12 +94,12 @@ def live_value(tracker: Any, translator: Any) -> Any:
             pass  # the object was changed inside the trace, or the source needs a guard helper
     try:
         return tracker.as_python_constant()
-    except Exception:
+    except Exception:  # it is no constant, and which exception says so differs by tracker and release
         return UNAVAILABLE
 
 
 def is_disabled(function: Any) -> bool:
-    """Whether calling this goes through `torch.compiler.disable`."""
+    """Return whether calling this goes through `torch.compiler.disable`."""
     if isinstance(function, OptimizedModule):
         return isinstance(function.dynamo_ctx, DisableContext)
     if isinstance(function, torch.nn.Module):
@@ -123,7 +123,7 @@ def _unwrapped(tracker: Any) -> Any:
 
 
 def _method_name(tracker: Any) -> str | None:
-    """The name of a method that Dynamo looked up but has no Python code for."""
+    """Return the name of a method that Dynamo looked up but has no Python code for."""
     fields = vars(tracker)
     if "obj" not in fields:
         return None
@@ -134,7 +134,7 @@ def _method_name(tracker: Any) -> str | None:
 
 
 def source_text(source: Any) -> str:
-    """The expression by which guards reach a value, such as `L['x'].size()[0]`."""
+    """Return the expression by which guards reach a value, such as `L['x'].size()[0]`."""
     try:
         return str(source.name() if callable(source.name) else source.name)  # a method in older releases
     except NotImplementedError:

@@ -13,7 +13,7 @@ _CARRIED_OVER = ("__kwdefaults__", "__annotations__", "__dict__", "__doc__", "__
 
 
 def with_own_code(function: F) -> F:
-    """A copy of the function with a code object of its own, and so its own graphs and recompile limit.
+    """Return a copy of the function with a code object of its own, and so its own graphs and recompile limit.
 
     Put it on the inner function of a decorator, which is otherwise one code object for all that it wraps.
     """
@@ -27,7 +27,7 @@ def with_own_code(function: F) -> F:
 
 
 def never_a_frame(function: F) -> F:
-    """Dynamo still inlines it, but never starts tracing at it or beneath it, as it would under a skipped frame."""
+    """Keep Dynamo from starting a trace at this function or beneath it, unlike a plain skip. It is still inlined."""
     with contextlib.suppress(AttributeError):  # then there is no fast path either
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP

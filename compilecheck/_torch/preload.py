@@ -1,4 +1,4 @@
-"""Work that every target needs, done once before the worker forks."""
+"""Imports the modules that every target needs, once, before the worker forks."""
 
 import importlib
 import os

@@ -1,4 +1,4 @@
-"""Why Dynamo compiles a frame again, and when it stops doing so."""
+"""Records why Dynamo recompiles a frame, and when it reaches the recompile limit."""
 
 import contextlib
 import dataclasses
@@ -26,11 +26,11 @@ class FailedGuard:
     text: str
     about_kind: bool
     places: tuple[tuple[str, int], ...]
-    """Lines that the guard came from. Dynamo drops the front of some paths."""
+    """The guard came from these lines. Dynamo drops the front of some paths."""
 
     @property
     def about_backend(self) -> bool:
-        """The function was given to `torch.compile` again, with other options."""
+        """Return whether the guard failed because the function was compiled again with other options."""
         return self.text.startswith("BACKEND_MATCH")
 
 
@@ -39,7 +39,7 @@ class Recompile:
     code: CodeType
     guard: FailedGuard | None
     limit: int | None
-    """Set when Dynamo refused to compile again."""
+    """This is the recompile limit, if Dynamo refused to compile again."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class RecompileLog:
 
     @contextlib.contextmanager
     def installed_for(self, code: CodeType | None) -> Iterator["RecompileLog"]:
-        """For a compile that has already begun."""
+        """Install the hooks for a compile that has already begun."""
         self._code = code
         with (
             hook(convert_frame, "get_and_maybe_log_recompilation_reasons", self._on_reasons),
@@ -116,20 +116,20 @@ def recompile_limit() -> int:
 
 
 def newest_failure(reasons: list[str], among: frozenset[int] | None = None) -> FailedGuard | None:
-    """Of the reasons why each cached graph was rejected, that for the graph compiled last."""
+    """Return the failed guard of the newest graph, given the reasons why each cached graph was rejected."""
     entries = [entry for reason in reasons if (entry := _ENTRY.match(reason))]
     entries = [entry for entry in entries if among is None or int(entry[1]) in among]
     return _parse(max(entries, key=lambda entry: int(entry[1]))[2]) if entries else None
 
 
 def places_that_fixed(subject: str, size_guards: dict[str, str]) -> tuple[tuple[str, int], ...]:
-    """A size that Python needed exactly fails as a plain tensor guard, which does not say where."""
+    """Return the lines that specialized a size. It fails as a plain tensor guard, which does not name them."""
     guards = (_parse(f"{source}  # {place}") for source, place in size_guards.items())
     return next((guard.places for guard in guards if guard.subject == subject), ())
 
 
 def _parse(reason: str) -> FailedGuard:
-    places = tuple((a or c, int(b or d)) for a, b, c, d in _PLACE.findall(reason))
+    places = tuple((file or path, int(line or number)) for file, line, path, number in _PLACE.findall(reason))
     text = re.split(r"\s+# |\n|\. Guard failed on a parameter", reason)[0].strip()
     text = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", text)
     text = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", text)

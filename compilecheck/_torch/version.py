@@ -1,4 +1,4 @@
-"""Which torch releases the hooks are written for."""
+"""Says which torch releases the hooks are written for."""
 
 import re
 
@@ -11,7 +11,7 @@ NEWEST_TESTED = (2, 16)
 
 
 def release(version: str) -> tuple[int, int]:
-    """Major and minor, so that a vendor's `2.7.0a0+git1234` counts as 2.7."""
+    """Return the major and minor version, so that a vendor's `2.7.0a0+git1234` counts as 2.7."""
     major, minor = re.findall("[0-9]+", version)[:2]
     return int(major), int(minor)
 

@@ -1,4 +1,4 @@
-"""Which parts of a real, uncompiled run Dynamo would see, and which path it would take there."""
+"""Tells which parts of a real, uncompiled run Dynamo would see, and which path it would take there."""
 
 import functools
 import types
@@ -16,17 +16,17 @@ _PASS_THROUGH = (
 
 
 def passes_through(module: str) -> bool:
-    """Whether code called from this module of torch's is traced too. An op's body, for one, is not."""
+    """Return whether code called from this module of torch's is traced too. An op's body, for example, is not."""
     return module.startswith(_PASS_THROUGH)
 
 
 def runs_function_backward(frame: types.FrameType) -> bool:
-    """Whether this frame calls an `autograd.Function`'s backward, which Dynamo traces with its forward."""
+    """Return whether this frame calls an `autograd.Function`'s backward, which Dynamo traces with its forward."""
     return frame.f_globals.get("__name__") == "torch.autograd.function"
 
 
 def captures_whole(module: str) -> bool:
-    """Dynamo records a Triton launch as one node, without following Triton's launcher."""
+    """Return whether Dynamo records a call into this module as one node, as it does a Triton launch."""
     return module.partition(".")[0] == "triton"
 
 
@@ -76,7 +76,7 @@ class CompilingFlag:
 
 @functools.cache
 def _returning_true(cells: int) -> types.CodeType:
-    """A function's code can be swapped only for code with as many free variables."""
+    """Return code that returns true and has this many free variables, as swapping a function's code requires."""
     names = ", ".join(f"cell{index}" for index in range(cells))
     module = compile(f"lambda {names}: lambda: True if [{names}] else True", __file__, "eval")
     code: types.CodeType = eval(module)(*range(cells)).__code__

@@ -1,4 +1,4 @@
-"""Watching Dynamo interpret bytecode, to learn what it was holding when it gave up.
+"""Watches Dynamo interpret bytecode, to learn which frames and operands it had at a graph break.
 
 Dynamo's messages name the last thing that failed, in words that change with each release.
 Its interpreter loop has the whole story: every inlined frame, and each one's live operands.
@@ -40,11 +40,11 @@ _EXTRA_RECURSION = 1000
 
 @dataclass(frozen=True)
 class CachedCall:
-    """A call through `functools.lru_cache`, which Dynamo traces as if it were not there."""
+    """Describes a call through `functools.lru_cache`, which Dynamo traces as if it were not there."""
 
     function: Callable[..., object]
     args: tuple[object, ...] | None
-    """`None` if some argument exists only inside the trace."""
+    """This is `None` if some argument exists only inside the trace."""
     kwargs: dict[str, object]
 
 
@@ -54,15 +54,15 @@ class TracedFrame:
     module: str
     line: int
     span: tuple[int, int, int, int] | None = None
-    """First line, last line, column and end column of the instruction, from Python 3.11 on."""
+    """These are the first line, last line, column and end column of the instruction, from Python 3.11 on."""
     action: Action = Action.OTHER
     callee: Operand | None = None
     operands: tuple[Operand, ...] = ()
     cached_call: CachedCall | None = None
     tensors: tuple[str, ...] = ()
-    """The parameters that hold tensors."""
+    """These parameters hold tensors."""
     is_remainder: bool = False
-    """The part of a function after a break, whose parameters are whatever was live there."""
+    """The frame is the part of a function after a break, whose parameters are whatever was live there."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class TracedBreak:
 
 @dataclass
 class Step:
-    """An instruction that Dynamo has begun."""
+    """Holds an instruction that Dynamo has begun."""
 
     translator: Any
     stack: list[Any]
@@ -85,8 +85,8 @@ class Step:
 
 
 @dataclass(frozen=True)
-class _Halt:
-    """A step as it stood when an exception passed; Dynamo may move on afterwards."""
+class _StepSnapshot:
+    """Holds a step as it was when an exception passed, since Dynamo may move on afterwards."""
 
     step: Step
     instruction: Any
@@ -100,24 +100,24 @@ class Watch:
     codes: set[CodeType] = field(default_factory=set)
     graphs: int = 0
     dtypes: set[torch.dtype] = field(default_factory=set)
-    """Of every tensor in the graphs that were handed to a backend."""
+    """These are the dtypes of all tensors in the graphs that were handed to a backend."""
     devices: set[str] = field(default_factory=set)
     size_guards: dict[str, str] = field(default_factory=dict)
-    """For each symbolic size or integer, the last place that needed to know something about it."""
+    """Maps each symbolic size or integer to the last place that added a guard on it."""
     backend_raised: bool = False
     needs_fullgraph: bool = False
     """A graph has a size or a number that depends on data, which only `fullgraph=True` captures by default."""
     _steps: list[Step] = field(default_factory=list)
-    _origin: tuple[BaseException, list[_Halt]] | None = None
+    _origin: tuple[BaseException, list[_StepSnapshot]] | None = None
 
     def explain(self, error: BaseException) -> TracedBreak | None:
-        """The break that `error` reports, or `None` if it did not come from tracing."""
+        """Return the break that `error` reports, or `None` if it did not come from tracing."""
         if self.backend_raised or not self._descends_from_origin(error):
             return None
         return self.break_at_origin(error)
 
     def frames_now(self) -> tuple[TracedFrame, ...]:
-        return tuple(_traced_frame(_halted(step)) for step in self._steps)
+        return tuple(_traced_frame(_snapshot_of(step)) for step in self._steps)
 
     def break_at_origin(self, error: BaseException) -> TracedBreak:
         assert self._origin is not None
@@ -170,7 +170,7 @@ class Watch:
         if self._origin and (reraised or self._descends_from_origin(error)):
             self._origin = (error, self._origin[1])
         else:
-            self._origin = (error, [_halted(step) for step in self._steps])
+            self._origin = (error, [_snapshot_of(step) for step in self._steps])
 
     def _descends_from_origin(self, error: BaseException) -> bool:
         return self._origin is not None and any(link is self._origin[0] for link in errors.chain(error))
@@ -222,28 +222,28 @@ def action_of(opname: str) -> Action:
     return next((action for prefixes, action in _ACTIONS if opname.startswith(prefixes)), Action.OTHER)
 
 
-def _halted(step: Step) -> _Halt:
+def _snapshot_of(step: Step) -> _StepSnapshot:
     translator = step.translator
-    return _Halt(step, translator.current_instruction, translator.lineno, len(translator.stack))
+    return _StepSnapshot(step, translator.current_instruction, translator.lineno, len(translator.stack))
 
 
-def _traced_frame(halt: _Halt) -> TracedFrame:
-    translator, opname = halt.step.translator, halt.instruction.opname
+def _traced_frame(snapshot: _StepSnapshot) -> TracedFrame:
+    translator, opname = snapshot.step.translator, snapshot.instruction.opname
     action = action_of(opname)
     callee, cached_call = None, None
-    if halt.step.call and action is Action.CALL:
-        fn, args, kwargs = halt.step.call
+    if snapshot.step.call and action is Action.CALL:
+        fn, args, kwargs = snapshot.step.call
         callee, trackers = operand(fn, translator), [*args, *kwargs.values()]
         cached_call = _cached_call(callee, args, kwargs, translator)
     else:
-        trackers = halt.step.stack[halt.depth :] or halt.step.stack[-1:]
+        trackers = snapshot.step.stack[snapshot.depth :] or snapshot.step.stack[-1:]
         if action is Action.IMPORT or opname.startswith(("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")):
             trackers = []
-    positions = getattr(halt.instruction, "positions", None)
+    positions = getattr(snapshot.instruction, "positions", None)
     return TracedFrame(
         code=translator.f_code,
         module=str(translator.f_globals.get("__name__", "")),
-        line=halt.line,
+        line=snapshot.line,
         span=tuple(positions) if positions and None not in positions else None,
         action=action,
         callee=callee,

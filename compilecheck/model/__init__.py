@@ -1,1 +1,1 @@
-"""Frozen data that the other parts pass to each other, and its JSON. Standard library only."""
+"""Defines the frozen data that the other parts exchange, and its JSON. It uses only the standard library."""

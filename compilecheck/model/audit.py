@@ -1,4 +1,4 @@
-"""The events of the audit: experiments on custom ops, and what each showed."""
+"""Defines the events of the audit, each of which says what an experiment on a custom op showed."""
 
 import enum
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ class Argument:
     name: str
     spelling: str
     source: str | None
-    """An expression that makes the value again, where there is one."""
+    """This expression makes the value again, where there is one."""
     by_keyword: bool = False
 
 
 @dataclass(frozen=True)
 class Op:
     name: str
-    """`namespace::name`, or the qualified name of an `autograd.Function`."""
+    """This is `namespace::name`, or the qualified name of an `autograd.Function`."""
     mutates: tuple[str, ...] = ()
     definition: Frame | None = None
     fake: Frame | None = None
@@ -27,7 +27,7 @@ class Op:
     has_mutates_args: bool = False
     """It comes from a decorator, rather than from a schema that its author wrote."""
     module: str | None = None
-    """Where an `autograd.Function` is defined."""
+    """The `autograd.Function` is defined in this module."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class FakeDiffered:
     real: str
     fake: str
     real_layout: str = ""
-    """The real output's shape, strides and dtype together."""
+    """Describes the real output's shape, strides and dtype together."""
     doubtful: bool = False
     """Sizes that agreed between the example's arguments no longer do."""
 
@@ -118,7 +118,7 @@ class Overran:
     spelling: str
     before: int
     after: int
-    """How many elements it reached past each end."""
+    """`before` and `after` count the elements that the op reached past each end."""
 
 
 @dataclass(frozen=True)
@@ -128,9 +128,9 @@ class Unwritten:
     detail: str
     is_argument: bool = False
     is_computed: bool = False
-    """It is written, from memory that was not."""
+    """The output is written, but computed from uninitialized memory."""
     beyond: str | None = None
-    """The input past whose end that memory lies."""
+    """That memory lies past the end of this input."""
     may_be_padding: bool = False
     reaches_result: bool | None = None
 
@@ -153,7 +153,7 @@ class BackwardMissing:
 class GradientDiffered:
     call: OpCall
     outputs: tuple[int, ...]
-    """Which of the returned tensors were given a gradient."""
+    """These returned tensors were given a gradient."""
     argument: Label
     index: tuple[int, ...]
     given: float
@@ -206,14 +206,14 @@ class Divergence(enum.Enum):
 
 @dataclass(frozen=True)
 class Diverged:
-    """The first custom op at which a compiled run and an uncompiled one part."""
+    """A compiled run and an uncompiled one first differ at this custom op."""
 
     op: str
     stack: tuple[Frame, ...]
     divergence: Divergence
     what: str = ""
     after: str | None = None
-    """The op before it, at which they still agreed."""
+    """The runs still agreed at this op, the one before."""
 
 
 @dataclass(frozen=True)

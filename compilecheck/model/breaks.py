@@ -1,4 +1,4 @@
-"""The structure of a graph break: where Dynamo stopped, and what it was holding."""
+"""Describes a graph break: where Dynamo stopped, and which values it was working on."""
 
 import enum
 from dataclasses import dataclass
@@ -7,13 +7,13 @@ from .code import Frame
 
 
 class Role(enum.Enum):
-    """What a value is to Dynamo."""
+    """Says what a value is to Dynamo."""
 
     TENSOR = "tensor"
     ADDRESS = "address"
     STORAGE = "storage"
     SYMBOL = "symbol"
-    """A number that is known only when the graph runs."""
+    """The value is a number that is known only when the graph runs."""
     ARRAY = "array"
     OP = "op"
     DISABLED = "disabled"
@@ -33,7 +33,7 @@ class Action(enum.Enum):
 
 
 class ErrorKind(enum.Enum):
-    """What Dynamo's exception class or break id says, in terms that hold across releases."""
+    """Classifies Dynamo's exception class or graph break id, in terms that hold across releases."""
 
     DATA_DEPENDENT = "data-dependent"
     DISABLED = "disabled"
@@ -45,32 +45,32 @@ class ErrorKind(enum.Enum):
 
 
 class TraceStart(enum.Enum):
-    """How the trace that met a break got there."""
+    """Says where the trace that met a graph break started."""
 
     ENTRY = "entry"
-    """From the target's entry: this is the error torch.compile itself gives."""
+    """The trace started at the target's entry, so this is the error that torch.compile itself gives."""
     RESUMED = "resumed"
-    """From a statement behind an earlier break, with the real values of its variables."""
+    """The trace started at a statement after an earlier break, with the real values of its variables."""
     STEPPED_OVER = "stepped-over"
-    """By stepping over an earlier break, with a placeholder for its result."""
+    """The trace stepped over an earlier break, with a placeholder for its result."""
 
 
 @dataclass(frozen=True)
 class Value:
     role: Role
     names: tuple[str, ...] = ()
-    """Dotted names: a function's own, or an object's class followed by the base classes."""
+    """Holds a function's own dotted name, or those of an object's class and its base classes."""
     method: str | None = None
     native: bool = False
-    """Implemented in C rather than in Python."""
+    """It is implemented in C rather than in Python."""
     is_class: bool = False
     foreign: bool = False
-    """Claims to be one of Python's built-ins, and is not."""
+    """It claims to be one of Python's built-ins, and is not."""
     large: bool = False
-    """An integer big enough to be an address."""
+    """It is an integer big enough to be an address."""
     library: str | None = None
     carried: bool = False
-    """Made before the point where a trace resumed, and handed to it ready-made."""
+    """It was made before the point where a trace resumed, and was passed to that trace."""
     has_fake: bool | None = None
     definition: Frame | None = None
 
@@ -81,7 +81,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Operation:
-    """One bytecode instruction, with the values it was working on."""
+    """Describes one bytecode instruction, with the values it was working on."""
 
     action: Action
     callee: Value | None = None
@@ -95,30 +95,30 @@ class Operation:
 class Break:
     stack: tuple[Frame, ...]
     operation: Operation
-    """What the innermost frame of the user's or a library's code was doing."""
+    """This is what the innermost frame of the user's or a library's code was doing."""
     innermost: Operation
-    """What failed in the end, perhaps deep in torch or the standard library."""
+    """This is what failed in the end, perhaps deep in torch or the standard library."""
     error_kind: ErrorKind
     explanation: str
     dynamo_id: str | None
     error: str
     trace_start: TraceStart = TraceStart.ENTRY
     statement_breaks: bool = True
-    """Whether a trace without placeholders also broke under the user's statement."""
+    """Says whether a trace without placeholders also broke under the user's statement."""
     failed_check: bool = False
     """A `torch._check` in a fake refused the call."""
     abandons: str | None = None
-    """What Dynamo gave up on because of it, in a real compile: all of a function, or the rest of one."""
+    """Says what Dynamo gave up on because of it, in a real compile: all of a function, or the rest of one."""
 
 
 @dataclass(frozen=True)
 class Function:
-    """What was seen of a function that lies on the path to a break."""
+    """Holds what was seen of a function that lies on the path to a break."""
 
     file: str
     definition_line: int
     tensors: tuple[str, ...] = ()
-    """The parameters that held tensors."""
+    """These parameters held tensors."""
     takes_arguments: bool = False
     needs_gradients: bool = False
     returns_tensors: bool = False

@@ -1,4 +1,4 @@
-"""Places in code, and whose code it is."""
+"""Describes places in code, and whose code it is."""
 
 import enum
 import os
@@ -12,20 +12,20 @@ class Owner(enum.Enum):
     USER = "user"
     LIBRARY = "library"
     GENERATED = "generated"
-    """Written at run time, by `exec` or by a kernel compiler."""
+    """The code was written at run time, by `exec` or by a kernel compiler."""
     STDLIB = "stdlib"
     TORCH = "torch"
     CHECKER = "compilecheck"
 
     @property
     def can_be_blamed(self) -> bool:
-        """A break inside torch or the standard library belongs to the line that called into it."""
+        """Return whether a graph break can be reported here. In torch or the stdlib it goes to the calling line."""
         return self in (Owner.USER, Owner.LIBRARY, Owner.GENERATED)
 
 
 @dataclass(frozen=True)
 class Frame:
-    """A line of a running or traced function."""
+    """Describes a line of a running or traced function."""
 
     file: str
     line: int
@@ -36,7 +36,7 @@ class Frame:
     column: int | None = None
     end_column: int | None = None
     callee: str | None = None
-    """What the line calls here, as its author spelled it."""
+    """This is what the line calls here, as its author spelled it."""
     definition_line: int = 0
 
     @property
@@ -54,18 +54,18 @@ def is_inside(path: str, folder: str) -> bool:
 
 @dataclass(frozen=True)
 class Roots:
-    """Where an interpreter keeps each kind of code."""
+    """Says where an interpreter keeps each kind of code."""
 
     start: str
-    """The folder the user started in, which reported paths are relative to."""
+    """The user started in this folder, and reported paths are relative to it."""
     torch: str
     checker: str
     stdlib: str
     installed: tuple[str, ...]
     checked: tuple[str, ...] = ()
-    """The target's own package, which is the user's even when it is installed."""
+    """This is the target's own package, which is the user's even when it is installed."""
     beside: str | None = None
-    """The target's folder, when it is not installed."""
+    """This is the target's folder, when it is not installed."""
 
     def owner(self, file: str) -> Owner:
         if file.startswith("<frozen "):

@@ -1,4 +1,4 @@
-"""Dataclasses to and from JSON values, driven by their annotations."""
+"""Converts dataclasses to and from JSON values, driven by their annotations."""
 
 import dataclasses
 import enum
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Tagged:
-    """A dataclass that is encoded with the name of its class, so that it can be part of a union."""
+    """Marks a dataclass that is encoded with the name of its class, so that it can be part of a union."""
 
 
 def encode(value: Any) -> Any:

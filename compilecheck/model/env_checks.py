@@ -1,4 +1,4 @@
-"""The small, real runs that test an environment rather than a target."""
+"""Describes the small, real runs that test an environment rather than a target."""
 
 import enum
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Gpu:
     vendor: Vendor
     device: str = "cuda"
     capability: int | None = None
-    """NVIDIA's compute capability as it appears in `sm_90`."""
+    """This is NVIDIA's compute capability as it appears in `sm_90`."""
 
 
 class Step(enum.Enum):
@@ -30,11 +30,11 @@ class Step(enum.Enum):
 
 @dataclass(frozen=True)
 class EnvCheck:
-    """One step, as it is handed to a worker."""
+    """Describes one step, as it is handed to a worker."""
 
     step: Step
     subject: str = ""
-    """The device to compile for or launch on, or the library to import."""
+    """Names the device to compile for or launch on, or the library to import."""
     modules: tuple[str, ...] = ()
     binaries: tuple[str, ...] = ()
 

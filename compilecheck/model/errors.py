@@ -1,4 +1,4 @@
-"""The error for a request that cannot be carried out as written."""
+"""Defines the error for a request that cannot be carried out as written."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,14 +9,14 @@ class UsageError(ValueError):
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    """The valid spelling closest to `word`, whatever its letter case."""
+    """Return the valid spelling closest to `word`, whatever its letter case."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.6)
     return by_lower_case[matches[0]] if matches else None
 
 
 def advice(word: str, choices: Iterable[str], *, most: int = 12) -> str:
-    """A sentence to follow a complaint about `word`: the nearest choice, or else what there is."""
+    """Return a sentence for an error about `word` that suggests the nearest choice, or else lists the choices."""
     choices = list(choices)
     if match := nearest(word, choices):
         return f"Did you mean `{match}`?"
@@ -26,7 +26,7 @@ def advice(word: str, choices: Iterable[str], *, most: int = 12) -> str:
 
 
 def choose(what: str, word: str, choices: Iterable[str]) -> str:
-    """`word` if it is one of `choices`."""
+    """Return `word` if it is one of `choices`, and raise `UsageError` otherwise."""
     choices = list(choices)
     if word not in choices:
         raise UsageError(f"unknown {what} `{word}`. {advice(str(word), choices, most=20)}")

@@ -1,4 +1,4 @@
-"""What probes and the runner observe. Events record; they never judge."""
+"""Defines the events that the probes and the runner observe. Events only record; findings are made elsewhere."""
 
 import enum
 import json
@@ -33,7 +33,7 @@ class Phase(enum.Enum):
 
 @dataclass(frozen=True)
 class Failure:
-    """An exception, with the stack it was raised in."""
+    """Describes an exception, with the stack it was raised in."""
 
     kind: str
     message: str
@@ -65,15 +65,15 @@ class Entered:
 
 @dataclass(frozen=True)
 class Imported:
-    """How to import the target again."""
+    """Says how to import the target again."""
 
     module: str
     file: str | None
-    """Given when `import` could not find it by its name."""
+    """The file is given when `import` could not find the module by its name."""
     folders: tuple[str, ...]
     attribute: str
     built_with: str | None = None
-    """If the attribute is a class, the source of its arguments."""
+    """If the attribute is a class, this is the source code of its arguments."""
     is_module: bool = False
     method: str | None = None
 
@@ -89,7 +89,7 @@ class TargetLoaded:
 class InputsChosen:
     source: str
     arguments: tuple[str, ...]
-    """The first call's arguments, in the spelling of `-i` where there is one."""
+    """These are the first call's arguments, in the spelling of `-i` where there is one."""
     calls: int = 1
     guessed: bool = False
     no_grad: bool = False
@@ -136,7 +136,7 @@ class BreaksSearched:
 
 @dataclass(frozen=True)
 class Guard:
-    """A condition of a compiled graph that a later call did not meet."""
+    """Describes a guard of a compiled graph that failed for a later call."""
 
     subject: str
     text: str
@@ -150,7 +150,7 @@ class Recompiled:
     backend: str | None
     guard: Guard
     frame: Frame | None = None
-    """The function, when it is not the target."""
+    """This is the recompiled function, when it is not the target."""
     part: str = ""
     """After each break, the remainder of a function is compiled, and recompiled, by itself."""
 
@@ -162,7 +162,7 @@ class LimitReached:
     limit: int
     guard: Guard | None
     sharers: tuple[str, ...] = ()
-    """The functions that have this frame's code object, when there are several."""
+    """These functions share this frame's code object, when there are several."""
     wrapper: str | None = None
     silent: bool = False
     """torch raised nothing, and ran the frame uncompiled."""
@@ -178,13 +178,13 @@ class Skip(enum.Enum):
 class FrameSkipped:
     frame: Frame | None
     switch: str | None = None
-    """The setting that has turned Dynamo off, if one has."""
+    """This setting has turned Dynamo off, if one has."""
     why: Skip | None = None
     error: str | None = None
 
 
 class Switch(enum.Enum):
-    """A setting that turns Dynamo off, as the user spells it."""
+    """Names a setting that turns Dynamo off, as the user spells it."""
 
     DYNAMO_VARIABLE = "TORCHDYNAMO_DISABLE=1"
     COMPILE_VARIABLE = "TORCH_COMPILE_DISABLE=1"
@@ -212,14 +212,14 @@ class Unwatched:
 
 
 class Occasion(enum.Enum):
-    """Which call of the target was compared."""
+    """Says which call of the target was compared."""
 
     EXAMPLE = "example"
     IN_SEQUENCE = "in-sequence"
-    """An example, in the state that the calls before it have left."""
+    """An example ran in the state that the calls before it had left."""
     OTHER_VALUES = "other-values"
     TELLING_VALUES = "telling-values"
-    """An example whose zeros or NaN, which could hide a fault, have been replaced."""
+    """An example ran with other values in place of its zeros or NaN, which could hide a fault."""
 
 
 @dataclass(frozen=True)
@@ -229,7 +229,7 @@ class BackendRaised:
     compiling: bool
     backward: bool
     devices: tuple[str, ...] = ()
-    """Those that the graph's tensors are on."""
+    """The graph's tensors are on these devices."""
     occasion: Occasion = Occasion.EXAMPLE
 
 
@@ -239,7 +239,7 @@ class Differed:
     what: str
     detail: str
     calls: tuple[tuple[Argument, ...], ...] = ()
-    """The first call, and the one that differed if that is another."""
+    """Holds the first call, and the one that differed if that is another."""
     occasion: Occasion = Occasion.EXAMPLE
     may_be_deliberate: bool = False
     """It is a Python number in the state, or a tensor that only one of the two runs has left there."""
@@ -282,9 +282,9 @@ class GpusFound:
 class EnvChecked:
     seconds: float
     error: str | None = None
-    """The whole traceback."""
+    """This is the whole traceback."""
     unloadable: tuple[str, ...] = ()
-    """The dynamic linker's complaint about each of a library's binaries that it cannot load."""
+    """Holds the dynamic linker's error for each of a library's binaries that it cannot load."""
 
 
 @dataclass(frozen=True)
@@ -293,7 +293,7 @@ class CheckerFailed:
 
     @classmethod
     def while_loading(cls, error: Exception) -> "CheckerFailed":
-        """Without a stack of frames, since the probes that describe one are what did not load."""
+        """Return the event without a stack of frames, since the probes that describe one are what did not load."""
         return cls(Failure(type(error).__name__, str(error), traceback="".join(traceback.format_exception(error))))
 
 
@@ -305,7 +305,7 @@ class Finished:
 @dataclass(frozen=True)
 class Exited:
     status: int
-    """As `subprocess` gives it: a signal is negative."""
+    """A signal is negative, as in `subprocess`."""
 
 
 @dataclass(frozen=True)

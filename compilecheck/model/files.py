@@ -1,4 +1,4 @@
-"""The files that users name: settings to read, and places for results."""
+"""Reads and writes the settings and result files that users name."""
 
 import os
 import shutil
@@ -33,7 +33,7 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def require_writable(output: Path | None, option: str = "--output") -> None:
-    """Asked before the work, so that its result is not lost afterwards."""
+    """Raise `UsageError` unless the output can be written. Call it before the work, so that no result is lost."""
     if output is None:
         return
     if output.is_dir():
@@ -53,7 +53,7 @@ def require_output(output: Path | None, baseline: Path | None, option: str = "--
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """A reader finds the old content or the new, also after a crash. A link and the file's mode are kept."""
+    """Replace the file so that it has the old content or the new, even after a crash. Keep a link and the mode."""
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:

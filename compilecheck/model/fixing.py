@@ -1,4 +1,4 @@
-"""What `fix` asks a worker to find out, and the answers."""
+"""Describes what `fix` asks a worker to find out, and the answers."""
 
 import enum
 from dataclasses import dataclass
@@ -7,15 +7,15 @@ from .audit import Op
 from .kernels import Contract, Label, Layout, Variation, Varied
 
 NOTICE = "__compilecheck_notice__"
-"""A built-in of the worker's. An instrumented copy passes a site's number and its value through it."""
+"""Names a built-in of the worker, through which an instrumented copy passes a site's number and its value."""
 CAPTURE = "__compilecheck_capture__"
-"""Another: the decorator that marks the function to experiment on."""
+"""Names the worker's built-in decorator that marks the function to sample."""
 DEVICE = "device "
-"""Begins a setting that is a device. Its type follows."""
+"""A setting that is a device begins with this prefix, followed by the device type."""
 
 
 class Sort(enum.Enum):
-    """The values are annotations, for those that a schema can hold."""
+    """Classifies a value. For the types that a schema can hold, the enum's value is the annotation."""
 
     TENSOR = "torch.Tensor"
     BOOL = "bool"
@@ -34,13 +34,13 @@ class Sort(enum.Enum):
 
 @dataclass(frozen=True)
 class Evaluated:
-    """All that one expression gave, over several passes through the examples."""
+    """Summarizes all that one expression gave, over several passes through the examples."""
 
     site: int
     sorts: tuple[Sort, ...]
     item_sorts: tuple[Sort, ...] = ()
     length: int | None = None
-    """Of a sequence, if it was always the same."""
+    """This is the length of a sequence, if it was always the same."""
     class_name: str = ""
     needs_gradient: bool = False
     can_be_constant: bool = False
@@ -48,7 +48,7 @@ class Evaluated:
     repeats: bool = False
     """A second pass, on other tensors, gave equal values or the very same objects."""
     is_steady: bool = False
-    """So did a third, after the inputs were made anew."""
+    """A third pass gave equal values or the same objects too, after the inputs were made anew."""
     is_first_pass_only: bool = False
     follows_floats: bool = False
     """It changes when the floats among the target's arguments do."""
@@ -60,12 +60,12 @@ class Evaluated:
 
 @dataclass(frozen=True)
 class Sample:
-    """One call of a kernel that returned. Arguments go by the expressions that reach them, such as `parts[0]`."""
+    """Describes one kernel call that returned. Arguments are named by expressions, such as `parts[0]`."""
 
     variation: Variation
     tensors: dict[str, Layout]
     settings: dict[str, str]
-    """The source of each other argument, and the length of each list. An object is `...`."""
+    """Holds the source of each other argument, and the length of each list. An object is `...`."""
     contract: Contract
     is_blank: bool = False
     """Each output holds one value throughout."""
@@ -81,7 +81,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class HiddenState:
-    """What the function has to do with autograd, and with tensors that it is not given."""
+    """Says how the function uses autograd, and tensors that are not among its arguments."""
 
     passes_gradients: bool
     could_pass_gradients: bool
@@ -91,7 +91,7 @@ class HiddenState:
 
 @dataclass(frozen=True)
 class Declared:
-    """An op that exists already."""
+    """Describes an op that exists already."""
 
     op: Op
     parameters: tuple[str, ...]
@@ -101,7 +101,7 @@ class Declared:
 
 @dataclass(frozen=True)
 class Recorded:
-    """A call for which the original's result is well defined."""
+    """Describes a call for which the original's result is well defined."""
 
     trial: int
     kind: Varied
@@ -109,7 +109,7 @@ class Recorded:
     size: int | None = None
     has_gradients: bool = False
     undefined: tuple[Label, ...] = ()
-    """The results that two equal calls do not wholly agree on."""
+    """Two equal calls do not wholly agree on these results."""
     is_undefined: bool = False
     """No output is reproducible."""
 
@@ -129,11 +129,11 @@ class Launched:
 
 @dataclass(frozen=True)
 class ModulesListed:
-    """Where the target runs."""
+    """Describes the modules of the process in which the target runs."""
 
     has_compilecheck: bool
     modules: dict[str, str]
-    """The files that it has imported and that are not installed, with their modules' names."""
+    """Maps each imported file that is not installed to its module's name."""
 
 
 StudyEvent = Evaluated | Sample | HiddenState | Declared | Recorded | Replayed | Launched | ModulesListed

@@ -9,10 +9,10 @@ class Part(str, enum.Enum):
     ARGUMENT = "argument"
     OUTPUT = "output"
     AFTERWARDS = "afterwards"
-    """An argument or a piece of state, as the call has left it."""
+    """The value is an argument or a piece of state, as the call has left it."""
     GRADIENT = "gradient"
     ALLOCATED = "allocated"
-    """A tensor that the kernel allocates and does not return."""
+    """The value is a tensor that the kernel allocates and does not return."""
 
 
 @dataclass(frozen=True, order=True)
@@ -21,7 +21,7 @@ class Label:
 
     part: Part
     path: str = ""
-    """The expression that reaches it, such as `xs[1]`. For an output it is what follows the result, such as `[0]`."""
+    """This expression reaches the value, such as `xs[1]`. For an output it follows the result, such as `[0]`."""
 
     @property
     def parameter(self) -> str:
@@ -45,12 +45,12 @@ class Varied(enum.Enum):
     LAYOUT = "layout"
     VALUES = "values"
     SETTING = "setting"
-    """A flag, a number, a dtype or the length of a list."""
+    """A flag, a number, a dtype or the length of a list changes."""
     SHAPE = "shape"
     TIED_SIZES = "tied-sizes"
     """Sizes change, and those that are equal in the example stay equal."""
     HELD_OUT = "held-out"
-    """Tied sizes that a fake is tested on, and never fitted to."""
+    """These tied sizes are used to test a fake, and never to fit it."""
     FRACTION = "fraction"
     """A half is added to an integer."""
     RANK = "rank"
@@ -64,9 +64,9 @@ class Variation:
     kind: Varied = Varied.NOTHING
     description: str = ""
     size: int | None = None
-    """The size of the example that was changed, if only one was."""
+    """This size of the example was changed, if only one was."""
     argument: str = ""
-    """The argument that was changed, if only one was."""
+    """This argument was changed, if only one was."""
     from_caller: bool = True
     """The target made this call. Otherwise the kernel's own arguments were changed, and a failure is no error."""
 
@@ -80,7 +80,7 @@ class Layout:
 
     @property
     def order(self) -> tuple[int, ...]:
-        """The axes, from the one with the largest stride."""
+        """Return the axes, from the one with the largest stride."""
         return tuple(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
 
     def is_dense_in(self, order: tuple[int, ...]) -> bool:
@@ -112,7 +112,7 @@ class Sharing(enum.Enum):
 
 @dataclass(frozen=True)
 class Alias:
-    """An output that shares its memory with something else."""
+    """Describes an output that shares its memory with something else."""
 
     output: Label
     sharing: Sharing
@@ -121,17 +121,17 @@ class Alias:
 
 @dataclass(frozen=True)
 class Contract:
-    """What a kernel wrote, aliased and returned in one call."""
+    """Records what a kernel wrote, aliased and returned in one call."""
 
     written: tuple[Label, ...] = ()
-    """The arguments whose bytes changed."""
+    """The bytes of these arguments changed."""
     written_in_place: tuple[Label, ...] = ()
-    """The arguments that one of torch's in-place operations was applied to, even if it changed no value."""
+    """One of torch's in-place ops was applied to these arguments, even if it changed no value."""
     aliases: tuple[Alias, ...] = ()
     returned: Returned = Returned.NOTHING
     outputs: tuple[Layout, ...] = ()
     shared: tuple[int, ...] = ()
-    """The positions of the outputs that are among the aliases."""
+    """These are the positions of the outputs that are among the aliases."""
     returned_input: Label | None = None
-    """The argument that is itself the result."""
+    """This argument is itself the result."""
     draws_random_numbers: bool = False

@@ -1,4 +1,4 @@
-"""The files through which the runner and a worker talk about one job.
+"""Defines the files through which the runner and a worker talk about one job.
 
 They are files rather than pipes because a target may close our descriptors, or leave them open in
 a child that outlives it.

@@ -1,4 +1,4 @@
-"""Wording that the worker and the command share."""
+"""Holds wording that the worker and the command share."""
 
 from collections.abc import Sequence
 
@@ -16,13 +16,13 @@ def as_tuple(names: Sequence[str]) -> str:
 
 
 def duration(seconds: float) -> str:
-    unit, size = next((one for one in (("s", 1), ("ms", 1e-3)) if seconds >= 0.9995 * one[1]), ("us", 1e-6))
+    unit, size = next((scale for scale in (("s", 1), ("ms", 1e-3)) if seconds >= 0.9995 * scale[1]), ("us", 1e-6))
     return f"{_three_digits(seconds / size)} {unit}"
 
 
 def amount_of_memory(size: int) -> str:
     units = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
-    return next((f"{_three_digits(size / one)} {unit}" for unit, one in units if size >= one), f"{size} B")
+    return next((f"{_three_digits(size / scale)} {unit}" for unit, scale in units if size >= scale), f"{size} B")
 
 
 def _three_digits(number: float) -> str:

@@ -1,4 +1,4 @@
-"""The report. Its field names are those of `--format json`."""
+"""Defines the report. Its field names are those of `--format json`."""
 
 import enum
 from dataclasses import dataclass, field, replace
@@ -62,7 +62,7 @@ class Location:
 
 @dataclass(frozen=True)
 class Boundary:
-    """The one function to change so that a group of findings goes away."""
+    """Names the one function to change so that a group of findings goes away."""
 
     file: str
     line: int
@@ -72,7 +72,7 @@ class Boundary:
 
 @dataclass(frozen=True)
 class Cost:
-    """What a finding of `bench` amounts to, in one call of the target."""
+    """Says what a finding of `bench` costs in one call of the target."""
 
     seconds: float
     op: str | None = None
@@ -96,18 +96,18 @@ class Finding:
     torch_error: str | None = None
     evidence: tuple[str, ...] = ()
     command: str | None = None
-    """A shell command that fixes it. It is also the last line of `remedy`."""
+    """This shell command fixes it, and is also the last line of `remedy`."""
     ranks: tuple[int, ...] = ()
     tests: tuple[str, ...] = ()
     repro: str | None = None
-    """The script that `--repro` wrote for it."""
+    """`--repro` wrote this script for it."""
     fixable: bool = False
-    """From `trace`: `fix` has a change to try. From `fix`: the diff fixes it."""
+    """Under `trace`, this means that `fix` has a change to try. Under `fix`, the diff fixes the finding."""
     cost: Cost | None = None
     op: str | None = None
-    """The op or `autograd.Function` that it is about."""
+    """The finding is about this op or `autograd.Function`."""
     declined: str | None = None
-    """The id of the reason why `fix` leaves it."""
+    """This is the id of the reason why `fix` leaves it."""
 
     @property
     def advice(self) -> str:
@@ -150,7 +150,7 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Problem:
-    """Why a target could not be checked."""
+    """Says why a target could not be checked."""
 
     message: str
     remedy: str | None = None
@@ -164,7 +164,7 @@ class Problem:
 class Edit:
     description: str
     rules: tuple[str, ...]
-    """Those of the findings that it fixes."""
+    """The edit fixes findings of these rules."""
     notes: tuple[str, ...] = ()
     changes_behaviour: str | None = None
 
@@ -181,7 +181,7 @@ class Fix:
     proved: tuple[str, ...] = ()
     not_proved: tuple[NotChecked, ...] = ()
     remaining: tuple[Finding, ...] = ()
-    """What `trace` finds once the diff is applied, with the lines that the files then have."""
+    """Holds what `trace` finds once the diff is applied, with the lines that the files then have."""
 
 
 class Pace(str, enum.Enum):
@@ -193,7 +193,7 @@ class Pace(str, enum.Enum):
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds for one call. Half of the rounds lie between `low` and `high`."""
+    """Holds the seconds per call. Half of the rounds lie between `low` and `high`."""
 
     median: float
     low: float
@@ -202,9 +202,9 @@ class Timing:
     compile_seconds: float | None = None
     pace: Pace | None = None
     speedup: float | None = None
-    """The uncompiled median over this one."""
+    """This is the uncompiled median divided by this one."""
     pays_off_after: int | None = None
-    """The number of calls whose savings make up for the compile time."""
+    """The savings of this many calls make up for the compile time."""
 
 
 @dataclass(frozen=True)
@@ -233,18 +233,18 @@ class Result:
 
 @dataclass(frozen=True)
 class BaselineEntry:
-    """A known finding. It has no line number, so that it survives edits around it."""
+    """Describes a known finding. It has no line number, so that it survives edits around it."""
 
     file: str
     function: str
     code: str
-    """The line without its comment; for a finding that has no place, the message."""
+    """This is the line without its comment; for a finding that has no place, the message."""
     copy: int
-    """How many equal lines come before it in the function."""
+    """This many equal lines come before it in the function."""
     rule: str
     severity: Severity
     seen_in: tuple[str, ...]
-    """Targets, tests or programs. It is stale once they have all run without it."""
+    """It was seen in these targets, tests or programs, and is stale once they have all run without it."""
 
 
 @dataclass(frozen=True)

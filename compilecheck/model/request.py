@@ -1,4 +1,4 @@
-"""What the user asks for."""
+"""Describes what the user asks for: compile options, tasks and limits."""
 
 import enum
 import math
@@ -10,7 +10,7 @@ from .codec import Tagged
 from .errors import UsageError, choose
 
 BACKENDS = ("eager", "aot_eager", "inductor")
-"""In the order of torch.compile's stages: each runs the ones before it."""
+"""The backends are in the order of torch.compile's stages: each runs the ones before it."""
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 FORMATS = ("text", "json", "markdown", "sarif", "html")
 DEFAULT_TIMEOUT = 600.0
@@ -44,16 +44,16 @@ class CompileOptions:
 @dataclass(frozen=True)
 class TraceTask(Tagged):
     cold: bool = True
-    """Whether to trace before the first uncompiled call as well as after it."""
+    """Trace before the first uncompiled call as well as after it."""
 
 
 @dataclass(frozen=True)
 class AuditTask(Tagged):
     addresses: bool = False
-    """Whether to follow raw addresses across graph breaks."""
+    """Follow raw addresses across graph breaks."""
     safe: bool = True
     risky: bool = True
-    """Whether to run the trials that could corrupt memory."""
+    """Run the trials that could corrupt memory."""
     after_crash: bool = False
     """Only find out whether an op's overrun explains the target's crash."""
 
@@ -61,7 +61,7 @@ class AuditTask(Tagged):
 @dataclass(frozen=True)
 class BenchTask(Tagged):
     seconds: float = DEFAULT_BENCH_SECONDS
-    """The time for all the timed rounds together."""
+    """All the timed rounds together take this long."""
     cuda_graphs: bool = True
 
     @classmethod
@@ -81,7 +81,7 @@ class SampleTask(Tagged):
     """Call one kernel on varied arguments, and report the contract that each call shows."""
 
     op: str | None = None
-    """The name of an existing op. Otherwise the kernel is the function that `CAPTURE` decorates."""
+    """Names an existing op. Otherwise the kernel is the function that `CAPTURE` decorates."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ Task = TraceTask | AuditTask | BenchTask | ValuesTask | SampleTask | RecordTask 
 
 @dataclass(frozen=True)
 class Job:
-    """One target and what to do with it, as it is handed to a worker."""
+    """Describes one target and what to do with it, as it is handed to a worker."""
 
     target: str
     start: str
@@ -124,7 +124,7 @@ class Job:
     no_grad: bool = False
     task: Task = TraceTask()
     first_trial: int = 0
-    """The trial to begin at, after a crash in the one before."""
+    """The worker begins at this trial, after a crash in the one before."""
     copies: dict[str, str] | None = None
     """Maps the real path of a file to an edited copy that runs in its place. Only `fix` gives it."""
 
@@ -133,7 +133,7 @@ class Job:
 class Limits:
     seconds: float = DEFAULT_TIMEOUT
     memory: int | None = None
-    """Bytes; `None` leaves it to the runner, which knows the machine."""
+    """The limit is in bytes. `None` leaves it to the runner, which knows the machine."""
 
     @classmethod
     def validated(cls, timeout: float | None, max_memory: str | None) -> "Limits":

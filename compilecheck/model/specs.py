@@ -1,4 +1,4 @@
-"""The input specs of `-i`: `f32[4,8]`, `bf16[2,128]@cuda:grad`, `i64[16]:0..100`, `eps=1e-5`."""
+"""Parses the input specs of `-i`: `f32[4,8]`, `bf16[2,128]@cuda:grad`, `i64[16]:0..100`, `eps=1e-5`."""
 
 import ast
 import math
@@ -38,7 +38,7 @@ class TensorSpec:
     device: str | None = None
     requires_grad: bool = False
     values: tuple[int, int] | None = None
-    """Lowest value and upper bound, exclusive."""
+    """Holds the lowest value and upper bound, exclusive."""
 
     def __str__(self) -> str:
         short = next((name for name, full in _SHORT_DTYPES.items() if full == self.dtype), self.dtype)
@@ -59,7 +59,7 @@ class DtypeSpec:
 class Spec:
     keyword: str | None
     value: object
-    """A `TensorSpec`, a `DtypeSpec` or a Python literal's value."""
+    """This is a `TensorSpec`, a `DtypeSpec` or a Python literal's value."""
 
 
 def parse_specs(texts: Sequence[str]) -> list[Spec]:

@@ -1,4 +1,4 @@
-"""References to code: `package.module:fn` and `path/file.py:Class.method`."""
+"""Parses references to code: `package.module:fn` and `path/file.py:Class.method`."""
 
 import os
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ _FORMS = "Write `path/file.py:function` or `package.module:function`."
 @dataclass(frozen=True)
 class Reference:
     container: str
-    """A module's dotted name, or a file's path."""
+    """This is a module's dotted name, or a file's path."""
     attribute: str
-    """Empty when the user named none; whoever imports the module can then list what there is."""
+    """This is empty when the user named none; whoever imports the module can then list what there is."""
 
     @property
     def is_file(self) -> bool:
@@ -37,7 +37,7 @@ def parse_reference(text: str, start: str) -> Reference:
 
 
 def names_saved_inputs(text: str) -> bool:
-    """Whether the value of `--inputs` is a file from `torch.save` rather than a reference to code."""
+    """Return whether the value of `--inputs` is a file from `torch.save` rather than a reference to code."""
     return text.lower().endswith((".pt", ".pth"))
 
 

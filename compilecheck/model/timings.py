@@ -1,4 +1,4 @@
-"""The events of `bench`: how long calls took, and where the time went. Amounts are for one call of the target."""
+"""Defines the events of `bench`, which say where the time went. Amounts are per call of the target."""
 
 import enum
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from .audit import OpCall
 from .code import Frame
 
 UNCOMPILED, CUDA_GRAPHS = "uncompiled", "cuda-graphs"
-"""The ways to run a target, besides the backends."""
+"""These are the ways to run a target, besides the backends."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Timed:
     device: str
     backward: bool
     rounds: dict[str, tuple[float, ...]]
-    """For each way, the seconds that a call took in each round."""
+    """Maps each way to the seconds that a call took in each round."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class PeakMeasured:
 
 @dataclass(frozen=True)
 class GpuBusy:
-    """How long the GPU works when it never has to wait for the host."""
+    """Says how long the GPU works when it never has to wait for the host."""
 
     way: str
     seconds: float
@@ -43,7 +43,7 @@ class GpuBusy:
 
 @dataclass(frozen=True)
 class EntryTimed:
-    """What entering and leaving the smallest compiled function costs."""
+    """Says what entering and leaving the smallest compiled function costs."""
 
     seconds: float
 
@@ -60,7 +60,7 @@ class Dispatched:
     call: OpCall
     calls: int
     seconds_each: float
-    """Outside the kernel."""
+    """Each call spends this long outside the kernel."""
     kernel_seconds_each: float
     wrapper: Wrapper
 
@@ -73,7 +73,7 @@ class Copied:
     argument: str
     is_written: bool
     strides: tuple[int, ...] | None
-    """Those that it is given, if they are not its own."""
+    """The copy has these strides, if they differ from the argument's."""
     is_copied_back: bool
     copies: int
     bytes: int
@@ -90,7 +90,7 @@ class LeftUnwritten:
 
 @dataclass(frozen=True)
 class RanInside:
-    """The torch operations in an op's kernel that inductor could have fused."""
+    """Lists the torch operations in an op's kernel that inductor could have fused."""
 
     call: OpCall
     calls: int
@@ -110,7 +110,7 @@ class Partitioned:
 class GraphsReplayed:
     replays: int
     skips: tuple[str, ...]
-    """torch's reason for each graph that it did not capture."""
+    """Holds torch's reason for each graph that it did not capture."""
     partitions: tuple[Partitioned, ...]
 
 

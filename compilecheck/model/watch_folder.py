@@ -1,4 +1,4 @@
-"""The folder in which watched processes leave their events, and the marker by which they are recognised."""
+"""Manages the folder in which watched processes leave their events, and the marker by which they are recognised."""
 
 import contextlib
 import mmap
@@ -18,7 +18,7 @@ class WatchFolder:
 
     @property
     def marker(self) -> str:
-        """This file holds the folder that paths in the report are relative to. It is emptied if an event is lost."""
+        """Return the file that names the folder that report paths are relative to. A lost event empties it."""
         return os.path.join(self.path, "marker")
 
     def prepare(self, start: str) -> None:

@@ -1,4 +1,4 @@
-"""The body of a `jit_op`: from the op's arguments to one launch. It is generated, to do only what was asked for."""
+"""Generates the body of a `jit_op`, which goes from the op's arguments to one launch with only the steps needed."""
 
 import functools
 import inspect
@@ -16,7 +16,7 @@ from .plan import SPECIALIZATIONS, Plan
 
 
 class Body:
-    """Our own names in the source all start with two underscores, which keeps them apart from the user's."""
+    """Generates an op's source. Our names in it start with two underscores, which keeps them apart from the user's."""
 
     def __init__(self, plan: Plan, builds: Builds) -> None:
         self._plan = plan
@@ -35,15 +35,15 @@ class Body:
     def _define(self, name: str, lines: list[str]) -> Callable[..., Any]:
         signature = self._plan.signature
         declared = list(signature.parameters.values())
-        bare = inspect.Signature([one.replace(annotation=one.empty, default=one.empty) for one in declared])
+        bare = inspect.Signature([param.replace(annotation=param.empty, default=param.empty) for param in declared])
         source = f"def {name}{bare}:\n" + "".join(f"    {line}\n" for line in lines)
         file = f"<{self._plan.op} {name}>"
         linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # for tracebacks
         exec(compile(source, file, "exec"), self._names)
         function: Callable[..., Any] = self._names.pop(name)
-        optional = [one for one in declared if one.default is not one.empty]
-        function.__defaults__ = tuple(one.default for one in optional if one.kind is not one.KEYWORD_ONLY)
-        function.__kwdefaults__ = {one.name: one.default for one in optional if one.kind is one.KEYWORD_ONLY}
+        optional = [param for param in declared if param.default is not param.empty]
+        function.__defaults__ = tuple(param.default for param in optional if param.kind is not param.KEYWORD_ONLY)
+        function.__kwdefaults__ = {param.name: param.default for param in optional if param.kind is param.KEYWORD_ONLY}
         function.__signature__ = signature  # type: ignore[attr-defined]
         for attribute in ("__name__", "__module__", "__doc__"):
             setattr(function, attribute, getattr(self._plan.launch, attribute, name))
@@ -114,14 +114,14 @@ class Body:
         return f"__tensors.in_layout({parameter.name}, {self._share(layout)})"
 
     def _holders(self) -> list[Parameter]:
-        """The tensor inputs, or the outputs if there are none."""
+        """Return the tensor inputs, or the outputs if there are none."""
         inputs = [parameter for parameter in self._plan.parameters if parameter.holds_tensors]
         return inputs or [parameter for parameter in self._plan.parameters if parameter.role is Role.OUTPUT]
 
     def _device(self) -> str:
         names = [parameter.name for parameter in self._holders()]
         if not names:
-            devices = [one.name for one in self._plan.arguments if one.declared.annotation is torch.device]
+            devices = [param.name for param in self._plan.arguments if param.declared.annotation is torch.device]
             return f"{self._share(torch.empty)}(0, device={devices[0]}).device" if devices else "__tensors.device_of()"
         if any(parameter.role is Role.TENSORS for parameter in self._holders()):
             return f"__tensors.device_of({', '.join(names)})"
@@ -149,7 +149,7 @@ class Body:
         role = next((parameter.role for parameter in plan.parameters if parameter.name == name), None)
         if role is Role.STREAM:
             return "__streams.stream_reader(__device)()"
-        # Some compilers, FlyDSL's for one, launch the kernel once as they build it.
+        # Some compilers, such as FlyDSL's, launch the kernel once as they build it.
         if name in plan.mutated or name in plan.outputs:
             return f"__tensors.scratch({name})"
         if role:
@@ -163,8 +163,8 @@ class Body:
     def _launch(self) -> Iterator[str]:
         plan = self._plan
         passed = ["__kernel"] * plan.takes_kernel + [
-            f"{one.name}=" * one.is_keyword_only + ("__stream()" if one.role is Role.STREAM else one.name)
-            for one in plan.parameters
+            f"{param.name}=" * param.is_keyword_only + ("__stream()" if param.role is Role.STREAM else param.name)
+            for param in plan.parameters
         ]
         call = f"__result = __launch({', '.join(passed)})"
         names = [parameter.name for parameter in plan.constants]
@@ -185,7 +185,7 @@ class Body:
 
 
 def _check_dropped(op: str, result: object, *returned: Any) -> None:
-    """The launch may return what it wrote, or a status. A new tensor would be lost without a word."""
+    """Raise if the launch returned a new tensor, which would be lost. It may return what it wrote, or a status."""
     storages = {tensor.untyped_storage().data_ptr() for tensor in tensors.leaves(returned)}
     for value in tensors.leaves(result):
         if isinstance(value, torch.Tensor) and value.untyped_storage().data_ptr() not in storages:

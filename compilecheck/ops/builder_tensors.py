@@ -16,7 +16,7 @@ _REVEAL_VALUES = frozenset({
     "bincount", "equal", "is_nonzero", "item", "masked_select", "nonzero", "numpy", "tolist", "unique",
     "unique_consecutive",
 })  # fmt: skip
-"""Each gives a Python value, or a tensor whose size depends on the values."""
+"""Each of these gives a Python value, or a tensor whose size depends on the values."""
 
 
 def checked(build: Callable[..., Any], op: str, names: Collection[str]) -> Callable[..., Any]:
@@ -39,7 +39,7 @@ def checked(build: Callable[..., Any], op: str, names: Collection[str]) -> Calla
 
 
 def _is_made_by(build: Callable[..., Any], kernel: object) -> bool:
-    """A compiler's own kernel object may hold its sample arguments, and never launches on them."""
+    """Return whether the builder's own code made the kernel. A compiler's never launches on its sample arguments."""
     packages = {str(getattr(found, "__module__", None)).partition(".")[0] for found in (build, type(kernel))}
     return isinstance(kernel, FunctionType | MethodType | functools.partial) or len(packages) == 1
 

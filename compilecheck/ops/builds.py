@@ -16,7 +16,7 @@ from .keys.kinds import Identity
 
 Hook = Callable[..., object]
 Ready = tuple[Any, Callable[[], int], Callable[[], int] | None]
-"""A kernel, a function that gives the current stream, and one that gives the current device if there are several."""
+"""Holds a kernel, a function that gives the current stream, and one for the current device if there are several."""
 
 
 @dataclass
@@ -31,7 +31,7 @@ _runs: dict[Hashable, _Run] = {}
 
 
 def run_once(hooks: Sequence[Hook], modules: Iterable[object], device: Any, op: str) -> None:
-    """Returns only if every hook has succeeded on every module."""
+    """Run each hook once on each module, and raise unless all of them have succeeded."""
     loaded = [module for module in modules if module is not None]
     if not loaded:
         raise RuntimeError(f"{op} has post-load hooks, but nothing was loaded to run them on, so it is not launched")
@@ -75,7 +75,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Variant:
-    """The kernel for one key. It has a lock of its own, so that other variants need not wait for its build."""
+    """Holds the kernel of one key. It has a lock of its own, so that other variants need not wait for its build."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -90,7 +90,7 @@ class Builds:
         self._op, self._build, self._does_build, self._modules = op, build, does_build, modules
         self.hooks: list[Hook] = []
         self.ready: dict[Hashable, Ready] = {}
-        """Each launch reads it, without a lock. It has no kernels that were built for an object."""
+        """Each launch reads this without a lock. It holds no kernels that were built for an object."""
         self._variants: dict[Hashable, Callable[[], _Variant | None]] = {}
         self._adding = threading.RLock()
         _all.add(self)
@@ -105,7 +105,7 @@ class Builds:
     def prepare(
         self, key: Hashable, device: Any, arguments: Callable[[], dict[str, Any]], constants: Sequence[Record]
     ) -> Ready:
-        """`constants` are those that the builder takes."""
+        """Return the kernel for this key, built and loaded. `constants` are those that the builder takes."""
         objects = [found for record in constants for found in record.snapshot.objects]
         variant = self._variant(key, [found.get() for found in objects])
         if variant.kernel is None or variant.hooks_run < len(self.hooks):
@@ -146,7 +146,7 @@ class Builds:
                 variant.kernel, variant.hooks_run = kernel, len(current)
 
     def _after_fork(self) -> None:
-        """A thread that no longer exists may have held a lock, and each process runs the hooks itself."""
+        """Reset after a fork: a thread that is gone may have held a lock, and each process runs the hooks itself."""
         self._adding = threading.RLock()
         self.ready.clear()
         for variant in filter(None, (reference() for reference in list(self._variants.values()))):

@@ -19,11 +19,11 @@ from .shared_values import SharedValues, changed_by_the_op
 
 
 class TracedUses(NamedTuple):
-    """How the functions that run while a graph is traced use a constant. The graph holds what they made of it."""
+    """Says how the functions that run while a graph is traced use a constant. The graph holds what they made of it."""
 
     by_name: Uses
     as_a_whole: bool
-    """A backward gets it too. That cannot compute with the constant's tensors, since it runs on fake ones."""
+    """A backward gets the constant too. It cannot compute with the constant's tensors, since it runs on fake ones."""
 
     @property
     def all(self) -> Uses:
@@ -37,7 +37,7 @@ class ConstantParameter:
         self.name, self.default, self.subject = name, default, constants.subject_of(op, name)
         self.has_default = default is not MISSING
         self.at_run_time = at_run_time
-        """How the builder and the launch use it."""
+        """Says how the builder and the launch use the constant."""
         self.while_tracing = while_tracing
 
     def token_for(self, value: object) -> str:
@@ -105,7 +105,7 @@ def _keeping(value: object) -> Callable[[Locals], bool]:
 
 
 def _refuse_unseen_effects(trace: Trace, record: constants.Record, value: object, uses: Uses, subject: str) -> None:
-    """The op gets the real objects, while Dynamo works on models of them and applies its changes after the graph."""
+    """Refuse changes that the op or the trace would miss: the op gets real objects, which Dynamo updates later."""
     state = State().add(value, tuple(dict.fromkeys(uses)))
     writes = trace.pending_writes()
     if changed := state.touches(writes):

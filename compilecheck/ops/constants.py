@@ -25,7 +25,7 @@ from .shared_values import SharedValues
 
 _BY_CONTENT, _LOCAL, _EXPORTED = "#", "#local-", "#object-"
 CALL_NUMBER = "@"
-"""Follows the token in a graph's later calls with one object. The compiler would merge calls that look the same."""
+"""This follows the token in a graph's later calls with one object, since the compiler merges equal calls."""
 _DIGITS = 24
 _LONGEST_LABEL = 60
 _MOST_IMMUTABLE = 1024
@@ -35,7 +35,7 @@ _SIZE_OF_A_KEPT_OBJECT = MOST_PARTS // 3
 
 
 class Record:
-    """The value that a token stands for."""
+    """Holds the value that a token stands for."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         snapshot.detach()
@@ -46,9 +46,9 @@ class Record:
         """Its token means nothing to another process, so no graph that holds it may be cached."""
         self.token = token if token and not self.is_local else f"{self.label}{_LOCAL}{os.urandom(_DIGITS // 2).hex()}"
         self.content = None if snapshot.is_immutable else self._content_of(value)
-        """What a copy holds, if a launch could change that."""
+        """This is the content of the copy, if a launch could change it."""
         self.shared: Callable[[], SharedValues | None] | None = None
-        """What both a launch and some graph can reach in its objects."""
+        """This gives what both a launch and some graph can reach in its objects."""
         self._value = [] if snapshot.objects else [value]
         self._watchers = [weakref.ref(found.get(), self._drop) for found in snapshot.objects if found.is_weak]
 
@@ -121,9 +121,9 @@ class _Records(dict[str, Record]):
 RECORDS = _Records()
 _by_snapshot: dict[Snapshot, Record] = {}
 _unneeded: OrderedDict[str, int] = OrderedDict()
-"""The sizes of the records that no graph is known to hold, by token."""
+"""Holds the sizes of the records that no graph is known to hold, by token."""
 _immutable: dict[int, tuple[Record, object]] = {}
-"""By the value's `id`, which is why the value is kept too."""
+"""The keys are the values' `id`s, which is why each value is kept too."""
 _adding = threading.RLock()
 
 
@@ -143,7 +143,7 @@ def token_for(value: object, subject: str) -> str:
 
 
 def token_in_graph(record: Record, trace: Trace | None = None) -> str:
-    """`trace` is Dynamo's, if that makes the graph."""
+    """Return the token that a graph holds for the record. `trace` is given if Dynamo makes the graph."""
     keep(record)
     graph_caches.note_token(record.token, by_dynamo=trace is not None)
     is_export = torch.compiler.is_exporting() or (trace is not None and trace.is_export)

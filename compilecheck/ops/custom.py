@@ -1,4 +1,4 @@
-"""`custom_op`."""
+"""Defines `custom_op`, a faster `torch.library.custom_op`."""
 
 import logging
 import sys
@@ -16,13 +16,13 @@ _log = logging.getLogger(__name__)
 
 
 class Op(Definition):
-    """What `torch.library.custom_op` returns, with all its methods. It is faster to call, and pickles by name."""
+    """Has all the methods of an op from `torch.library.custom_op`. It is faster to call, and pickles by name."""
 
     _homes: tuple[str, ...] = ()
-    """The modules whose import may define it."""
+    """Importing one of these modules may define the op."""
 
     def register_fake(self, fn: Any, /) -> Any:
-        """As torch's. It also takes a `like(...)`, or a tuple of them for several outputs."""
+        """Register a fake, as torch does. It may also be a `like(...)`, or a tuple of them for several outputs."""
         if like.is_shorthand(fn):
             outputs, named = like.expand(fn, self._qualname, self._names()), self._namer()
             super().register_fake(lambda *args, **kwargs: outputs(**named(args, kwargs)))
@@ -35,7 +35,7 @@ class Op(Definition):
 
     def _namer(self) -> Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]:
         names = self._names()
-        defaults = {one.name: one.default for one in self._arguments.arguments if one.default is not REQUIRED}
+        defaults = {arg.name: arg.default for arg in self._arguments.arguments if arg.default is not REQUIRED}
         return lambda args, kwargs: {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
 
     def _digest(self, strings: Sequence[str]) -> str | None:
@@ -61,7 +61,7 @@ class Op(Definition):
 
 
 def _parts_of_op(value: object) -> Iterable[object] | None:
-    """A backward may call other ops, whose fakes then shape the graph too."""
+    """Return the parts of an op for a cache key. A backward may call other ops, whose fakes shape the graph too."""
     if isinstance(value, Op):
         return value._recipe()
     return (name, *overloads_of(name)) if (name := name_of_op(value)) else None
@@ -104,7 +104,7 @@ def custom_op(
     schema: str | None = None,
     **options: Any,
 ) -> Op | Callable[[Function], Op]:
-    """`torch.library.custom_op`, at close to the cost of calling `fn` itself.
+    """Define an op as `torch.library.custom_op` does. A call costs little more than calling `fn` itself.
 
     A call with plain tensors goes straight to the kernel; any other takes torch's dispatcher. `options` are the further
     arguments of the installed torch's `custom_op`, such as `tags`.

@@ -25,7 +25,7 @@ from .keys.trees import Tree, from_trace, from_tree, leaves_of
 from .keys.uses import uses_of_parameter
 
 Arguments = dict[int | str, Any]
-"""By position or by name."""
+"""Holds a call's arguments, by position or by name."""
 
 RESULTS = SimpleNamespace()
 """Holds a weak reference to each `Result`. Dynamo guards what it reads here, which it would not do for a constant."""
@@ -35,7 +35,7 @@ _PLAIN_NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, to
 
 
 class Result:
-    """What a run returned or, in parts, what it raised."""
+    """Holds what a run returned or, in parts, what it raised."""
 
     def __init__(self, value: Any, error: Exception | None = None) -> None:
         self.value = value
@@ -48,7 +48,7 @@ def _constructor_call(error: Exception) -> tuple[Any, Any]:
     """Return a class and arguments that make the error again. Its own `__init__` may take other ones."""
     kind: Any = type(error)
     args = error.__reduce__()[1]
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception):  # the user's `__init__` and `__str__` may raise anything
         if str(kind(*args)) == str(error):
             return kind, args
     return _taking_any_arguments(kind), error.args
@@ -106,11 +106,11 @@ class _Run:
     result: Result
     changed_arguments: bool
     advances: list[real_calls.Action]
-    """What sets the random number generators to where the run left them."""
+    """These actions set the random number generators to where the run left them."""
 
 
 def run_for_export(hoisted: Hoisted, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A non-strict export runs the program on fake tensors and symbolic sizes, which must not end up in a cache."""
+    """Run the function for a non-strict export, whose fake tensors and symbolic sizes must not end up in a cache."""
     args, kwargs = _with_plain_numbers(args), {name: _with_plain_numbers(value) for name, value in kwargs.items()}
     reads_tensors = hoisted.state_of({**dict(enumerate(args)), **kwargs}).tensors  # type: ignore[dict-item]
     with contextlib.nullcontext() if reads_tensors else real_calls.outside_of_export():
@@ -158,7 +158,7 @@ def _remember(runs: dict[Any, _Run], hoisted: Hoisted, arguments: Arguments, cou
 
 
 def _can_be_shared(run: _Run | None) -> bool:
-    """Two calls may get the same result only if nothing can change it."""
+    """Return whether two calls may get the same result, which requires that nothing can change it."""
     if run is None or run.advances or run.changed_arguments:
         return False
     return isinstance(run.result.value, FunctionType) or not State().add(run.result.value).read
@@ -169,7 +169,7 @@ def _value_now(leaf: object) -> object:
 
 
 def _refuse_pending_writes(trace: Trace, hoisted: Hoisted, arguments: Arguments) -> None:
-    """Dynamo applies what the traced code assigns only after the graph, so the function would not see it."""
+    """Raise if the function reads what the traced code has assigned, which Dynamo applies only after the graph."""
     if writes := trace.pending_writes():
         state = hoisted.state_of(arguments, CodeState()).add(hoisted.function)
         changed = [writes[place] for place in state.touches(writes)]
@@ -213,14 +213,14 @@ def _run(
 
 @dataclass(frozen=True)
 class _Place:
-    """Where a later call has the object that was in this place of an argument."""
+    """Says where a later call has the object that was in this place of an argument."""
 
     read: Callable[[guards.Locals], Any]
     kind: type
 
 
 class _Guard:
-    """It runs before Dynamo's own guards, so that those check the result that it leaves in `RESULTS`."""
+    """Guards a hoisted call. It runs before Dynamo's guards, so that those check the result it puts in `RESULTS`."""
 
     def __init__(
         self, trace: Trace, hoisted: Hoisted, trees: dict[int | str, Tree], arguments: Arguments, run: _Run

@@ -1,4 +1,4 @@
-"""`hoist`."""
+"""Defines `hoist`, which runs a function at compile time instead of tracing it."""
 
 import functools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _name_of_result = run_while_tracing(name_of_result)
 
 
 def _new_error(result: Result) -> Exception:
-    """Dynamo can raise only an exception that the traced code has made."""
+    """Make the run's exception again, since Dynamo can raise only one that the traced code has made."""
     error: Exception = result.error_class(*result.error_args)
     for name, value in result.error_attributes:
         setattr(error, name, value)

@@ -1,4 +1,4 @@
-"""`jit_op`."""
+"""Defines `jit_op`, which makes a custom op of a kernel from another compiler."""
 
 import functools
 import operator
@@ -32,7 +32,7 @@ _NO_KERNEL: Any = object()
 
 
 class JitOp(Op):
-    """An op from `jit_op`. Functions that are registered on it get each constant's value, never its token."""
+    """`jit_op` returns this op. Functions that are registered on it get each constant's value, never its token."""
 
     def _adopt(self, plan: Plan, builds: Builds, prepare: Function) -> None:
         self._plan, self._builds, self._prepare = plan, builds, prepare
@@ -98,7 +98,7 @@ class JitOp(Op):
         return hook
 
     def register_fake(self, fn: Any, /) -> Any:
-        """As `custom_op`'s. It sees its arguments in the layouts that the kernel does."""
+        """Register a fake, as for `custom_op`. It sees its arguments in the layouts that the kernel does."""
         is_shorthand, named, layouts = like.is_shorthand(fn), self._namer(), self._plan.layouts
         fake = like.expand(fn, self._qualname, self._names()) if is_shorthand else fn
         places, count = self._constants, sum(not argument.keyword_only for argument in self._arguments.arguments)
@@ -159,7 +159,7 @@ class JitOp(Op):
 
 
 class _TranslatingOp(JitOp):
-    """One whose Python signature is more than its schema can say. Dynamo traces this `__call__`."""
+    """Translates calls for an op whose Python signature says more than its schema can. Dynamo traces `__call__`."""
 
     @never_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -197,7 +197,7 @@ def _with_tokens(
 def _converted(
     places: Iterable[tuple[int, str]], convert: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, ...]:
-    """The positional arguments with the constants converted. The keywords are converted in place."""
+    """Return the positional arguments with the constants converted. The keywords are converted in place."""
     values = list(args)
     for at, name in places:
         if at < len(values):

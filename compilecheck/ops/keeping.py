@@ -16,7 +16,7 @@ _MOST_PARTS = 1000
 
 
 class _Kept(weakref.WeakKeyDictionary[object, dict[object, object]]):
-    """A copy or a pickle of the model starts without any of it."""
+    """Holds what was built for a model. A copy or a pickle of the model starts without any of it."""
 
     def __init__(self, model: object) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ def _kept_on(model: object) -> _Kept | None:
 
 
 def _is_model(value: object) -> bool:
-    """Any other object is left as it is, since programs iterate over the `vars` of their settings."""
+    """Return whether values may be kept on it. Other objects are left alone, as programs iterate over their `vars`."""
     if isinstance(value, torch.nn.Module):
         return True
     if not type(value).__dictoffset__ or isinstance(value, type | torch.Tensor) or not isinstance(vars(value), dict):

@@ -1,4 +1,4 @@
-"""One-line descriptions of an output."""
+"""Defines `like`, which describes an op's output in one line."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ Allocator = Callable[..., Any]
 def like(
     name: str, *, shape: Allocator | Sequence[int] | None = None, dtype: Any = None, contiguous: bool = False
 ) -> "Like":
-    """A new tensor on the device of the argument `name`, and like it in whatever is not given here.
+    """Describe a new tensor on the device of the argument `name`, and like it in whatever is not given here.
 
     `shape` is a list of sizes, or a function that takes arguments of the op by name and returns one. `dtype` is a
     dtype or the name of another argument. The strides are those of `torch.empty_like`, unless there is a `shape` or
@@ -53,7 +53,7 @@ class Like:
 
 
 def allocator(described: Like | Allocator, op: str, available: Collection[str]) -> tuple[Allocator, tuple[str, ...]]:
-    """A function that makes the output, and the names of the arguments to pass it, in order."""
+    """Return a function that makes the output, and the names of the arguments to pass it, in order."""
     if isinstance(described, Like):
         return described.allocator(op, available)
     if not callable(described):
@@ -67,8 +67,8 @@ def is_shorthand(fake: object) -> bool:
 
 
 def expand(shorthand: Like | Sequence[Like | Allocator], op: str, available: Collection[str]) -> Allocator:
-    """A function from all of the op's arguments, by name, to its outputs."""
-    each = [allocator(one, op, available) for one in ([shorthand] if isinstance(shorthand, Like) else shorthand)]
+    """Return a function from all of the op's arguments, by name, to its outputs."""
+    each = [allocator(spec, op, available) for spec in ([shorthand] if isinstance(shorthand, Like) else shorthand)]
 
     def outputs(**arguments: Any) -> Any:
         made = tuple(allocate(*(arguments[name] for name in names)) for allocate, names in each)
@@ -84,7 +84,7 @@ def names_in(shorthand: Like | Sequence[Like | Allocator], op: str, available: C
 
 
 def wanted_by(function: Callable[..., Any], op: str, available: Collection[str]) -> tuple[str, ...]:
-    """Which of the available names a function takes. One with `**kwargs` takes them all."""
+    """Return which of the available names a function takes. One with `**kwargs` takes them all."""
     label = f"`{getattr(function, '__name__', function)}`"
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -97,7 +97,7 @@ def wanted_by(function: Callable[..., Any], op: str, available: Collection[str])
     for parameter in parameters:
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
             raise TypeError(f"{op}: {label} gets its arguments by name, so it cannot have `{parameter}`")
-    names = tuple(one.name for one in parameters if one.default is one.empty or one.name in available)
+    names = tuple(param.name for param in parameters if param.default is param.empty or param.name in available)
     require_known(names, label, op, available)
     return names
 

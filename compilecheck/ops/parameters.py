@@ -1,4 +1,4 @@
-"""The parameters of a launch function, and the op's signature that follows from them."""
+"""Reads the parameters of a launch function, and the op's signature that follows from them."""
 
 import enum
 import inspect
@@ -16,7 +16,7 @@ T = TypeVar("T")
 class Role(enum.Enum):
     TENSOR = enum.auto()
     TENSORS = enum.auto()
-    """Optional, or a list."""
+    """The parameter is an optional tensor, or a list of tensors."""
     SCALAR = enum.auto()
     CONSTANT = enum.auto()
     STREAM = enum.auto()
@@ -24,7 +24,7 @@ class Role(enum.Enum):
 
 
 Constant = Annotated[T, Role.CONSTANT]
-"""`Constant[Config]`: a value that a schema refuses, such as a dataclass, dict or function. Graphs specialise on it."""
+"""`Constant[Config]` marks what a schema refuses, such as a dataclass, dict or function. Graphs specialise on it."""
 
 Stream = Annotated[int, Role.STREAM]
 """Receives the handle of the device's current stream at each launch. Callers do not pass it."""
@@ -51,7 +51,7 @@ class Parameter(NamedTuple):
 def read(
     launch: Callable[..., Any], op: str, takes_kernel: bool, outputs: Collection[str]
 ) -> tuple[list[Parameter], Any]:
-    """The parameters after the kernel, and the return annotation."""
+    """Return the parameters after the kernel, and the return annotation."""
     try:
         signature = inspect.signature(launch)
     except ValueError:
@@ -75,8 +75,8 @@ def read(
         if not declared or declared[0].annotation in (torch.Tensor, "Tensor", "torch.Tensor"):
             raise TypeError(f"{op}: with `build` or `kernel`, the function's first parameter receives the kernel")
         del declared[0]
-    typed = [one if one.name in outputs else one.replace(annotation=evaluated(one.annotation)) for one in declared]
-    return [Parameter(one.name, _role(one, op, outputs), one) for one in typed], evaluated(signature.return_annotation)
+    typed = [arg if arg.name in outputs else arg.replace(annotation=evaluated(arg.annotation)) for arg in declared]
+    return [Parameter(arg.name, _role(arg, op, outputs), arg) for arg in typed], evaluated(signature.return_annotation)
 
 
 def _role(parameter: inspect.Parameter, op: str, outputs: Collection[str]) -> Role:
@@ -102,7 +102,7 @@ def _role(parameter: inspect.Parameter, op: str, outputs: Collection[str]) -> Ro
 
 
 def _marker(annotation: Any) -> Role | None:
-    """It may be inside a union: `Constant[Config] | None`."""
+    """Return the role that an annotation marks, even inside a union such as `Constant[Config] | None`."""
     if own := [marker for marker in getattr(annotation, "__metadata__", ()) if isinstance(marker, Role)]:
         return own[0]
     return next(filter(None, map(_marker, typing.get_args(annotation))), None)
@@ -124,9 +124,9 @@ def _fits_a_schema(annotation: Any) -> bool:
 
 
 def signature_of_op(op: str, parameters: Sequence[Parameter], returns: Any) -> inspect.Signature:
-    """Without the streams and outputs, and with a token in the place of each constant."""
+    """Return the op's signature, without the streams and outputs, and with a token in place of each constant."""
     kept = []
-    for parameter in filter(lambda one: one.is_argument, parameters):
+    for parameter in filter(lambda candidate: candidate.is_argument, parameters):
         declared = parameter.declared
         if declared.kind is declared.POSITIONAL_ONLY:
             declared = declared.replace(kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)

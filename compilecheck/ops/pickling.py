@@ -1,4 +1,4 @@
-"""Finding ops and hooks again by name, in another process."""
+"""Finds ops and hooks again by name, in another process."""
 
 import importlib
 import pickle
@@ -10,7 +10,7 @@ from .._torch.wrapping.definition import defined
 
 
 def find_op(name: str, homes: Sequence[str], hooks: Sequence[Callable[..., object]] = ()) -> Any:
-    """Pickles name this function, so it keeps its place and its arguments."""
+    """Return the op of this name. Pickles name this function, so it must keep its path and signature."""
     for module in homes:
         if defined(name) is None:
             importlib.import_module(module)
@@ -26,7 +26,7 @@ def find_op(name: str, homes: Sequence[str], hooks: Sequence[Callable[..., objec
 
 
 def require_findable(hook: Callable[..., object], op: str) -> None:
-    """Lambdas, nested functions and bound methods have names too, so only looking the name up proves anything."""
+    """Raise unless looking up the hook's name finds it. Lambdas, nested functions and bound methods have names too."""
     module, name = getattr(hook, "__module__", None), getattr(hook, "__qualname__", None)
     found: object = sys.modules.get(module or "")
     for part in (name or "").split("."):

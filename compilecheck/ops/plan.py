@@ -1,4 +1,4 @@
-"""Files that a kernel is linked against."""
+"""Holds the validated options of a `jit_op`, and the files that its kernel is linked against."""
 
 import hashlib
 import inspect
@@ -31,7 +31,7 @@ class Link:
         self._seen: tuple[object, bytes | None] = None, None
 
     def content(self) -> bytes:
-        """A hash of the file, which is read again only if it may have changed."""
+        """Return a hash of the file, which is read again only if it may have changed."""
         stamp, digest = self._seen
         try:
             status = os.stat(self.path)
@@ -63,12 +63,12 @@ class Plan:
     parameters: Sequence[Parameter]
     mutated: tuple[str, ...]
     outputs: Mapping[str, tuple[like.Allocator, tuple[str, ...]]]
-    """How each out-parameter is made, and from which arguments."""
+    """Says how each out-parameter is made, and from which arguments."""
     returned: tuple[str, ...]
-    """The outputs and mutated inputs that a call returns. If there are none, it returns what the launch does."""
+    """A call returns these outputs and mutated inputs. If there are none, it returns what the launch does."""
     layouts: Mapping[str, Any]
     for_builder: Mapping[str, Uses]
-    """What the builder takes, and how it uses each."""
+    """Says what the builder takes, and how it uses each."""
     specialize: str | None
     links: tuple[Link, ...]
     signature: inspect.Signature
@@ -83,7 +83,7 @@ class Plan:
 
     @property
     def inspected(self) -> list[str]:
-        """The tensors of which the builder may read more than the dtype and device, if `specialize` does not say."""
+        """Return the tensors of which the builder may read more than dtype and device, unless `specialize` says."""
         tensors = (found.name for found in self.parameters if found.holds_tensors or found.role is Role.OUTPUT)
         return [
             name

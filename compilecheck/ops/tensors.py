@@ -1,4 +1,4 @@
-"""Steps of a launch, for an argument that may be a tensor, `None` or a list of either."""
+"""Implements the steps of a launch, for an argument that may be a tensor, `None` or a list of either."""
 
 import functools
 import itertools
@@ -109,14 +109,14 @@ def _in_units(tensor: Any, unit: int, offset: int) -> tuple[Any, ...]:
 
 @functools.lru_cache(256)
 def _interleaved_views_meet(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
-    """The parts of a packed tensor lie between each other and share no element, so only marking them can tell."""
+    """Return whether two views share an element, by marking them. Parts of a packed tensor interleave but do not."""
     marks = torch.zeros(max(offset + span for *_, offset, span in (first, second)), dtype=torch.bool, device="cpu")
     marks.as_strided(*first[:3]).fill_(True)
     return bool(marks.as_strided(*second[:3]).any())
 
 
 def device_of(*values: Any) -> Any:
-    """A kernel for an accelerator may also take tensors on the CPU, such as lengths."""
+    """Return the first device that is not the CPU, if any. A GPU kernel may also take CPU tensors, such as lengths."""
     return next((tensor.device for tensor in leaves(values) if not tensor.is_cpu), torch.device("cpu"))
 
 

@@ -1,4 +1,4 @@
-"""The hooks that every pytest run loads. All else waits until a flag, a marker or the fixture asks for it."""
+"""Defines the hooks that every pytest run loads. The rest loads when a flag, a marker or the fixture needs it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest.py may compile while it is imported, which is before `pytest_configure`."""
+    """Start watching before `pytest_configure`, since a conftest.py may compile while it is imported."""
     with contextlib.suppress(ValueError, TypeError):  # `pytest_configure` reports a wrong value
         if early_config.known_args_namespace.compilecheck or early_config.getini("compilecheck"):
             _watcher(early_config)
@@ -48,10 +48,10 @@ def pytest_configure(config: pytest.Config) -> None:
     if is_on or given.compilecheck_baseline or given.compilecheck_update_baseline or given.compilecheck_output:
         _checker(config)
     else:
-        config.pluginmanager.register(_Sleeper(config))
+        config.pluginmanager.register(_MarkerDetector(config))
 
 
-class _Sleeper:
+class _MarkerDetector:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
 
@@ -61,7 +61,7 @@ class _Sleeper:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # The controller of pytest-xdist collects nothing, and learns of a marker only here.
-        is_ours = hasattr(report, "compilecheck") or hasattr(report, "compilecheck_asides")
+        is_ours = hasattr(report, "compilecheck") or hasattr(report, "compilecheck_unowned")
         if is_ours and not self._config.pluginmanager.has_plugin(_CHECKER):
             _checker(self._config).summary.pytest_runtest_logreport(report)
 

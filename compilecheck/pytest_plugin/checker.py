@@ -1,4 +1,4 @@
-"""The hooks that watch a test and give its verdict."""
+"""Defines the hooks that watch a test and give its verdict."""
 
 import dataclasses
 import os
@@ -17,8 +17,8 @@ from ..model.request import Purpose
 from ..render import text
 from ..render.literal import literal
 from ..settings.policy import Policy
-from .judging import Aside, asides, asides_of, judged
-from .settings import Settings, Wishes
+from .judging import Unowned, judged, unowned, unowned_in
+from .settings import ItemSettings, Settings
 from .summary import Summary, Verdict
 from .watcher import Observed, Watcher
 
@@ -29,10 +29,10 @@ if TYPE_CHECKING:
 @dataclass
 class _Test:
     name: str
-    wishes: Wishes
+    settings: ItemSettings
     observed: Observed | None = None
     asserted: list[Report] = field(default_factory=list)
-    """From the calls of `assert_compiles`, less those whose failure the test expected."""
+    """Holds the reports of `assert_compiles`, less those whose failure the test expected."""
     has_asserted: bool = False
     result: Result | None = None
     is_tearing_down: bool = False
@@ -50,31 +50,31 @@ class Checker:
         self._settings, self._watcher = Settings.of(config), watcher
         self._verbose = config.option.verbose > 1
         self.summary = Summary(config, self._settings)
-        self._asides: list[Aside] = []
+        self._unowned: list[Unowned] = []
         self._test: _Test | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collectstart(self) -> None:
-        """The controller of pytest-xdist never gets here, and its children are the workers, which watch themselves."""
+        """Scan for child processes. pytest-xdist's controller never gets here, and its workers watch themselves."""
         if self._settings.checks_all:
-            self._watcher.look_out_for_children()
+            self._watcher.scan_for_children()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        test = _Test(self._name(item), Wishes(False, False, self._settings.policy, None))
+        test = _Test(self._name(item), ItemSettings(False, False, self._settings.policy, None))
         item.stash[_TEST] = self._test = test
         complaint = None
         try:
-            test.wishes = Wishes.of(item, self._settings)
+            test.settings = ItemSettings.of(item, self._settings)
         except UsageError as error:
             complaint = f"@pytest.mark.compilecheck: {literal(str(error))}"
-        is_watched = test.wishes.is_watched
-        counts = is_watched and test.wishes.max_recompiles is not None
+        is_watched = test.settings.is_watched
+        counts = is_watched and test.settings.max_recompiles is not None
         observed = Observed(Purpose.COUNTING if counts else Purpose.TESTING, is_checked=is_watched)
-        self._leave_the_time_between_tests(observed)
+        self._end_gap_between_tests(observed)
         if is_watched:
             test.observed = observed
-            self._watcher.look_out_for_children()
+            self._watcher.scan_for_children()
         yield  # first, since other plugins tear down what they expect to have set up
         if complaint:
             pytest.fail(complaint, pytrace=False)
@@ -93,9 +93,9 @@ class Checker:
         finally:
             observed = self._watcher.switch_to(interrupted)
             if is_checked:
-                policy = self._test.wishes.policy if self._test else self._settings.policy
+                policy = self._test.settings.policy if self._test else self._settings.policy
                 where = _fixture_name(fixturedef, request)
-                self._asides += asides_of(where, observed, policy, self._settings.start, request.node.path)
+                self._unowned += unowned(where, observed, policy, self._settings.start, request.node.path)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
@@ -107,7 +107,7 @@ class Checker:
             if test:
                 test.result = self._judged(test, test.observed.unexpected(item.path) if test.observed else [])
         # An `xfail` would take our failure for the test's own, so there pytest has to decide first.
-        if test and (test.wishes.is_marked or not item.get_closest_marker("xfail")):
+        if test and (test.settings.is_marked or not item.get_closest_marker("xfail")):
             self._fail_on_findings(test)
 
     @pytest.hookimpl(wrapper=True)
@@ -119,12 +119,12 @@ class Checker:
         finally:
             observed = self._watcher.switch_to(Observed(Purpose.WARMING, is_checked=False))
             if test and test.observed:
-                policy = test.wishes.policy
+                policy = test.settings.policy
                 if test.result is None:
-                    self._asides += asides_of(f"the set-up of {test.name}", test.observed, policy, start, item.path)
+                    self._unowned += unowned(f"the set-up of {test.name}", test.observed, policy, start, item.path)
                 else:
-                    self._asides += asides(f"a fork in {test.name}", test.observed.in_forks, policy, start)
-                self._asides += asides_of(f"the teardown of {test.name}", observed, policy, start, item.path)
+                    self._unowned += unowned_in(f"a fork in {test.name}", test.observed.in_forks, policy, start)
+                self._unowned += unowned(f"the teardown of {test.name}", observed, policy, start, item.path)
             if test:
                 del item.stash[_TEST]
             self._test = None
@@ -136,8 +136,8 @@ class Checker:
         report = yield  # only now does `call` hold the outcome of a unittest case
         test = item.stash.get(_TEST, None)
         # These are plain data, which pytest-xdist carries along.
-        if call.when == "teardown" and self._asides:
-            vars(report)["compilecheck_asides"], self._asides = encode(tuple(self._asides)), []
+        if call.when == "teardown" and self._unowned:
+            vars(report)["compilecheck_unowned"], self._unowned = encode(tuple(self._unowned)), []
         if (
             call.when == "call"
             and test
@@ -150,14 +150,14 @@ class Checker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        self._leave_the_time_between_tests(Observed(Purpose.WARMING, is_checked=False))
-        self.summary.add_asides(self._asides)
+        self._end_gap_between_tests(Observed(Purpose.WARMING, is_checked=False))
+        self.summary.add_unowned(self._unowned)
 
-    def _leave_the_time_between_tests(self, following: Observed) -> None:
+    def _end_gap_between_tests(self, following: Observed) -> None:
         observed = self._watcher.switch_to(following)
         if self._settings.checks_all:
             where = "an import or a hook, outside any test"
-            self._asides += asides_of(where, observed, self._settings.policy, self._settings.start, None)
+            self._unowned += unowned(where, observed, self._settings.policy, self._settings.start, None)
 
     def _begin_teardown(self, test: _Test | None) -> None:
         if test and not test.is_tearing_down:
@@ -166,14 +166,14 @@ class Checker:
 
     def _fail_on_findings(self, test: _Test) -> None:
         if test.result:
-            new = self._new(test.result, test.wishes.policy)
-            if test.wishes.policy.outcome(new.findings) is Outcome.FINDINGS:
+            new = self._new(test.result, test.settings.policy)
+            if test.settings.policy.outcome(new.findings) is Outcome.FINDINGS:
                 raise _carrying(pytest.fail.Exception(self._text(new), pytrace=False), _OURS, True)
 
     def _verdict(
         self, test: _Test, result: Result, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport
     ) -> Verdict | None:
-        """This also adds the findings to pytest's report, where the test's own outcome has kept them out."""
+        """Return the test's verdict, and add its findings to pytest's report if its own outcome kept them out."""
         error = call.excinfo and call.excinfo.value
         is_ours, events = hasattr(error, _OURS), test.observed.events if test.observed else []
         if error is None and report.passed and not hasattr(report, "wasxfail"):  # its `xfail` did not apply
@@ -182,7 +182,7 @@ class Checker:
                 report.outcome, report.longrepr = "failed", pytest.TestReport.from_item_and_call(item, failing).longrepr
         elif report.failed and not is_ours:
             result = result if error is None else self._judged(test, events)
-            if (new := self._new(result, test.wishes.policy)).findings:
+            if (new := self._new(result, test.settings.policy)).findings:
                 report.sections.append(("compilecheck", self._text(new)))
         if (failed_assertion := getattr(error, _REPORT, None)) is not None:
             test.asserted.append(failed_assertion)
@@ -198,19 +198,19 @@ class Checker:
             ran_through=error is None or is_ours,
             failed_for_findings=report.failed and (is_ours or failed_assertion is not None),
             compiled=bool(last(events, Compiled) or test.has_asserted or result.findings),
-            is_marked=test.wishes.is_marked,
+            is_marked=test.settings.is_marked,
         )
 
     def assertion_for(self, item: pytest.Item) -> Callable[..., "CheckReport"]:
         from ..api import check_from
 
         if _TEST not in item.stash:  # the fixture has woken the plugin, in the middle of this test's set-up
-            item.stash[_TEST] = _Test(self._name(item), Wishes.of(item, self._settings))
+            item.stash[_TEST] = _Test(self._name(item), ItemSettings.of(item, self._settings))
         test = item.stash[_TEST]
 
         def assert_compiles(*args: Any, **options: Any) -> "CheckReport":
             __tracebackhide__ = True
-            report, policy = check_from(str(self._settings.start), test.wishes.policy, *args, **options)
+            report, policy = check_from(str(self._settings.start), test.settings.policy, *args, **options)
             new = dataclasses.replace(report, results=(self._new(report.result, policy),))
             test.has_asserted = True
             if new.passed:
@@ -225,7 +225,7 @@ class Checker:
         return os.path.relpath(item.path, self._settings.start) + separator + inner
 
     def _judged(self, test: _Test, events: list[Event]) -> Result:
-        return judged(test.name, events, test.wishes.policy, self._settings.start, test.wishes.max_recompiles)
+        return judged(test.name, events, test.settings.policy, self._settings.start, test.settings.max_recompiles)
 
     def _new(self, result: Result, policy: Policy) -> Result:
         baseline = self._settings.baseline
@@ -241,13 +241,13 @@ def _carrying(error: BaseException, name: str, value: object) -> BaseException:
 
 
 def _fixture_name(fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest) -> str:
-    """pytest runs `setUpClass`, `setup_module` and their like as fixtures, under names that it makes up."""
+    """Return a fixture's name for the report. pytest makes up names for `setUpClass`, `setup_module` and the like."""
     if fixturedef.argname.startswith(("_unittest_", "_xunit_")):
         return f"the set-up of {request.node.nodeid}"
     return f"the {fixturedef.scope} fixture `{fixturedef.argname}`"
 
 
 def _without_trace_records(sections: list[tuple[str, str]]) -> list[tuple[str, str]]:
-    """pytest 9 captures torch's structured log, as hundreds of records with no message that bury the finding."""
+    """Remove torch's structured log, which pytest 9 captures as hundreds of empty records that bury the finding."""
     cleaned = ((title, _EMPTY_RECORD.sub("", content)) for title, content in sections)
     return [(title, content) for title, content in cleaned if content]

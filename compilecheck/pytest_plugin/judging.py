@@ -1,4 +1,4 @@
-"""From what was observed to a test's result, and to remarks on what counts against no test."""
+"""Turns observed events into a test's result, or into a result that counts against no test."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -16,8 +16,8 @@ _ADVICE_ON_CHILDREN = "`compilecheck run -m pytest` watches child processes"
 
 
 @dataclass(frozen=True)
-class Aside:
-    """This is what happened in an import, a shared fixture, a teardown or a fork, for which no test fails."""
+class Unowned:
+    """Holds the findings of an import, a shared fixture, a teardown or a fork, for which no test fails."""
 
     where: str
     findings: tuple[Finding, ...]
@@ -28,7 +28,7 @@ class Aside:
 def judged(
     name: str, events: Sequence[Event], policy: Policy, start: Path, most_recompiles: int | None = None
 ) -> Result:
-    """An error of ours becomes the result's problem, so that it is no test's failure."""
+    """Return the result for these events. An error of ours becomes its problem, so that no test fails for it."""
     try:
         findings = findings_in(events, most_recompiles)
         kept = policy.kept(finding for finding in findings if finding.severity is not Severity.NOTE)
@@ -42,14 +42,14 @@ def judged(
     return result
 
 
-def asides(where: str, events: Sequence[Event], policy: Policy, start: Path) -> Iterator[Aside]:
-    """Yield one if there is anything to tell."""
+def unowned_in(where: str, events: Sequence[Event], policy: Policy, start: Path) -> Iterator[Unowned]:
+    """Yield a result if the events show a failing finding, a skipped check or a problem."""
     result = judged(where, events, policy, start)
     failing = tuple(finding for finding in result.findings if finding.severity.reaches(policy.fail_on))
     if failing or result.not_checked or result.problem:
-        yield Aside(where, failing, result.not_checked, result.problem)
+        yield Unowned(where, failing, result.not_checked, result.problem)
 
 
-def asides_of(where: str, observed: Observed, policy: Policy, start: Path, test_file: Path | None) -> Iterator[Aside]:
-    yield from asides(where, observed.unexpected(test_file), policy, start)
-    yield from asides(f"a fork in {where}", observed.in_forks, policy, start)
+def unowned(where: str, observed: Observed, policy: Policy, start: Path, test_file: Path | None) -> Iterator[Unowned]:
+    yield from unowned_in(where, observed.unexpected(test_file), policy, start)
+    yield from unowned_in(f"a fork in {where}", observed.in_forks, policy, start)

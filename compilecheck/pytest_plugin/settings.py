@@ -1,4 +1,4 @@
-"""What the command line, the project and a test's markers ask for."""
+"""Reads what the command line, the project and a test's markers ask for."""
 
 import dataclasses
 import os
@@ -48,8 +48,8 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Wishes:
-    """For one test."""
+class ItemSettings:
+    """Holds the settings of one test."""
 
     is_watched: bool
     is_marked: bool
@@ -57,8 +57,8 @@ class Wishes:
     max_recompiles: int | None
 
     @classmethod
-    def of(cls, item: pytest.Item, settings: Settings) -> "Wishes":
-        """Allowed rules add up. Otherwise the closest marker decides."""
+    def of(cls, item: pytest.Item, settings: Settings) -> "ItemSettings":
+        """Read the test's markers. Allowed rules add up, and otherwise the closest marker decides."""
         markers = list(item.iter_markers("compilecheck"))
         allowed, most, is_watched = set(settings.policy.ignored), None, settings.checks_all
         for marker in reversed(markers):

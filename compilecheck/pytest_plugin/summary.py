@@ -1,4 +1,4 @@
-"""The closing report: each cause once, with the tests that it affects."""
+"""Builds the closing report, which lists each cause once with the tests that it affects."""
 
 import dataclasses
 from collections import defaultdict
@@ -14,7 +14,7 @@ from ..model.phrases import counted
 from ..model.report import Finding, NotChecked, Outcome, Problem, Report, Result, Severity
 from ..render import formats, text
 from ..render.literal import literal
-from .judging import Aside
+from .judging import Unowned
 from .settings import Settings
 
 _ENDINGS: dict[int, str] = {
@@ -29,7 +29,7 @@ _ENDINGS: dict[int, str] = {
 class Verdict:
     test: str
     findings: tuple[Finding, ...]
-    """Those that the baseline knows included."""
+    """These include the findings that the baseline knows."""
     gaps: tuple[NotChecked, ...]
     environment: dict[str, str]
     problem: Problem | None
@@ -43,19 +43,19 @@ class Summary:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self._config, self._settings = config, settings
         self._verdicts: dict[str, Verdict] = {}
-        self._asides: list[Aside] = []
+        self._unowned: list[Unowned] = []
         self._failures_for_findings = 0
-        self._closing_words = ""
+        self._closing_text = ""
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if fields := getattr(report, "compilecheck", None):
             verdict = decode(Verdict, fields)
             self._verdicts[verdict.test] = verdict
             self._failures_for_findings += verdict.failed_for_findings and report.failed
-        self.add_asides(decode(Aside, fields) for fields in getattr(report, "compilecheck_asides", ()))
+        self.add_unowned(decode(Unowned, fields) for fields in getattr(report, "compilecheck_unowned", ()))
 
-    def add_asides(self, asides: Iterable[Aside]) -> None:
-        self._asides += asides
+    def add_unowned(self, unowned: Iterable[Unowned]) -> None:
+        self._unowned += unowned
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -77,15 +77,15 @@ class Summary:
                 settings.output.write_text(formats.render(stored, settings.format, settings.start), encoding="utf-8")
         except OSError as error:
             troubles.append(str(error))
-        self._closing_words = text.render_overview(report, verbose=self._config.option.verbose > 0)
+        self._closing_text = text.render_overview(report, verbose=self._config.option.verbose > 0)
         for trouble in troubles:
-            self._closing_words += f"error: {literal(trouble)}\n"
+            self._closing_text += f"error: {literal(trouble)}\n"
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
-        if self._closing_words:
+        if self._closing_text:
             terminalreporter.section("compilecheck")
-            terminalreporter.write(self._closing_words)
+            terminalreporter.write(self._closing_text)
 
     def _failure_of(self, session: pytest.Session) -> Problem | None:
         """Return what went wrong in the session, other than our findings."""
@@ -97,7 +97,7 @@ class Summary:
         return Problem(f"pytest {_ENDINGS.get(status, f'exited with status {int(status)}')}")
 
     def _fully_watched_tests(self) -> Iterator[str]:
-        """Any other test disproves nothing in the baseline."""
+        """Yield the tests that compiled and were watched to the end. No other can make a baseline entry stale."""
         for verdict in self._verdicts.values():
             if verdict.ran_through and verdict.compiled and not (verdict.gaps or verdict.problem):
                 yield verdict.test
@@ -111,7 +111,7 @@ class Summary:
             if finding.severity is not Severity.NOTE
         )
         findings.sort(key=lambda finding: -len(finding.tests))
-        problems = [*(verdict.problem for verdict in verdicts), *(aside.problem for aside in self._asides)]
+        problems = [*(verdict.problem for verdict in verdicts), *(result.problem for result in self._unowned)]
         problem = next(filter(None, problems), None)
         outcome = Outcome.TARGET_ERROR if problem else self._settings.policy.outcome(findings)
         compiled = sum(verdict.compiled for verdict in verdicts)
@@ -128,11 +128,11 @@ class Summary:
             for gap in verdict.gaps:
                 places[gap].add(verdict.test)
         reported, baseline = set(map(cause_of, findings)), self._settings.baseline
-        for aside in self._asides:
-            unreported = (finding for finding in aside.findings if cause_of(finding) not in reported)
+        for result in self._unowned:
+            unreported = (finding for finding in result.findings if cause_of(finding) not in reported)
             new = (finding for finding in unreported if not (baseline and baseline.knows(finding)))
-            for gap in (*aside.gaps, *map(_against_no_test, new)):
-                places[gap].add(aside.where)
+            for gap in (*result.gaps, *map(_against_no_test, new)):
+                places[gap].add(result.where)
         for gap, names in places.items():
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             yield NotChecked(f"{gap.what}, in {min(names)}{more}", gap.reason)

@@ -1,4 +1,4 @@
-"""Recording the compiles of a session, each under the test, fixture or import that it belongs to."""
+"""Records the compiles of a pytest run, each under the test, fixture or import that it belongs to."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Observed:
-    """This is what happened in one test, or in one stretch between tests."""
+    """Holds the events of one test, or of one stretch between tests."""
 
     def __init__(self, purpose: Purpose, *, is_checked: bool) -> None:
         self.purpose, self.is_checked = purpose, is_checked
@@ -25,13 +25,13 @@ class Observed:
         self.pid = os.getpid()
         self.period: Period | None = None
         self._errors: dict[int, Raised] = {}
-        """Those that went to the caller, by the position of their compile's first event."""
+        """Holds the errors that reached the caller, by the position of their compile's first event."""
 
     def on_raise(self, raised: "Raised") -> None:
         self._errors[len(self.events) - 1] = raised
 
     def unexpected(self, test_file: Path | None) -> list[Event]:
-        """Without the compiles whose error the test itself caught, as with `pytest.raises`."""
+        """Return the events, less those of errors that the test itself caught, as with `pytest.raises`."""
         kept, is_expected = [], False
         for at, event in enumerate(self.events):
             if isinstance(event, Compiled):
@@ -42,7 +42,7 @@ class Observed:
 
 
 class Watcher:
-    """Imports no torch: a test that needs it has imported Dynamo by the time it compiles."""
+    """Records compiles without importing torch: a test that compiles has imported Dynamo by then."""
 
     def __init__(self, start: Path) -> None:
         self._start = start
@@ -50,7 +50,7 @@ class Watcher:
         self._recording: Recording | None = None
         self._periods: Periods | None = None
         self._scanner: ChildScanner | None = None
-        self._has_tried_lookout = False
+        self._has_tried_scanner = False
         self._failure: CheckerFailed | None = None
         self._stop_waiting = when_dynamo_loads(self._attach)
 
@@ -61,7 +61,7 @@ class Watcher:
             if self._recording and self._periods:
                 self._recording.observer.stop_counting_calls()
                 self._periods.switch_to(self._period(observed, self._recording))
-            for event in self._scanner.news() if self._scanner else ():
+            for event in self._scanner.new_events() if self._scanner else ():
                 (ending.events if isinstance(event, Unwatched) else ending.in_forks).append(event)
         except Exception as error:  # it must not become the test's
             self._failure = CheckerFailed.while_loading(error)
@@ -69,12 +69,12 @@ class Watcher:
             ending.events.append(self._failure)
         return ending
 
-    def look_out_for_children(self) -> None:
-        if not self._has_tried_lookout:
-            self._has_tried_lookout = True
+    def scan_for_children(self) -> None:
+        if not self._has_tried_scanner:
+            self._has_tried_scanner = True
             try:
                 self._scanner = ChildScanner(self._start)
-            except Exception as error:
+            except Exception as error:  # the report shows it, and no test fails for it
                 self._failure = CheckerFailed.while_loading(error)
 
     def close(self) -> None:
@@ -118,7 +118,7 @@ def _was_raised(event: Event) -> bool:
 
 
 def _was_expected(raised: "Raised", test_file: Path | None) -> bool:
-    """Code that catches the error to fall back to running uncompiled has still broken."""
+    """Return whether the test expected the error. A catch that falls back to uncompiled code does not count."""
     catcher = raised.catcher()
     if catcher is None:
         return True

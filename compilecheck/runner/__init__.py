@@ -1,1 +1,1 @@
-"""Start workers and hold them to their limits. A crash or a hang becomes an event."""
+"""Starts workers and holds them to their limits. A crash or a hang becomes an event."""

@@ -1,4 +1,4 @@
-"""A process that tells pytest of its descendants that load torch. pytest cannot look while a test waits for one."""
+"""Reports pytest's descendants that load torch. It is a process, as pytest cannot look during a blocking test."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from ..model.watch_folder import WatchFolder
 
 
 class ChildScanner:
-    """Its process is not our child, so a test that counts or waits for children sees only its own."""
+    """Runs the scanner in a process that is not our child, so a test that waits for children sees only its own."""
 
     def __init__(self, start: Path) -> None:
         self.folder = WatchFolder(tempfile.mkdtemp(prefix="compilecheck-"))
@@ -28,7 +28,7 @@ class ChildScanner:
             self.close()
             raise
 
-    def news(self) -> list[Event]:
+    def new_events(self) -> list[Event]:
         """Return what the scanner and our own forks have written since the last call."""
         events: list[Event] = []
         with contextlib.suppress(OSError):  # a test may have put a fake file system in place
@@ -47,7 +47,7 @@ class ChildScanner:
 
 
 def _start(folder: WatchFolder) -> None:
-    """This returns once the scanner is looking."""
+    """Start the scanner's process, and return once it is scanning."""
     subprocess.run(
         [sys.executable, "-m", __name__, str(os.getpid()), folder.path],
         cwd=Path(__file__).parents[2],  # in the project, a file could hide one of our modules

@@ -1,4 +1,4 @@
-"""A process that cleans up after the command if that is killed, which the command cannot do itself."""
+"""Starts a process that cleans up after the command if that is killed, which the command cannot do itself."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ rm -rf -- "$1"
 
 
 class Cleaner:
-    """When its input ends before it is dismissed, it kills the program and removes the folder."""
+    """Kills the program and removes the folder if the command ends without dismissing it."""
 
     def __init__(self, folder: Path) -> None:
         self._process: subprocess.Popen[bytes] | None = None

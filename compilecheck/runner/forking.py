@@ -1,4 +1,4 @@
-"""Running part of a check in a fork of the caller's process, which may then crash without harm."""
+"""Runs part of a check in a fork of the caller's process, which may then crash without harm."""
 
 import contextlib
 import faulthandler
@@ -42,7 +42,7 @@ def _work_and_exit(work: Callable[[Emit], None], mailbox: Mailbox) -> NoReturn:
         with open(os.devnull, "w") as sink, contextlib.redirect_stdout(sink), contextlib.redirect_stderr(sink):
             work(mailbox.emit)
         mailbox.emit(Finished())
-    except Exception as error:
+    except Exception as error:  # the parent reports it
         mailbox.emit(CheckerFailed.while_loading(error))
     finally:
         os._exit(0)

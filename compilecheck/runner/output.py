@@ -17,7 +17,7 @@ _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 
 
 class OutputTail:
-    """A pipe that is read as fast as it is written, of which only the end is kept."""
+    """Reads a pipe as fast as it is written, and keeps only the end of the output."""
 
     def __init__(self) -> None:
         self._source, self.sink = os.pipe()
@@ -34,7 +34,7 @@ class OutputTail:
         os.close(self._source)
 
     def take(self) -> Printed:
-        """What was printed since the last call."""
+        """Return what was printed since the last call."""
         time.sleep(_SETTLE_SECONDS)  # the last words may still be in the pipe
         with self._lock:
             tail, total = self._tail, self._total
@@ -43,7 +43,7 @@ class OutputTail:
 
 
 def parse_dump(text: str, roots: Roots) -> tuple[Frame, ...]:
-    """The stack of the thread at fault, outermost frame first."""
+    """Return the stack of the thread at fault, outermost frame first."""
     _, *pieces = _THREAD.split(text)
     threads = [(heading, _frames(body, roots)) for heading, body in zip(pieces[::2], pieces[1::2], strict=True)]
     # A signal may be handled on a thread that runs no Python. The main thread is listed last.

@@ -1,4 +1,4 @@
-"""Measuring and ending a process together with its descendants."""
+"""Measures and kills a process together with its descendants."""
 
 import contextlib
 import ctypes
@@ -12,7 +12,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def default_memory_limit() -> int:
-    """Most of what is free, so that a runaway target is stopped before the machine starts swapping."""
+    """Return most of the free memory, so that a runaway target is stopped before the machine starts swapping."""
     return int(psutil.virtual_memory().available * _DEFAULT_MEMORY_SHARE)
 
 
@@ -56,7 +56,7 @@ def _status(pid: int) -> str:
 
 
 class NewDescendants:
-    """These are the processes started beneath us from now on, including those whose parent has ended."""
+    """Tracks the processes started beneath us from now on, including those whose parent has ended."""
 
     def __init__(self) -> None:
         if sys.platform == "linux":  # orphans then become our children, even those that started a session of their own
@@ -64,7 +64,7 @@ class NewDescendants:
         self._earlier = set(family(os.getpid()))
 
     def living(self, program: int) -> list[psutil.Process]:
-        """Orphans that have ended are reaped here. The program's status is left for the one that started it."""
+        """Return the living descendants, and reap ended orphans. The program's status is left for its starter."""
         members = [process for process in family(os.getpid()) if process not in self._earlier]
         ended = [process for process in members if _status(process.pid) == psutil.STATUS_ZOMBIE]
         for process in ended:
@@ -74,7 +74,7 @@ class NewDescendants:
         return [process for process in members if process not in ended]
 
     def kill(self, program: int) -> None:
-        """One of them may fork while the others are being killed, so this goes on until no new one is found."""
+        """Kill the descendants until no new one is found, since one may fork while the others are being killed."""
         killed: set[psutil.Process] = set()
         while found := [process for process in self.living(program) if process not in killed]:
             kill(found)

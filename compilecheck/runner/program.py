@@ -1,4 +1,4 @@
-"""Running a user's program as the shell would have, with its terminal, its streams and its signals."""
+"""Runs a user's program as the shell would, with its terminal, its streams and its signals."""
 
 import contextlib
 import math
@@ -17,44 +17,44 @@ from .signals import HeldSignals, relay_for
 from .unwatched import SCAN_SECONDS, Scanner
 
 _STARTUP = Path(__file__).parent.parent / "worker" / "startup"
-_GLANCE_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 def run_watched(
     command: Sequence[str], folder: WatchFolder, limits: Limits, signals: HeldSignals, cleaner: Cleaner, grace: float
 ) -> list[Event]:
-    """Its Python processes write their events into `folder`. Returns those that were seen from outside.
+    """Run the program, and return the events seen from outside. Its Python processes write theirs into `folder`.
 
     It is killed if it is still there `grace` seconds after it was told to stop.
     """
     scanner, events = Scanner(folder), list[Event]()
     with relay_for(command, signals) as relay:
         descendants = processes.NewDescendants()
-        relay.forget_the_group()
+        relay.discard_group_signals()
         program = _started(command, folder, signals)
         cleaner.guard(program.pid)
         began = scanned = time.monotonic()
-        last_moment = math.inf
+        kill_at = math.inf
         while True:
             has_ended = _has_ended(program)
             for number in relay.pass_on(program):
                 if number in signals.interrupting:
                     events.append(Interrupted(number))
-                    last_moment = min(last_moment, time.monotonic() + grace)
+                    kill_at = min(kill_at, time.monotonic() + grace)
             now = time.monotonic()
             if has_ended or now - scanned > SCAN_SECONDS:
                 scanned, family = now, descendants.living(program.pid)
                 events += scanner.scan(family)
                 if not has_ended and limits.memory and processes.uses_more_than(family, limits.memory):
                     events.append(Died(out_of_memory=limits.memory))
-                    last_moment = now
+                    kill_at = now
             if has_ended:
                 cleaner.guard(None)
                 return [*events, Exited(program.returncode)]
             if now - began > limits.seconds:
                 events.append(Died(out_of_seconds=limits.seconds))
-                last_moment = now
-            if now >= last_moment:
+                kill_at = now
+            if now >= kill_at:
                 descendants.kill(program.pid)
                 program.wait()
 
@@ -68,5 +68,5 @@ def _started(command: Sequence[str], folder: WatchFolder, signals: HeldSignals) 
 
 def _has_ended(process: subprocess.Popen[bytes]) -> bool:
     with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(_GLANCE_SECONDS)
+        process.wait(_POLL_SECONDS)
     return process.returncode is not None

@@ -1,4 +1,4 @@
-"""The folder in which the ranks on one machine leave their events. The last to finish takes it, and reports."""
+"""Collects the events of one machine's ranks in a shared folder. The last rank to finish takes it, and reports."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ _ARRIVAL_SECONDS = 10
 
 @dataclass(frozen=True)
 class Launch:
-    """Our place among the processes that torchrun has started."""
+    """Describes our place among the processes that torchrun has started."""
 
     rank: int
     ranks_here: int
@@ -34,13 +34,13 @@ class Launch:
             return None
         launch = cls(*map(int, values))
         # A `run` that a rank's own program starts inherits torchrun's variables, but is not one of the ranks.
-        is_nested = WATCH_VARIABLE in os.environ and (_meeting_place() / str(launch.rank)).exists()
+        is_nested = WATCH_VARIABLE in os.environ and (_shared_folder_path() / str(launch.rank)).exists()
         return None if is_nested else launch
 
 
 @dataclass(frozen=True)
 class Ran:
-    """One start of the program."""
+    """Holds the events of one run of the program."""
 
     rank: int | None
     processes: list[list[Event]]
@@ -60,11 +60,11 @@ class RankFolder:
         self._folder = self._shared / str(launch.rank if launch else 0)
         self._folder.mkdir(exist_ok=True)
         self.own_folder = self._folder if launch else self._shared
-        """No other rank needs this."""
+        """No other rank needs this folder."""
         self.watch_folder = WatchFolder(str(self._folder))
 
     def leave(self, ending: Sequence[Event]) -> list[Ran] | None:
-        """What all have left, for the one that is last. No rank waits for another's program, which may wait for it."""
+        """Store this rank's ending. Return all runs if it is last, and never wait: other programs may wait for it."""
         self._await_arrivals()
         write_atomically(self._folder / _ENDING, b"".join(map(to_line, ending)))
         taken = self._shared.with_name(f"{self._shared.name}-{os.getpid()}")
@@ -80,7 +80,7 @@ class RankFolder:
             shutil.rmtree(taken, ignore_errors=True)
 
     def _await_arrivals(self) -> None:
-        """If we failed at once, torchrun would end a slower rank before it could be counted on to report."""
+        """Wait for all ranks to start. If we failed at once, torchrun would end a slower one before it could report."""
         deadline = time.monotonic() + _ARRIVAL_SECONDS
         while self._launch and len(os.listdir(self._shared)) < self._launch.ranks_here and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -95,7 +95,7 @@ def _events(file: Path) -> list[Event]:
     return list(from_lines(file.read_bytes().splitlines()))
 
 
-def _meeting_place() -> Path:
+def _shared_folder_path() -> Path:
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # <logs>/<run>/attempt_<n>/<local rank>/error.json
         return Path(error_file).absolute().parent.parent / "compilecheck"
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
@@ -103,7 +103,7 @@ def _meeting_place() -> Path:
 
 
 def _shared_folder() -> Path:
-    folder = _meeting_place()
+    folder = _shared_folder_path()
     folder.mkdir(mode=0o700, exist_ok=True)
     if hasattr(os, "geteuid") and folder.lstat().st_uid != os.geteuid():
         raise UsageError(f"`{folder}`, where the ranks would meet, belongs to another user.")

@@ -1,4 +1,4 @@
-"""The signals that are sent to the command while it stands in for a program."""
+"""Passes the signals that the command receives on to the program that it runs."""
 
 import contextlib
 import os
@@ -22,13 +22,13 @@ _INTERRUPTING = _named("SIGINT", "SIGTERM", "SIGHUP")
 _SUSPENDING = _named("SIGTSTP", "SIGTTIN", "SIGTTOU")
 _NOT_PASSED_ON = _named("SIGKILL", "SIGSTOP", "SIGCHLD")
 _SENDER_SECONDS = 0.05
-"""A job scheduler signals a job's processes one by one, and is given this long to reach the signal_listener."""
+"""A job scheduler signals a job's processes one by one, and is given this long to reach the signal listener."""
 _MATCH_SECONDS = 0.5
-"""After this long, a signal that only the signal_listener was sent no longer stands for one of ours."""
+"""After this long, a signal that only the listener received is no longer matched with one that we receive."""
 
 
 class HeldSignals:
-    """Signals wait here for the program. They are blocked and not handled, so the program inherits what is ignored."""
+    """Holds signals for the program. They are blocked and not handled, so the program inherits what is ignored."""
 
     def __init__(self) -> None:
         self.interrupting = {number for number in _INTERRUPTING if signal.getsignal(number) is not signal.SIG_IGN}
@@ -64,16 +64,16 @@ class HeldSignals:
 
 
 class Relay:
-    """It passes on each signal that the program has not been sent itself, and stops along with a suspended program."""
+    """Passes on each signal that the program has not been sent itself, and stops along with a suspended program."""
 
     def __init__(self, signals: HeldSignals, signal_listener: subprocess.Popen[bytes] | None) -> None:
         self._signals, self._listener = signals, signal_listener
         self._sent_to_group: list[tuple[int, float]] = []
         self._suspended_by: int | None = None
 
-    def forget_the_group(self) -> None:
-        """Call this just before the program starts, since it was not in the group for the signals until then."""
-        self._ask_bystander()
+    def discard_group_signals(self) -> None:
+        """Discard the signals sent to the group so far. Call this just before the program starts, as it missed them."""
+        self._ask_listener()
 
     def pass_on(self, program: subprocess.Popen[bytes]) -> list[int]:
         """Return the signals that have come since the last call."""
@@ -83,7 +83,7 @@ class Relay:
             return numbers
         if numbers:
             time.sleep(_SENDER_SECONDS)
-        self._sent_to_group += [(number, time.monotonic()) for number in self._ask_bystander()]
+        self._sent_to_group += [(number, time.monotonic()) for number in self._ask_listener()]
         for number in numbers:
             if not (self._was_sent_to_group(number) and _is_in_our_group(program.pid)):
                 program.send_signal(number)
@@ -101,7 +101,7 @@ class Relay:
             self._sent_to_group.remove(match)
         return match is not None
 
-    def _ask_bystander(self) -> list[int]:
+    def _ask_listener(self) -> list[int]:
         if not (self._listener and self._listener.stdin and self._listener.stdout):
             return []
         with contextlib.suppress(BrokenPipeError):  # it has been killed
@@ -114,7 +114,7 @@ def relay_for(command: Sequence[str], signals: HeldSignals) -> Iterator[Relay]:
     if not _IS_POSIX:
         yield Relay(signals, None)
         return
-    # With the program's arguments and no path of ours, `pkill -f` picks the signal_listener when it picks the program.
+    # With the program's arguments and no path of ours, `pkill -f` picks the signal listener when it picks the program.
     arguments = [sys.executable, "-I", "-S", "signal_listener.py", *command[1:]]
     pipe, folder = subprocess.PIPE, Path(__file__).parent
     with subprocess.Popen(arguments, cwd=folder, stdin=pipe, stdout=pipe, bufsize=0) as signal_listener:

@@ -1,4 +1,4 @@
-"""Running jobs in a worker, one after another."""
+"""Runs jobs in a worker, one after another."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ _BOOT = Path(__file__).parent.parent / "worker" / "boot.py"
 _POLL_SECONDS = 0.02
 _FAMILY_REFRESH_SECONDS = 0.5
 _STARTUP_SECONDS = 300.0
-"""For importing torch, which is not charged to the first target."""
+"""A worker has this long to import torch, which is not charged to the first target."""
 _GRACE_SECONDS = 2.0
 
 _log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Supervisor:
         fork: bool = sys.platform == "linux",
         variables: Mapping[str, str] = os.environ,
     ) -> None:
-        """With backends it runs jobs, and with none, env_checks."""
+        """Prepare a worker that runs jobs or, if there are no backends, environment checks."""
         self._variables = variables
         self._command = [python, "-u", str(_BOOT), "fork" if fork else "spawn", *backends]
         self._seconds = limits.seconds
@@ -65,7 +65,7 @@ class Supervisor:
         self._folder.cleanup()
 
     def run(self, job: Job | EnvCheck, on_event: Emit = lambda event: None, seconds: float = math.inf) -> list[Event]:
-        """Everything that was observed, ending in `Died` if the job did not finish. `seconds` can lower the limit."""
+        """Run the job and return its events, with a `Died` if it did not finish. `seconds` can lower the limit."""
         _log.debug("Starting %s", job)
         mailbox = Mailbox(tempfile.mkdtemp(dir=self._folder.name))
         mailbox.put_job(job)
@@ -129,8 +129,8 @@ class Supervisor:
         if sys.platform != "win32" and os.path.exists(mailbox.stack_file):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(worker, signal.SIGUSR1)  # it answers with its stack
-            size, patience = 0, time.monotonic() + 0.5
-            while time.monotonic() < patience:
+            size, deadline = 0, time.monotonic() + 0.5
+            while time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
                 earlier, size = size, os.path.getsize(mailbox.stack_file)
                 if size and size == earlier:
@@ -158,12 +158,12 @@ class Supervisor:
         if server is None:
             return
         assert server.stdin
-        doomed = [*processes.family(server.pid), *self._family]
+        to_kill = [*processes.family(server.pid), *self._family]
         server.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             # Once it has started a job, it may know of orphans that we do not.
             server.wait(_GRACE_SECONDS if self._has_spawned else 0)
-        processes.kill(doomed)
+        processes.kill(to_kill)
         if sys.platform != "win32":
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(server.pid, signal.SIGKILL)

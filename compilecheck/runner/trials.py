@@ -1,4 +1,4 @@
-"""Sees a list of numbered trials through, in a new process after each trial that ends one."""
+"""Runs a list of numbered trials, and starts a new process after each trial that crashes one."""
 
 import time
 from collections.abc import Callable
@@ -15,7 +15,7 @@ Start = Callable[[int, float], list[Event]]
 class Trials:
     events: list[Event] = field(default_factory=list)
     stopped: list[tuple[TrialBegun | None, list[Event]]] = field(default_factory=list)
-    """The trial in which each process ended early, if one had begun, with the events of that process."""
+    """Holds the trial in which each process ended early, if one had begun, with the events of that process."""
     is_cut_short: bool = False
     """The time or the processes ran out before the last trial."""
 

@@ -1,4 +1,4 @@
-"""Finding the processes that have loaded torch without the watcher. They are looked at from outside, through /proc."""
+"""Finds the processes that have loaded torch without the watcher, by reading /proc."""
 
 import os
 import re
@@ -49,7 +49,7 @@ class Scanner:
 
 
 def _is_torchs_helper(arguments: Sequence[str]) -> bool:
-    """Inductor replaces PYTHONPATH for its compile and autotuning workers, and for its test of the vector ISA."""
+    """Return whether this is a compile or autotuning worker or an ISA test, whose PYTHONPATH inductor replaces."""
     script = " ".join(arguments[1:3])
     is_isa_test = script.startswith("-c ") and "from ctypes import cdll" in script and _ISA_LIBRARY.search(script)
     return bool(is_isa_test) or "/torch/_inductor/" in script

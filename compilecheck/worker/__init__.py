@@ -1,1 +1,1 @@
-"""The child process: loads a target and its inputs, runs the probes, and writes down events."""
+"""The worker is the child process that loads a target and its inputs, runs the probes, and writes events."""

@@ -1,4 +1,4 @@
-"""The script that a worker's interpreter is started on. That interpreter may have no compilecheck.
+"""This script starts a worker, in an interpreter that may not have compilecheck installed.
 
 It keeps to syntax that any Python 3 can read, so that an old one can say that it is too old.
 """
@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 
 PRIVATE_NAME = "_compilecheck_worker"
-"""Not `compilecheck`, which the target may import from its own environment, in another version."""
+"""The name is not `compilecheck`, which the target may import from its own environment, in another version."""
 
 
 def main() -> None:

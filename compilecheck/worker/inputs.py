@@ -1,5 +1,6 @@
-"""The calls to make: from the first source that applies."""
+"""Chooses the target's example calls, from the first source of inputs that applies."""
 
+import functools
 import inspect
 import pickle
 import re
@@ -20,7 +21,7 @@ from .loading import Loaded, load_module, look_up, users_code
 
 MOST_CALLS = 1000
 _SIZE = 8
-"""Square, so that any two guessed tensors can be added or multiplied."""
+"""Guessed tensors are square, so that any two can be added or multiplied."""
 _SCALARS: dict[str, object] = {
     "int": _SIZE,
     "float": 1.0,
@@ -42,7 +43,8 @@ def choose_inputs(job: Job, loaded: Loaded) -> tuple[list[Call], InputsChosen]:
     if guessed:
         source, calls = "a guess", [_from_specs(guess(loaded.target), job.device)]
     if job.device:
-        calls = [Call(*map_tensors(lambda t: _moved(t, job.device), (c.args, dict(c.kwargs)))) for c in calls]
+        move = functools.partial(_moved, device=job.device)
+        calls = [Call(*map_tensors(move, (call.args, dict(call.kwargs)))) for call in calls]
     _move_module(loaded, job.device or _device_for_new_module(loaded, calls[0]))
     for call in calls:
         _require_fit(loaded, call, source)
@@ -75,7 +77,7 @@ def _produce(factory: Any) -> Any:
 
 
 def _as_calls(made: Any, source: str) -> list[Call]:
-    """A list of tuples is several calls; anything else is one."""
+    """Return several calls for a list of tuples, and one call for anything else."""
     if isinstance(made, list) and made and all(isinstance(item, tuple) for item in made):
         return _several_calls(made, source)
     return [_one_call(made, source)]
@@ -106,7 +108,7 @@ def _load_saved(name: str, start: str) -> Any:
             f"`{name}` is not a file of tensors, numbers and containers written by torch.save. It is loaded "
             "with weights_only=True; for other objects, use --inputs module:factory."
         ) from None
-    except Exception as error:
+    except Exception as error:  # a damaged file can make torch.load raise anything
         reason = str(error).splitlines()[0] if str(error) else "it is empty or cut short"
         raise UsageError(f"cannot load `{name}` with torch.load: {reason}") from None
 
@@ -148,7 +150,7 @@ def _moved(tensor: torch.Tensor, device: str | None) -> torch.Tensor:
 
 
 def _device_for_new_module(loaded: Loaded, call: Call) -> str | None:
-    """A module that we built ourselves follows its inputs."""
+    """Return the GPU of the inputs, if the target is a module that we built ourselves and so must move there."""
     tensors = [value for _, value in leaves((call.args, call.kwargs), "") if isinstance(value, torch.Tensor)]
     on_gpu = next((str(tensor.device) for tensor in tensors if tensor.is_cuda), None)
     return on_gpu if loaded.instance is not None else None
@@ -184,9 +186,10 @@ def guess(target: Callable[..., Any]) -> list[Spec]:
             "the target has no signature to guess its inputs from. Give them with -i, as in -i 'f32[4,8]'."
         )
     parameters = signature.parameters.values()
-    required = [p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    specs = [Spec(p.name if p.kind is p.KEYWORD_ONLY else None, _value_for(p)) for p in required]
-    if not specs and any(p.kind is p.VAR_POSITIONAL for p in parameters):
+    named = [arg for arg in parameters if arg.kind not in (arg.VAR_POSITIONAL, arg.VAR_KEYWORD)]
+    required = [arg for arg in named if arg.default is arg.empty]
+    specs = [Spec(arg.name if arg.kind is arg.KEYWORD_ONLY else None, _value_for(arg)) for arg in required]
+    if not specs and any(arg.kind is arg.VAR_POSITIONAL for arg in parameters):
         specs = [Spec(None, TensorSpec("float32", (_SIZE, _SIZE)))]
     module = getattr(target, "__self__", target)
     if specs and isinstance(specs[0].value, TensorSpec) and isinstance(module, torch.nn.Module):

@@ -1,4 +1,4 @@
-"""Checking one target."""
+"""Runs one job on one target."""
 
 import dataclasses
 import importlib.util
@@ -47,7 +47,7 @@ def run(mailbox: Mailbox, emit: Emit) -> None:
         emit(Refused(str(error)))
     except UserCodeError as error:
         emit(raised(error.original, describer))
-    except BaseException as error:
+    except BaseException as error:  # the command reports it as an internal error
         emit(CheckerFailed(describer.failure(error)))
 
 

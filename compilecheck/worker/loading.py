@@ -1,4 +1,4 @@
-"""Importing what a reference names."""
+"""Imports the target that a reference names."""
 
 import codecs
 import contextlib
@@ -39,7 +39,7 @@ def users_code() -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except BaseException as error:
+    except BaseException as error:  # the user's code may raise anything, or call `sys.exit`
         raise UserCodeError(error) from None
 
 
@@ -49,9 +49,9 @@ class Loaded:
     name: str
     target: Callable[..., Any]
     instance: object = None
-    """The object that was built for a class or one of its methods."""
+    """This object was built for a class or one of its methods."""
     built_with: str = ""
-    """The source of the arguments that it was built from."""
+    """This is the source code of the arguments that the instance was built from."""
 
 
 def load_target(reference: Reference, start: str) -> Loaded:
@@ -98,7 +98,7 @@ def how_imported(loaded: Loaded, folders: Iterable[object]) -> Imported:
 
 
 def look_up(module: ModuleType, reference: Reference) -> tuple[object, Any]:
-    """The named object, and the object that it is an attribute of."""
+    """Return the named object, and the object that it is an attribute of."""
     where = os.path.basename(reference.container)
     if not reference.attribute:
         raise UsageError(
@@ -115,7 +115,7 @@ def look_up(module: ModuleType, reference: Reference) -> tuple[object, Any]:
 
 
 def _callables(holder: object) -> list[str]:
-    """Names worth suggesting: a module's own functions and objects, not those it imported."""
+    """Return the names to suggest: a module's own functions and objects, not those that it imported."""
     names = [name for name in dir(holder) if not name.startswith("__") and name not in _CONVENTIONS]
     values = {name: inspect.getattr_static(holder, name, None) for name in names}
     names = [name for name, value in values.items() if callable(value) or isinstance(value, classmethod)]
@@ -218,7 +218,7 @@ def _no_such_module(missing: str, reference: Reference) -> str:
 
 
 def substitute(copies: Mapping[str, str]) -> None:
-    """Each keeps its original's path, so that whatever lies beside it is still found."""
+    """Make imports load the edited copies. Each keeps its original's path, so that files beside it are found."""
     loader: Any = importlib.machinery.SourceFileLoader
     get_code, open_source = loader.get_code, tokenize.open
 

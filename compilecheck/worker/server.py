@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.01
 
 
 def serve(arguments: Sequence[str]) -> NoReturn:
-    way, *backends = arguments  # with no backend, the jobs are env_checks
+    way, *backends = arguments  # with no backend, the jobs are environment checks
     requests = os.fdopen(os.dup(0), "rb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # targets get no input
 
@@ -76,7 +76,7 @@ def _run_and_exit(run: Callable[[Mailbox, Emit], None], mailbox: Mailbox) -> NoR
         stack_dump.record_in(mailbox.stack_file)
         run(mailbox, emit)
         for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception):  # the target may have closed or replaced the stream
                 stream.flush()
         emit(Finished())
         atexit._run_exitfuncs()  # removes the target's temporary folders; the runner does not wait long
@@ -85,7 +85,7 @@ def _run_and_exit(run: Callable[[Mailbox, Emit], None], mailbox: Mailbox) -> NoR
 
 
 def _wait(child: int, requests: BinaryIO) -> int | None:
-    """The child's exit status, or `None` if the command went away first."""
+    """Return the child's exit status, or `None` if the command went away first."""
     while not select.select([requests], [], [], _POLL_SECONDS)[0]:
         ended, status = os.waitpid(child, os.WNOHANG)
         if ended:

@@ -1,4 +1,4 @@
-"""Getting the Python stack out of a process however it ends."""
+"""Dumps the Python stack of a process, however it ends."""
 
 import contextlib
 import ctypes

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class TorchWaiter:
-    """A finder that finds nothing, and learns from being asked that torch is about to be imported."""
+    """Starts the watcher when torch is about to be imported. It is an import finder that finds nothing."""
 
     def __init__(self, folder: str) -> None:
         self._folder, self._has_started = folder, False
@@ -34,7 +34,7 @@ class TorchWaiter:
 
 
 def _run(script: str) -> "dict[str, Any]":
-    """`runpy` would change `sys.argv` meanwhile, under the program's other threads."""
+    """Run a script and return its globals. `runpy` would change `sys.argv` under the program's other threads."""
     names = {"__name__": "boot", "__file__": script}
     with open(script, "rb") as source:
         exec(compile(source.read(), script, "exec"), names)

@@ -1,4 +1,4 @@
-"""What `compilecheck run` adds to each of the program's processes."""
+"""Attaches the watcher to each process of a program under `compilecheck run`."""
 
 import atexit
 import os

@@ -1,1 +1,1 @@
-"""Where the time of compiled code goes, as torch itself shows it."""
+"""Measures where the time of compiled code goes, as torch itself shows it."""

@@ -1,4 +1,4 @@
-"""The most memory that torch's allocator had handed out at once."""
+"""Measures the peak memory of torch's allocator."""
 
 import itertools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ import torch
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """Beyond what was in use before."""
+    """Return the peak memory of `work`, beyond what was in use before."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

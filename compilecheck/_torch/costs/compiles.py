@@ -1,4 +1,4 @@
-"""What Dynamo compiled for an ordinary `torch.compile`, which carries on past graph breaks."""
+"""Counts what Dynamo compiled for an ordinary `torch.compile`, which carries on past graph breaks."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ class Compiles:
 
     @property
     def progress(self) -> tuple[int, int]:
-        """Changes whenever something is compiled."""
+        """Return a value that changes whenever something is compiled."""
         return self.watch.graphs, len(self._log.entries)
 
     @property
@@ -33,5 +33,5 @@ class Compiles:
 
 
 def _breaks() -> int:
-    """A break in a loop is counted only as `unimplemented`."""
+    """Count the graph breaks so far. A break in a loop is counted only as `unimplemented`."""
     return int(counters["graph_break"].total() + counters["unimplemented"].total())

@@ -1,4 +1,4 @@
-"""Which CUDA graphs torch declines to capture, and which it replays."""
+"""Records which CUDA graphs torch declines to capture, and which it replays."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from torch._inductor import cudagraph_utils
 
 @contextlib.contextmanager
 def skips_noted(reasons: list[str]) -> Iterator[None]:
-    """torch's counter of skips has no reasons; they go only to this logger, whether or not it is enabled."""
+    """Collect why torch skips CUDA graphs. Only this logger gets the reasons, whether or not it is enabled."""
     loggers = (getattr(cudagraph_utils, name, None) for name in ("cudagraphs_log", "perf_hint_log"))
     with mock.patch.object(
         next(filter(None, loggers)), "warning", lambda text, *args: reasons.append(text % args if args else text)
@@ -32,6 +32,6 @@ def replays_noted() -> Iterator[list[object]]:
 
 
 def bytes_held_by_graphs() -> int:
-    """A replay allocates nothing: its tensors live in a pool that stays reserved."""
+    """Return the size of the CUDA graphs' memory pools. They stay reserved, so a replay allocates nothing."""
     segments = torch.cuda.memory_snapshot()
     return sum(segment["total_size"] for segment in segments if any(segment["segment_pool_id"]))

@@ -1,4 +1,4 @@
-"""Stopwatches around each `custom_op` and around its kernel. The time between the two is dispatch."""
+"""Times each `custom_op` and its kernel. The difference between the two is the dispatch overhead."""
 
 import contextlib
 import inspect
@@ -21,7 +21,7 @@ from ..wrapping.schemas import schema_of, suits_fast_path
 class OpTimes:
     wrapper: Wrapper
     approach: float = 0.0
-    """Seconds that each call spends before the outer stopwatch starts."""
+    """Each call spends this many seconds before the outer timer starts."""
     calls: int = 0
     outside: float = 0.0
     inside: float = 0.0
@@ -53,9 +53,9 @@ class OpTimes:
 
 @contextlib.contextmanager
 def ops_timed(names: Iterable[str]) -> Iterator[dict[str, OpTimes]]:
-    """Of those ops, the ones that take torch's Python dispatch."""
+    """Time those of the named ops that go through torch's Python dispatch."""
     with contextlib.ExitStack() as stack:
-        # Otherwise Dynamo would compile the stopwatches, wherever a graph break leaves it looking for frames.
+        # Otherwise Dynamo would compile the timers, wherever a graph break leaves it looking for frames.
         stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
         times = {}
         for name in names:
@@ -72,7 +72,7 @@ def _wrapper(definition: Any) -> Wrapper:
 
 
 def _approach(overload: Any) -> float:
-    """Compiled code spells out `torch.ops.a.b.default` for each call, and goes through its `__call__`."""
+    """Return the seconds that compiled code spends per call on `torch.ops.a.b.default` and its `__call__`."""
     idle, look_up = OpTimes(Wrapper.TORCH), operator.attrgetter(str(overload))
     with mock.patch.object(overload, "_op", idle.around_op(int)):
         whole = min(timeit.repeat(lambda: look_up(torch.ops)(), number=100, repeat=5)) / 100

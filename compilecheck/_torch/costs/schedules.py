@@ -1,4 +1,4 @@
-"""What inductor has planned around custom ops: copies of their arguments, and gaps in its CUDA graphs."""
+"""Reads what inductor has planned around custom ops: copies of their arguments, and gaps in its CUDA graphs."""
 
 import contextlib
 import re
@@ -27,7 +27,7 @@ class PlannedCopy:
     bytes: int
     device: torch.device
     strides: tuple[int, ...] | None
-    """The copy's, if it reorders the elements."""
+    """The copy has these strides, if it reorders the elements."""
     is_copied_back: bool
 
 
@@ -35,7 +35,7 @@ class PlannedCopy:
 class PlannedCall:
     op: str
     places: tuple[tuple[str, int], ...]
-    """The lines that led to it, outermost first, if the graph remembers them."""
+    """These lines led to the call, outermost first, if the graph has recorded them."""
     copies: tuple[PlannedCopy, ...]
 
 
@@ -44,7 +44,7 @@ class Schedules:
     calls: list[PlannedCall] = field(default_factory=list)
     partitions: list[Partitioned] = field(default_factory=list)
     error: Exception | None = None
-    """Why a schedule could not be read. Raising it would fail the user's compile."""
+    """This error kept a schedule from being read. Raising it would fail the user's compile."""
 
     def read(self) -> contextlib.AbstractContextManager[object]:
         generate = Scheduler.codegen
@@ -52,7 +52,7 @@ class Schedules:
         def codegen(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
             try:
                 self._read(scheduler)
-            except Exception as error:
+            except Exception as error:  # inductor's IR differs between releases; the caller gets `error`
                 self.error = error
             return generate(scheduler, *args, **kwargs)
 
@@ -73,12 +73,12 @@ def _custom_op(operation: Any) -> str | None:
 
 
 def _producer(operation: Any) -> Any:
-    """Each result of an op has a node of its own."""
+    """Return the node of the op that made this result, since each result has a node of its own."""
     return _producer(operation.inputs[0]) if isinstance(operation, ir.MultiOutput) else operation
 
 
 def _is_copy(operation: Any) -> bool:
-    """It loads from one buffer and computes nothing."""
+    """Return whether the node loads from one buffer and computes nothing."""
     if not isinstance(operation, ir.ComputedBuffer) or type(operation.data) is not ir.Pointwise:
         return False
     count = operation.data.inner_fn_opcount()

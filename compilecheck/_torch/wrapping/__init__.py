@@ -1,1 +1,1 @@
-"""What the op wrappers need of torch's private API. Importing these modules loads no Dynamo."""
+"""Holds what the op wrappers need of torch's private API. Importing these modules loads no Dynamo."""

@@ -1,4 +1,4 @@
-"""torch's `CustomOpDef`, with a way past the dispatcher. Everything is still registered by torch's own code."""
+"""Extends torch's `CustomOpDef` with a fast path past the dispatcher. torch's own code still registers the op."""
 
 import contextlib
 import functools
@@ -39,7 +39,7 @@ class Definition(CustomOpDef):  # type: ignore[misc]
         if is_fast:
             Definition.register_kernel(op, devices, function)
         if isinstance(earlier, Definition):
-            op._succeed(earlier)
+            op._take_over_from(earlier)
         return op
 
     def _start(self, schema: Schema, is_fast: bool) -> None:
@@ -55,11 +55,11 @@ class Definition(CustomOpDef):  # type: ignore[misc]
         self._call: Kernel = self._fast.call if self._fast else self._opoverload
 
     def _set_source(self, frame: FrameType) -> None:
-        """torch's errors name the line that defined the op, and torch took a line of ours for it."""
+        """Make torch's errors name the user's line that defined the op, instead of a line of ours."""
         singleton.find(self._qualname).fake_impl.kernel.source = f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
-    def _succeed(self, earlier: "Definition") -> None:
-        """torch has just dropped the earlier op, and a module that imported it by name still holds it."""
+    def _take_over_from(self, earlier: "Definition") -> None:
+        """Take over from an op that torch has just dropped, since a module that imported it still holds it."""
         earlier._drop_graphs()
         if earlier._fast:
             earlier._fast.dispatch = self._opoverload
@@ -93,13 +93,13 @@ class Definition(CustomOpDef):  # type: ignore[misc]
             self._drop_graphs()
 
     def _drop_graphs(self) -> None:
-        """Dynamo has no guard on what an op is, only on which one it is."""
+        """Drop the graphs that call this op, since Dynamo guards only its identity and not its definition."""
         while self._traced_in:
             torch._C._dynamo.eval_frame.reset_code(self._traced_in.popitem()[1])
 
     @property
     def _abstract_fn(self) -> Kernel | None:
-        """torch reads this whenever it traces the op, and so always before it looks for a graph in its caches."""
+        """Return the fake. torch reads it whenever it traces the op, and so before it looks in its graph caches."""
         if "torch._dynamo" in sys.modules:  # otherwise nothing is being compiled
             graph_caches.extend_keys(_digest)
             inductor.shorten_calls()
@@ -113,7 +113,7 @@ class Definition(CustomOpDef):  # type: ignore[misc]
         self.__dict__["_abstract_fn"] = fake
 
     def _recipe(self) -> tuple[object, ...]:
-        """All that a compiled graph takes from the op. The kernel is not among it: a graph calls that by name."""
+        """Return all that a compiled graph takes from the op. That excludes the kernel, which it calls by name."""
         registered = (vars(self)[name] for name in _CHANGE_THE_GRAPH)
         return str(self._opoverload._schema), str(self._opoverload.tags), *registered, self._torch_dispatch_fns
 

@@ -1,4 +1,4 @@
-"""The way from an op to its kernel past the dispatcher: whether this torch allows it, and for which dispatch keys."""
+"""Decides whether this torch lets an op call its kernel without the dispatcher, and for which dispatch keys."""
 
 import collections
 import functools
@@ -19,7 +19,7 @@ from .schemas import REQUIRED, Schema, native_type, suits_fast_path
 
 Kernel = Callable[..., object]
 Route = tuple[int, Kernel | None, Kernel]
-"""The dispatch keys that would only pass a call on, the kernel that it would reach, and `_finish` for that kernel."""
+"""Holds the dispatch keys that only pass a call on, the kernel that it would reach, and that kernel's `_finish`."""
 
 SWITCH = "COMPILECHECK_FAST_PATH"
 _NEEDED = (
@@ -42,14 +42,14 @@ _finished = threading.local()
 
 
 def obstacle() -> str | None:
-    """Why there is no fast path in this process, if there is none."""
+    """Return why there is no fast path in this process, if there is none."""
     found = _module()
     return found if isinstance(found, str) else None
 
 
 @functools.cache
 def _module() -> Any:
-    """The native module, or the obstacle."""
+    """Return the native module, or the reason why it is unavailable."""
     if os.environ.get(SWITCH) == "0":
         return f"{SWITCH}=0 is set"
     try:
@@ -75,15 +75,15 @@ def serves(schema: Schema) -> bool:
 
 
 class FastPath:
-    """The native `call` asks this object for its `routes`, and gives `dispatch` each call that has none."""
+    """Holds the `routes` that the native `call` takes to a kernel, and the `dispatch` for calls that have none."""
 
     def __init__(self, overload: Any, schema: Schema, library: Any) -> None:
         self._overload, self.dispatch, self._library = overload, overload._op, library
         self._kernels: Mapping[str | None, Kernel | None] = {}
         self._native = _module()
         arguments = [
-            (sys.intern(one.name), native_type(one.type), one.mutated, *[one.default] * (one.default is not REQUIRED))
-            for one in schema.arguments
+            (sys.intern(arg.name), native_type(arg.type), arg.mutated, *[arg.default] * (arg.default is not REQUIRED))
+            for arg in schema.arguments
         ]
         positional = sum(not argument.keyword_only for argument in schema.arguments)
         counts_versions = _BODY_COUNTS_VERSIONS or not any(argument.mutated for argument in schema.arguments)
@@ -96,7 +96,7 @@ class FastPath:
         library._registration_handles.append(self)
 
     def destroy(self) -> None:
-        """torch calls this when it removes the op, whose dispatch table must then not be read again."""
+        """Turn the fast path off. torch calls this as it removes the op, whose dispatch table is then unreadable."""
         self._kernels = {}
         self._native.watch_table(self.call, "", "", [])
 
@@ -139,7 +139,7 @@ class FastPath:
 
 
 def run_unless_finished(kernel: Kernel, /, *args: object, **kwargs: object) -> object:
-    """What the dispatcher is given in place of a kernel."""
+    """Run the kernel, unless `_finish` already has its result. The dispatcher gets this in place of the kernel."""
     results = getattr(_finished, "results", None)
     return results.pop() if results else kernel(*args, **kwargs)
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch._guards import CompileContext
 
 Locals = Mapping[str, object]
-"""The variables of the frame that is about to run."""
+"""Holds the variables of the frame that is about to run."""
 Holds = Callable[[Locals], bool]
 
 _GUARDS = "compilecheck_guards"
@@ -18,7 +18,7 @@ _thread = threading.local()
 
 
 class _Guards(list[tuple[Holds, str]]):
-    """The guards of one graph.
+    """Holds the guards of one graph.
 
     Dynamo can keep a graph's guard manager long after the graph, so that refers to them only weakly. They are kept
     among the clean-ups of the graph's code, which Dynamo calls and drops when that code is freed.
@@ -27,7 +27,7 @@ class _Guards(list[tuple[Holds, str]]):
     def __init__(self) -> None:
         self.root: Any = None
         self.first_guarded: dict[str, int] = {}
-        """For each source of Dynamo's guards, how many of these guards were installed before it was first read."""
+        """Maps each source of Dynamo's guards to the number of our guards installed before it was first read."""
 
     def __call__(self) -> None:
         self.clear()

@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 
 @functools.cache
 def shorten_calls() -> None:
-    """`torch.ops.a.b.default(...)` costs more than our whole call, so generated code looks it up only once."""
+    """Make generated code look up `torch.ops.a.b.default` only once, since that costs more than our whole call."""
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen
     from torch._inductor.virtualized import V
 

@@ -1,4 +1,4 @@
-"""Building `fast_call.cpp` against the installed torch, once for each environment."""
+"""Builds `fast_call.cpp` against the installed torch, once for each environment."""
 
 import contextlib
 import hashlib
@@ -24,7 +24,7 @@ _MOST_SECONDS = 300
 
 
 class Unavailable(Exception):
-    """The message says why, as the end of a sentence."""
+    """The native module cannot be used. The message says why, as the end of a sentence."""
 
 
 def load() -> ModuleType:
@@ -48,7 +48,7 @@ def load() -> ModuleType:
 
 
 def _identity() -> str:
-    """A torch that is built from source can change without a new version."""
+    """Return a key for this environment's build. A torch built from source can change without a new version."""
     libraries = sorted((path.name, path.stat().st_size) for path in (_TORCH / "lib").glob("libc10.*"))
     parts = (
         torch.__version__,

@@ -44,7 +44,7 @@ def outside_of_export() -> Iterator[None]:
 
 
 class Modes(NamedTuple):
-    """What a `with` block in compiled code changes for the calls inside it."""
+    """Holds what a `with` block in compiled code changes for the calls inside it."""
 
     grad: bool
     inference: bool
@@ -73,7 +73,7 @@ def torch_settings() -> Callable[[], bool]:
 
 
 class RandomState:
-    """The state of the generators that Dynamo puts back after a compile."""
+    """Holds the state of the generators that Dynamo puts back after a compile."""
 
     def __init__(self) -> None:
         self._states = _generator_states()

@@ -17,7 +17,7 @@ _SCALARS = ("Tensor", "int", "float", "number", "bool", "str", "ScalarType", "De
 class Argument(NamedTuple):
     name: str
     type: str
-    """As torch prints it: `Tensor`, `Optional[List[int]]`."""
+    """The type is spelled as torch prints it: `Tensor`, `Optional[List[int]]`."""
     default: object
     keyword_only: bool
     mutated: bool
@@ -48,7 +48,7 @@ def _argument(argument: Any) -> Argument:
 
 
 def native_type(type_: str) -> tuple[int, bool, bool, bool] | None:
-    """The scalar, and whether it is optional, a list, and a list of optionals. `None` if the fast path lacks it."""
+    """Return the scalar type and whether it is optional, a list and a list of optionals, or `None` if unsupported."""
     match = re.fullmatch(r"(Optional\[)?(List\[)?(Optional\[)?(\w+)\]*", type_.replace("SymInt", "int"))
     if match is None or match[4] not in _SCALARS:
         return None
@@ -62,7 +62,7 @@ def suits_fast_path(schema: Schema) -> bool:
 
 
 def as_dispatched(type_: str, value: Any) -> object:
-    """What a kernel gets for this value: a list for a tuple, and a float for an integer."""
+    """Return what a kernel gets for this value: a list for a tuple, and a float for an integer."""
     if "List" in type_ and isinstance(value, list | tuple):
         return [as_dispatched(type_.replace("List", ""), item) for item in value]
     return float(value) if "float" in type_ and value is not None else value

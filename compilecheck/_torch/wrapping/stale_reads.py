@@ -24,10 +24,10 @@ class Change:
 
 
 class ReadValues:
-    """What the trace has read or holds a copy of, taken before the function runs."""
+    """Holds what the trace has read or holds a copy of, taken before the function runs."""
 
     def __init__(self, trace: Trace, caller: Any) -> None:
-        """`caller` is Dynamo's translator for the frame that calls the function."""
+        """Take the snapshot. `caller` is Dynamo's translator for the frame that calls the function."""
         self._trace, self._caller = trace, caller
         self._alive: list[object] = []
         self._views = [(view, view(), source, guard) for view, source, guard in self._watched()]
@@ -109,7 +109,7 @@ class ReadValues:
         return None
 
     def _refresh_closure(self) -> None:
-        """Dynamo has a copy of the frame's variables, in which those of the closure are still the old ones."""
+        """Update the closure's variables in Dynamo's copy of the frame, which still has their old values."""
         from torch._dynamo import variables
 
         root, effects = self._trace.output.root_tx, self._trace.output.side_effects

@@ -1,4 +1,4 @@
-"""The accelerator's state at a launch, read without making a Python object for it."""
+"""Reads the current stream and device at a launch, without making a Python object for them."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ import torch
 
 
 def stream_reader(device: Any) -> Callable[[], int]:
-    """A function that gives the handle of the device's current stream: 0 where there are no streams."""
+    """Return a function that gives the handle of the device's current stream: 0 where there are no streams."""
     if raw := getattr(torch._C, f"_{device.type}_getCurrentRawStream", None):
         return functools.partial(raw, device.index)
     if device.type == "cuda":
@@ -18,7 +18,7 @@ def stream_reader(device: Any) -> Callable[[], int]:
 
 
 def current_device_reader(device: Any) -> Callable[[], int] | None:
-    """`None` if no other device of this type could be the current one."""
+    """Return a function that gives the current device, or `None` if no other of this type could be current."""
     module: Any = getattr(torch, device.type, None)
     if device.index is None or not hasattr(module, "device") or module.device_count() < 2:
         return None

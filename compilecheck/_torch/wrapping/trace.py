@@ -11,7 +11,7 @@ import torch
 from . import guards
 
 Place = tuple[int, str | None]
-"""The `id` of an object, and the name of one of its attributes or `None` for all of it."""
+"""Holds the `id` of an object, and the name of one of its attributes or `None` for all of it."""
 
 
 class Trace:
@@ -25,7 +25,7 @@ class Trace:
 
     @property
     def is_export(self) -> bool:
-        """`torch.compiler.is_exporting` is false during a strict export in torch 2.7."""
+        """Return whether this is an export. `torch.compiler.is_exporting` misses a strict one in torch 2.7."""
         return bool(self.output.export)
 
     def for_this_attempt(self, name: str) -> dict[Any, Any]:
@@ -130,7 +130,7 @@ def is_being_traced() -> bool:
 
 
 def _is_fx_tracing() -> bool:
-    """torch's public function for this logs a warning in some releases."""
+    """Return whether FX is tracing. torch's public function for this logs a warning in some releases."""
     module = torch.fx._symbolic_trace
     return bool(module._get_is_fx_tracing() if hasattr(module, "_get_is_fx_tracing") else module._is_fx_tracing_flag)
 

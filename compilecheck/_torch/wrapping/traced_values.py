@@ -20,12 +20,12 @@ _tracing = threading.local()
 
 @dataclass(frozen=True)
 class Outside:
-    """An object that was there before the compiled call began. Nothing guards it yet."""
+    """Stands for an object that was there before the compiled call began. Nothing guards it yet."""
 
     value: Any
     source: str
     read: Callable[[Locals], Any]
-    """Finds the object that is in its place for a later call."""
+    """This finds the object that is in its place in a later call."""
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class BoundMethod:
 
 @dataclass(frozen=True)
 class Unreal:
-    """A value that exists only once the graph runs."""
+    """Stands for a value that exists only once the graph runs."""
 
     kind: type
 
 
 def constant_when_traced(function: F) -> F:
-    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
+    """Mark the function as `torch.compiler.assume_constant_result` does, without importing Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
@@ -86,9 +86,9 @@ def _is_unchanged(variable: Any, translator: Any) -> str:
 
 
 attribute_names = _reading(_attribute_names)
-"""Traceable. It returns the names in an object's `__dict__` with spaces between, as not every Dynamo can list them."""
+"""Returns the names in an object's `__dict__` to traced code, joined by spaces, as not every Dynamo can list them."""
 is_from_outside = _reading(_is_unchanged)
-"""Traceable. It returns a true value for an object that the traced code has neither made nor changed."""
+"""Returns a true value to traced code for an object that this code has neither made nor changed."""
 
 
 def _real(variable: Any, translator: Any) -> Any:

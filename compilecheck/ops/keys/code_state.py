@@ -31,7 +31,7 @@ _WRAPPERS = {
 
 
 class CodeState(State):
-    """A `State` in which functions and classes count with their code, and with the globals that this code reads."""
+    """Extends `State` so that functions and classes count with their code, and with the globals that it reads."""
 
     def __init__(self, describe: Describe = lambda value: None) -> None:
         super().__init__(most_parts=_MOST_PARTS)

@@ -38,7 +38,7 @@ class Identity:
 
 
 class Address(int):
-    """The `id` of an object in a key. It means nothing to another process."""
+    """Holds the `id` of an object in a key. It means nothing to another process."""
 
 
 def literal_key(value: object) -> Hashable:
@@ -81,7 +81,7 @@ def import_name(value: Any) -> str | None:
 
 
 def module_name(name: object) -> str:
-    """A spawned process knows the main module by another name."""
+    """Return a module's name as all processes know it. A spawned process has another name for the main module."""
     return "__main__" if name == "__mp_main__" else str(name)
 
 

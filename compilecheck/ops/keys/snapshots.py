@@ -25,7 +25,7 @@ from .uses import Use, uses_in
 
 @dataclass(frozen=True)
 class _Part:
-    """A leaf that counts by content or by name."""
+    """Holds a leaf that counts by content or by name."""
 
     value: object
     key: Hashable
@@ -53,7 +53,7 @@ class _Closure:
 
 
 class Snapshot:
-    """It is equal to the snapshot of any value that is the same constant."""
+    """Holds a constant as it was passed. It equals the snapshot of any value that is the same constant."""
 
     def __init__(self, value: object, subject: str) -> None:
         try:
@@ -81,25 +81,25 @@ class Snapshot:
 
     @functools.cached_property
     def objects(self) -> list[Identity]:
-        """The parts that count by identity."""
+        """Return the parts that count by identity."""
         return [leaf for leaf in leaves_of(self._tree) if isinstance(leaf, Identity)]
 
     @functools.cached_property
     def is_portable(self) -> bool:
-        """Whether the key tells this value from every other, in any process."""
+        """Return whether the key tells this value from every other, in any process."""
         classes = (kind for kind in _classes(self._tree) if isinstance(kind, type) and kind is not MethodType)
         has_names = all(map(kinds.import_name, classes))
         return has_names and not (self.objects or any(part.is_opaque for part in self._parts()))
 
     @functools.cached_property
     def has_references(self) -> bool:
-        """Whether it refers to something that the program can change without changing the key."""
+        """Return whether it refers to something that the program can change without changing the key."""
         names = (part.value for part in self._parts() if part.is_name)
         return bool(self.objects) or not all(kinds.is_fixed(kinds.import_name(value)) for value in names)
 
     @functools.cached_property
     def is_immutable(self) -> bool:
-        """Whether the parts that count by content can never change."""
+        """Return whether the parts that count by content can never change."""
         return all(map(_is_immutable_class, _classes(self._tree))) and all(
             part.is_name or type(part.value) in LITERALS or isinstance(part.value, enum.Enum) for part in self._parts()
         )
@@ -141,7 +141,7 @@ def _classified(tree: Tree, opening: tuple[FunctionType, ...]) -> Tree:
 
 
 def _closure(function: FunctionType, opening: tuple[FunctionType, ...]) -> Tree | None:
-    """Return `None` for a function that a copy could not stand in for."""
+    """Return the tree of a nested function, or `None` if a copy could not stand in for it."""
     code, cells = function.__code__, [cell_value(cell) for cell in function.__closure__ or ()]
     assigns = any(Use((), is_write=True) in uses_in(code).local.get(name, ()) for name in code.co_freevars)
     is_foreign = is_generated(function) or kinds.is_fixed(function.__globals__.get("__name__"))
@@ -164,7 +164,7 @@ def _key(tree: Tree) -> Hashable:
 
 
 def _detached(tree: Tree) -> Tree:
-    """A hashable value is not copied: by convention it never changes, and code may compare it with `is`."""
+    """Copy the unhashable leaves. By convention a hashable one never changes, and code may compare it with `is`."""
     kind, content = tree
     if kind is not None:
         return kind, tuple(map(_detached, content))

@@ -49,21 +49,21 @@ _Self = TypeVar("_Self", bound="State")
 
 
 class State:
-    """A flat description of values. Two values look the same to the code that uses them if their keys are equal.
+    """Describes values as a flat key. Two values look the same to the code that uses them if their keys are equal.
 
     Containers and objects with an `==` count by content. Other objects count by identity and, with `opens_objects`,
     by their attributes too. The globals that a function reads are no part of it.
     """
 
     def __init__(self, *, opens_objects: bool = True, opens_tensors: bool = True, most_parts: int = MOST_PARTS) -> None:
-        """Without `opens_tensors`, a tensor counts only by its dtype, device and sizes."""
+        """Start an empty state. Without `opens_tensors`, a tensor counts only by its dtype, device and sizes."""
         self._opens_tensors = opens_tensors
         self._opens_objects, self._most_parts, self._with_cached = opens_objects, most_parts, True
         self.atoms: list[Hashable] = []
         self.assigned: list[Hashable] = []
-        """What the attributes that the code assigns hold now."""
+        """Holds the current values of the attributes that the code assigns."""
         self.objects: list[object] = []
-        """The objects that count by identity, and that no other process could find by name."""
+        """These objects count by identity, and no other process could find them by name."""
         self.tensors: list[Any] = []
         self.read: set[Place] = set()
         self.written: set[Place] = set()
@@ -72,7 +72,7 @@ class State:
         self.size = 0
         self._seen: dict[tuple[int, Uses], int] = {}
         self._parts: list[tuple[Any, Uses]] = []
-        """It also keeps each part alive, so that no other can get its `id`."""
+        """This list also keeps each part alive, so that no other can get its `id`."""
 
     @classmethod
     def of_copy(cls, value: object, shared: Iterable[object]) -> Hashable:
@@ -276,7 +276,7 @@ class State:
             self.objects.append(value)
 
     def _function(self, function: FunctionType) -> None:
-        """A nested function is a new object each time that it is defined, so it counts by what it is made of."""
+        """Add a function. A nested one is a new object each time that it is defined, so it counts by its parts."""
         scope = function.__globals__
         if kinds.import_name(function):
             self.atoms.append(Identity(function))

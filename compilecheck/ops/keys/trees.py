@@ -21,13 +21,13 @@ from ...values.classes import KEPT, slot_names
 from . import kinds
 
 Tree = tuple[Any, Any]
-"""A container's class and the trees of its parts, or `None` and a value that is not taken apart."""
+"""Holds a container's class and the trees of its parts, or `None` and a value that is not taken apart."""
 
 _SCALARS = (type(None), bool, int, float, str, bytes)
 
 
 def as_tree(value: Any, keeps_outside: bool = False) -> Tree:
-    """With `keeps_outside`, which is only for traced code, an object from before the compiled call stays whole."""
+    """Take a value apart. With `keeps_outside`, for traced code only, an object from before the call stays whole."""
     if isinstance(value, _SCALARS):
         return None, value
     if keeps_outside and is_from_outside(value):
@@ -50,7 +50,7 @@ def _as_trees(values: Any, keeps_outside: bool) -> tuple[Tree, ...]:
 
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:
-    """A tensor that a `cached_property` holds is left out, since a copy can compute it again."""
+    """Return the attributes, less any tensor that a `cached_property` holds, since a copy can compute it again."""
     if not torch.compiler.is_dynamo_compiling():
         found = list(kinds.own_attributes(value).items())
     else:
@@ -62,7 +62,7 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
 
 @constant_when_traced
 def _has_only_items(kind: type) -> bool:
-    """A subclass may have attributes and behaviour that its items do not show."""
+    """Return whether the items are all there is to the class. A subclass may add attributes and behaviour."""
     is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_make") and not kind.__dictoffset__
     return is_named_tuple or kind in (tuple, list, dict, OrderedDict, functools.partial)
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 class Use(NamedTuple):
     path: tuple[str, ...]
-    """The attributes that are looked up, one after the other."""
+    """These attributes are looked up, one after the other."""
     is_write: bool = False
     """The last attribute is assigned or deleted. With an empty path, the variable itself is."""
 
@@ -32,12 +32,12 @@ class Import(NamedTuple):
 
 class CodeUses(NamedTuple):
     local: Mapping[str, Uses]
-    """The uses of parameters, local variables and the variables of a closure."""
+    """Holds the uses of parameters, local variables and the variables of a closure."""
     outer: Mapping[str, Uses]
-    """The uses of globals and builtins."""
+    """Holds the uses of globals and builtins."""
     imports: tuple[Import, ...]
     names: frozenset[str]
-    """Every global and attribute that the code names."""
+    """Holds every global and attribute that the code names."""
 
 
 # These builtins reach a function's variables without loading them.
