@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._torch.own_code import with_own_code
+    from .adapting import adapt
     from .api import CheckReport, check
     from .model.errors import UsageError
     from .ops.custom import Op, custom_op
@@ -26,6 +27,7 @@ __all__ = [
     "Op",
     "Stream",
     "UsageError",
+    "adapt",
     "check",
     "custom_op",
     "hoist",
@@ -36,6 +38,7 @@ __all__ = [
 
 # Loaded on first use: the command must start without torch, and the worker without rich.
 _HOMES = {
+    "adapt": ".adapting",
     "check": ".api",
     "CheckReport": ".api",
     "UsageError": ".model.errors",

@@ -15,6 +15,7 @@ from ._torch.version import require_supported
 from .commands.audit import with_audit
 from .commands.results.blame import faults_of_environment
 from .commands.results.judge import judge
+from .commands.results.library_calls import with_library_calls_merged
 from .model.errors import UsageError
 from .model.events import CheckerFailed, Event, InputsChosen, Unchecked
 from .model.report import Finding, Outcome, Report, Result
@@ -147,7 +148,8 @@ def check_from(
         Unchecked("crashes, and first-call work that has already run", "they need a fresh process, as `trace` has")
     )
     result = judge(name, events, options, policy, faults_of_environment(events, sys.executable))
-    return CheckReport("trace", environment(), (without_ignored(result, policy, start),)), policy
+    result = with_library_calls_merged(without_ignored(result, policy, start))
+    return CheckReport("trace", environment(), (result,)), policy
 
 
 def _several(names: Iterable[str]) -> Iterable[str]:

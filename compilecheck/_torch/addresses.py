@@ -39,16 +39,18 @@ class HeldMemory:
     def follow(self, view: torch.Tensor) -> None:
         followed = [watcher() for watcher in self._watchers]
         new = (user for user in (view, view._base) if user is not None and not any(user is seen for seen in followed))
-        self._watchers += [weakref.ref(tensor, self._on_death) for tensor in new]
+        self._watchers += [
+            weakref.ref(tensor, functools.partial(self._on_death, tensor._base is None)) for tensor in new
+        ]
 
     def stop(self) -> None:
         self._watchers.clear()
 
     @never_a_frame
-    def _on_death(self, _: object) -> None:
+    def _on_death(self, is_base: bool, _: object) -> None:
         earlier, self._users = self._users, _users(self.storage)
         # A base that only its view kept alive dies while that view, which died just before, still counts.
-        goes_with_view = earlier == self._users == self._users_at_death + 1
+        goes_with_view = is_base and earlier == self._users == self._users_at_death + 1
         if not self.is_freed and (self._users <= self._users_at_death or goes_with_view):
             self.is_freed = True
             self._on_freed(self)

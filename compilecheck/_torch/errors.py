@@ -9,6 +9,7 @@ from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..model.breaks import ErrorKind
+from ..model.errors import CannotAdapt
 
 _DATA_DEPENDENT = (
     GuardOnDataDependentSymNode,
@@ -47,6 +48,8 @@ def break_id(error: BaseException) -> str | None:
 
 def error_kind(error: BaseException) -> ErrorKind:
     links = list(chain(error))
+    if _refusal(error):
+        return ErrorKind.NOT_ADAPTABLE
     if any(isinstance(link, _DATA_DEPENDENT) for link in links):
         return ErrorKind.DATA_DEPENDENT
     if any(isinstance(link, _FAKE_FAILED) for link in links):
@@ -58,8 +61,15 @@ def error_kind(error: BaseException) -> ErrorKind:
     return ErrorKind.OTHER
 
 
+def _refusal(error: BaseException) -> BaseException | None:
+    """Return the error by which `adapt` refused. It goes by name, since the target has its own copy of the class."""
+    return next((link for link in chain(error) if type(link).__name__ == CannotAdapt.__name__), None)
+
+
 def explanation(error: BaseException) -> str:
     """Return Dynamo's explanation for display, without its hints and debugging context."""
+    if refusal := _refusal(error):
+        return str(refusal)
     links = list(chain(error))
     if error_kind(error) is ErrorKind.FAKE_FAILED and not isinstance(links[-1], exc.TorchDynamoException):
         text = f"{type(links[-1]).__name__}: {links[-1]}"

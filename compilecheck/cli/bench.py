@@ -16,6 +16,7 @@ def bench(
     specs: options.Specs = None,
     inputs: options.Inputs = None,
     grad: options.Grad = True,
+    adapt: options.Adapt = None,
     seconds: Annotated[
         float,
         Option(
@@ -64,7 +65,8 @@ def bench(
     compiling = jobs.compile_options(
         config, backends or [max(config.backends, key=BACKENDS.index, default="inductor")], dynamic, mode
     )
-    job = jobs.job_for(jobs.named_target(config, target, specs, inputs), Path.cwd(), compiling, device, grad)
+    named = jobs.named_target(config, target, specs, inputs)
+    job = jobs.job_for(named, Path.cwd(), compiling, device, grad, config.packages_to_adapt(adapt))
     job = dataclasses.replace(job, task=BenchTask.validated(seconds, cuda_graphs, limits))
 
     with reporting.status_line() as show:

@@ -49,7 +49,8 @@ def fix(
     destination = Destination(report_format, output, verbose > 0)
     limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore)
     compiling = jobs.compile_options(config, backends, dynamic)
-    job = jobs.job_for(jobs.named_target(config, target, specs, inputs), Path.cwd(), compiling, device, grad)
+    # The settings' `adapt` is left out, since the changed code has to compile without compilecheck's commands.
+    job = jobs.job_for(jobs.named_target(config, target, specs, inputs), Path.cwd(), compiling, device, grad, adapt=())
 
     with reporting.status_line() as show:
         report = fix_target(

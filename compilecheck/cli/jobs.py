@@ -26,9 +26,11 @@ def named_target(config: Config, target: str, specs: Sequence[str] | None, input
     return next((listed for listed in config.targets if listed.target == target), given)
 
 
-def job_for(target: Target, start: Path, options: CompileOptions, device: str | None, grad: bool) -> Job:
+def job_for(
+    target: Target, start: Path, options: CompileOptions, device: str | None, grad: bool, adapt: tuple[str, ...]
+) -> Job:
     device = None if device is None else parse_device(device)
-    return Job(target.target, str(start), options, target.input, target.inputs, device, no_grad=not grad)
+    return Job(target.target, str(start), options, target.input, target.inputs, device, not grad, adapt)
 
 
 def doing(job: Job, entered: Entered) -> str:

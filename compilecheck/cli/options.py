@@ -117,6 +117,10 @@ Dynamic = Annotated[
     Option("--dynamic/--no-dynamic", help="Compile for any size, or for each size. Default: torch decides."),
 ]
 Python = Annotated[str | None, Option(metavar="PATH", help="Check with this interpreter, which needs only torch.")]
+Adapt = Annotated[
+    list[str] | None,
+    Option("--adapt", metavar="PACKAGE", help="Make this package compile, as compilecheck.adapt does. Repeats."),
+]
 Grad = Annotated[
     bool,
     Option(

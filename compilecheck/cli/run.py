@@ -18,6 +18,7 @@ def run(
         typer.Argument(metavar="SCRIPT [ARGS]...", help="The program. All that follows its name is passed on to it."),
     ],
     is_module: Annotated[bool, Option("-m", help="SCRIPT is the name of a module, as for python -m.")] = False,
+    adapt: options.Adapt = None,
     python: Annotated[
         str | None, Option(metavar="PATH", help="Run it with this interpreter, which needs only torch.")
     ] = None,
@@ -57,7 +58,8 @@ def run(
     destination = Destination(report_format, output, verbose > 0, baseline_file, on_stderr=True)
     policy, limits = config.policy(fail_on, ignore), Limits.validated(timeout, max_memory)
     baseline = Baseline.opened(baseline_file, Path.cwd(), command[1:], updating=update_baseline)
-    program = engine.Program(find_interpreter(python), command[0], is_module, tuple(command[1:]))
+    packages = config.packages_to_adapt(adapt)
+    program = engine.Program(find_interpreter(python), command[0], is_module, tuple(command[1:]), packages)
     with HeldSignals() as signals:
         report = engine.run(program, launch, limits, policy, signals)
         if isinstance(report, int):

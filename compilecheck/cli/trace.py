@@ -24,6 +24,7 @@ def trace(
     specs: options.Specs = None,
     inputs: options.Inputs = None,
     grad: options.Grad = True,
+    adapt: options.Adapt = None,
     backends: options.Backends = None,
     device: options.Device = None,
     dynamic: options.Dynamic = None,
@@ -72,7 +73,7 @@ def trace(
     baseline = Baseline.opened(baseline_file, start, updating=update_baseline)
     compiling = compile_options(config, backends, dynamic, mode, quick)
     scripts = ScriptFolder(repro) if repro else None
-    jobs = [job_for(target, start, compiling, device, grad) for target in chosen]
+    jobs = [job_for(target, start, compiling, device, grad, config.packages_to_adapt(adapt)) for target in chosen]
 
     with reporting.status_line() as show:
 

@@ -8,16 +8,30 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..model.errors import UsageError
-from ..model.events import Compiled, Died, Event, Exited, Interrupted, Started, Switch, SwitchedOff, each, last
+from ..model.events import (
+    Compiled,
+    Died,
+    Event,
+    Exited,
+    Interrupted,
+    Started,
+    Switch,
+    SwitchedOff,
+    adapted_kernels,
+    adapted_packages,
+    each,
+    last,
+)
 from ..model.report import Finding, NotChecked, Outcome, Problem, Report, Result
 from ..model.request import Limits, format_size
-from ..model.targets import existing_file
+from ..model.targets import existing_file, no_such_package
 from ..runner.cleaner import Cleaner
 from ..runner.program import run_watched
 from ..runner.ranks import Launch, Ran, RankFolder
 from ..runner.signals import HeldSignals
 from ..settings.ignores import without_ignored
 from ..settings.policy import Policy
+from .results.library_calls import with_library_calls_merged
 from .results.problems import how_it_died
 from .results.watched import COMPILED_NOTHING, findings_in, gaps_in, merged, own_failure
 
@@ -32,6 +46,7 @@ class Program:
     name: str
     is_module: bool
     arguments: tuple[str, ...]
+    adapt: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.is_module and not all(self.name.split(".")):
@@ -52,7 +67,7 @@ def run(program: Program, launch: Launch | None, limits: Limits, policy: Policy,
     start, rank_folder = os.getcwd(), RankFolder(launch)
     grace = _GRACE_UNDER_TORCHRUN if launch else math.inf
     with Cleaner(rank_folder.own_folder) as cleaner:
-        rank_folder.watch_folder.prepare(start)
+        rank_folder.watch_folder.prepare(start, program.adapt)
         ending = run_watched(program.command, rank_folder.watch_folder, limits, signals, cleaner, grace)
         runs = rank_folder.leave(ending)
     if runs is None:  # a status of 1 for findings would have torchrun stop the others
@@ -60,7 +75,7 @@ def run(program: Program, launch: Launch | None, limits: Limits, policy: Policy,
     events = [event for ran in runs for event in ran.events]
     findings = merged(finding for ran in runs for finding in _findings(ran))
     kept = policy.kept(findings)
-    outcome, problem = _failure(runs) or (policy.outcome(kept), None)
+    outcome, problem = _failure(runs) or _unknown_package(program, events) or (policy.outcome(kept), None)
     compiles = len(each(events, Compiled))
     gaps = tuple(_not_checked(runs, launch, compiled=bool(compiles or findings)))
     notes = (*_notes(runs, findings), *policy.notes(findings))
@@ -68,8 +83,9 @@ def run(program: Program, launch: Launch | None, limits: Limits, policy: Policy,
     if ranks := sorted({event.rank for event in each(events, Started) if event.rank is not None}):
         facts["ranks"] = ", ".join(map(str, ranks))
     result = Result(str(program), outcome, {}, kept, gaps, notes=notes, problem=problem, facts=facts)
+    result = dataclasses.replace(without_ignored(result, policy, start), adapted=adapted_kernels(events))
     started = last(events, Started)
-    return Report("run", started.environment if started else {}, (without_ignored(result, policy, start),))
+    return Report("run", started.environment if started else {}, (with_library_calls_merged(result),))
 
 
 def _findings(ran: Ran) -> Iterator[Finding]:
@@ -97,6 +113,14 @@ def _failure(runs: Sequence[Ran]) -> tuple[Outcome, Problem] | None:
         if switch := _switch_that_fails(ran.events):
             message = f"the program uses torch.compile, but {switch.value} turns Dynamo off"
             return Outcome.TARGET_ERROR, Problem(message, f"Run without {switch.value}.")
+    return None
+
+
+def _unknown_package(program: Program, events: Sequence[Event]) -> tuple[Outcome, Problem] | None:
+    """Only the program knows its path, so a name that it cannot import shows after it has run."""
+    unknown = [name for name in program.adapt if name not in adapted_packages(events)]
+    if unknown and each(events, Compiled):
+        return Outcome.TARGET_ERROR, Problem(no_such_package(unknown[0]))
     return None
 
 

@@ -23,6 +23,7 @@ from .env_probes import run_env_check
 from .results.blame import faults_of_environment
 from .results.fixable import with_fixable_marked
 from .results.judge import judge
+from .results.library_calls import with_library_calls_merged
 from .results.problems import crashed_before_reference
 from .results.repro import ScriptFolder
 
@@ -99,7 +100,8 @@ class Tracer:
             self.environment = started.environment
         faults = faults_of_environment(events, self._python, self._control)
         result = judge(job.target, events, job.options, self._policy, faults)
-        return with_fixable_marked(without_ignored(result, self._policy, job.start, job.copies), events)
+        result = without_ignored(result, self._policy, job.start, job.copies)
+        return with_fixable_marked(with_library_calls_merged(result), events)
 
     def _audit(self, job: Job, task: AuditTask, first: int, seconds: float) -> list[Event]:
         """Run the audit. An edited copy never changes, so its audit is cached, and holds for any backends."""

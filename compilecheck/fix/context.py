@@ -47,6 +47,8 @@ class Step:
     op: str | None = None
     """This names the op that the step defines, if any."""
     not_proved: tuple[NotChecked, ...] = ()
+    is_last_resort: bool = False
+    """If it fails too, the reason why an earlier step failed is the more useful one."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class Reason(enum.Enum):
     NOT_REMOVED = "the change does not remove it"
     NOT_SAMPLED = "it could not be run on copies of its arguments: {cause}"
     NEEDS_COMPILECHECK = "the faster wrapper is compilecheck's, and the change is to need only torch"
+    NEEDS_ADAPT = "the code is inside {library}, which takes `compilecheck.adapt`, and the change is to need only torch"
     NOT_SWITCHABLE = "no `torch.library.custom_op` in this project registers it in a way that could be switched"
     NAME_TAKEN = "the name `{name}` means something else in its file"
     FILE_TOO_LARGE = "its file is larger than the limit of {limit}B"

@@ -100,7 +100,7 @@ class Search:
                 raise Declined(Reason.INSTALLED)
             self._runner.announce(f"fixing {finding.rule} in `{cause.places[-1].location.function}`")
             for _, step in zip(range(_MOST_TRIED), proposals(cause, context), strict=False):
-                with context.attempt(AttemptDepth.TRIED):
+                with context.attempt(AttemptDepth.PLANNED if step.is_last_resort else AttemptDepth.TRIED):
                     yield self._tried(step, finding, stage)
 
     def _tried(self, step: Step, finding: Finding, stage: Stage) -> Stage:

@@ -5,6 +5,7 @@ import pickle
 import random
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -35,6 +36,12 @@ def fingerprint() -> dict[str, object]:
         "python": random.getstate(),
         "numpy": numpy and pickle.dumps(numpy.random.get_state(legacy=False)),
     }
+
+
+def host_fingerprint() -> object:
+    """Return the state of the generators that are not on a GPU."""
+    states: Any = fingerprint()
+    return states["torch"][0], states["python"], states["numpy"]
 
 
 @contextlib.contextmanager

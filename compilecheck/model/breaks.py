@@ -39,6 +39,8 @@ class ErrorKind(enum.Enum):
     DISABLED = "disabled"
     FAKE_FAILED = "fake-failed"
     """An operation raised when it was run on fake tensors."""
+    NOT_ADAPTABLE = "not-adaptable"
+    """`adapt` covers the code, and has refused to make it an op."""
     EXCEPTION = "exception"
     """Dynamo concluded that the traced code raises."""
     OTHER = "other"

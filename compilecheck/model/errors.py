@@ -31,3 +31,13 @@ def choose(what: str, word: str, choices: Iterable[str]) -> str:
     if word not in choices:
         raise UsageError(f"unknown {what} `{word}`. {advice(str(word), choices, most=20)}")
     return word
+
+
+class CannotAdapt(RuntimeError):
+    """Adapted code cannot be compiled, or has broken the contract that it was compiled with."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(name, reason)
+
+    def __str__(self) -> str:
+        return "compilecheck.adapt cannot compile `{}`: {}.".format(*self.args)

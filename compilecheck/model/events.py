@@ -14,7 +14,7 @@ from .code import Frame, Roots
 from .codec import decode, encode
 from .env_checks import Gpu
 from .fixing import StudyEvent
-from .report import Scope
+from .report import Adapted, Scope
 from .timings import BenchEvent
 
 
@@ -256,6 +256,12 @@ class BackendRan:
 
 
 @dataclass(frozen=True)
+class KernelsAdapted:
+    packages: tuple[str, ...]
+    kernels: tuple[Adapted, ...] = ()
+
+
+@dataclass(frozen=True)
 class Unchecked:
     what: str
     reason: str
@@ -334,7 +340,7 @@ Event = (
     Spawned | Started | RootsFound | Entered | Imported | TargetLoaded | InputsChosen | Refused | TargetRaised
     | BreakSeen | Compiled | BreaksSearched | Recompiled | LimitReached | FrameSkipped | BackendRaised | Differed
     | BackendRan | Unchecked | GpusFound | EnvChecked | CheckerFailed | Finished | Exited
-    | Interrupted | Died | Printed | SwitchedOff | Unwatched | TrialBegun | TrialsEnded
+    | Interrupted | Died | Printed | SwitchedOff | Unwatched | TrialBegun | TrialsEnded | KernelsAdapted
     | AuditEvent | StudyEvent | BenchEvent
 )  # fmt: skip
 Emit = Callable[[Event], None]
@@ -359,6 +365,14 @@ def from_lines(lines: Iterable[bytes]) -> Iterator[Event]:
 
 def each(events: Iterable[Event], kind: type[E]) -> list[E]:
     return [event for event in events if isinstance(event, kind)]
+
+
+def adapted_kernels(events: Iterable[Event]) -> tuple[Adapted, ...]:
+    return tuple(dict.fromkeys(kernel for event in each(events, KernelsAdapted) for kernel in event.kernels))
+
+
+def adapted_packages(events: Iterable[Event]) -> set[str]:
+    return {package for event in each(events, KernelsAdapted) for package in event.packages}
 
 
 def last(events: Iterable[Event], kind: type[E]) -> E | None:

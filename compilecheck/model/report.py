@@ -80,6 +80,16 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class InnerCause:
+    """Describes a graph break inside a library, beneath the user's call."""
+
+    rule: str
+    message: str
+    location: Location | None
+    kernel: str | None = None
+
+
+@dataclass(frozen=True)
 class Finding:
     rule: str
     severity: Severity
@@ -108,6 +118,9 @@ class Finding:
     """The finding is about this op or `autograd.Function`."""
     declined: str | None = None
     """This is the id of the reason why `fix` leaves it."""
+    adapt: str | None = None
+    """The remedy is to adapt this package."""
+    causes: tuple[InnerCause, ...] = ()
 
     @property
     def advice(self) -> str:
@@ -215,6 +228,31 @@ class Bench:
     timings: dict[str, Timing]
 
 
+class Mechanism(str, enum.Enum):
+    """Says how `adapt` runs code that Dynamo cannot trace."""
+
+    NO_GRADIENT = "no-gradient"
+    SPLIT = "split"
+    KEPT_GRAPH = "kept-graph"
+
+
+class Obstacle(str, enum.Enum):
+    """Says why a CUDA graph cannot capture adapted code."""
+
+    ON_THE_CPU = "on-the-cpu"
+    WAITS_FOR_THE_GPU = "waits-for-the-gpu"
+    RANDOM_ON_THE_HOST = "random-on-the-host"
+    SYMBOLIC_SIZES = "symbolic-sizes"
+    PYTHON_STATE = "python-state"
+
+
+@dataclass(frozen=True)
+class Adapted:
+    kernel: str
+    mechanism: Mechanism
+    rules_out_cuda_graphs: Obstacle | None = None
+
+
 @dataclass(frozen=True)
 class Result:
     target: str
@@ -229,6 +267,7 @@ class Result:
     probes: dict[str, BackendResult] = field(default_factory=dict)
     fix: Fix | None = None
     bench: Bench | None = None
+    adapted: tuple[Adapted, ...] = ()
 
 
 @dataclass(frozen=True)

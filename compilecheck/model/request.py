@@ -122,6 +122,7 @@ class Job:
     inputs: str | None = None
     device: str | None = None
     no_grad: bool = False
+    adapt: tuple[str, ...] = ()
     task: Task = TraceTask()
     first_trial: int = 0
     """The worker begins at this trial, after a crash in the one before."""

@@ -1,6 +1,8 @@
 """Parses references to code: `package.module:fn` and `path/file.py:Class.method`."""
 
+import importlib.util
 import os
+import sys
 from dataclasses import dataclass
 
 from .errors import UsageError, nearest
@@ -76,3 +78,29 @@ def _nearest_path(path: str, start: str, suffix: str) -> str | None:
 
 def _is_dotted_name(text: str) -> bool:
     return all(part.isidentifier() for part in text.split("."))
+
+
+def package_name(name: str) -> str:
+    """Return the name if a package that can be adapted could have it."""
+    if name.partition(".")[0] in ("torch", "compilecheck"):
+        raise UsageError(f"`{name}` cannot be adapted. Give the package that has the kernels.")
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(no_such_package(name))
+    return name
+
+
+def is_importable(package: str) -> bool:
+    try:
+        return package in sys.modules or importlib.util.find_spec(package) is not None
+    except ModuleNotFoundError:  # the package above it is missing
+        return False
+
+
+def importable_package(name: str) -> str:
+    if not is_importable(package_name(name)):
+        raise UsageError(no_such_package(name))
+    return name
+
+
+def no_such_package(name: str) -> str:
+    return f"cannot adapt `{name}`: there is no such package. Give the name that you import it by."

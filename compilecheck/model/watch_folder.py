@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .events import Event, to_line
@@ -21,13 +22,19 @@ class WatchFolder:
         """Return the file that names the folder that report paths are relative to. A lost event empties it."""
         return os.path.join(self.path, "marker")
 
-    def prepare(self, start: str) -> None:
+    def prepare(self, start: str, adapt: Sequence[str] = ()) -> None:
+        with open(os.path.join(self.path, "adapt"), "w", encoding="utf-8") as names:
+            names.write(" ".join(adapt))
         with open(self.marker, "wb") as file:
             file.write(os.fsencode(start))
 
     def start(self) -> str:
         with open(self.marker, "rb") as file:
             return os.fsdecode(file.read())
+
+    def packages_to_adapt(self) -> list[str]:
+        with open(os.path.join(self.path, "adapt"), encoding="utf-8") as names:
+            return names.read().split()
 
     def mark_this_process(self) -> None:
         """Map the marker into memory. Like the watcher, a mapping is inherited by a fork and dropped by an exec."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from .._torch import entry, isolation, version
 from .._torch.dry_run import NotTraced
 from ..kernels import randomness
+from ..model.code import Owner
 from ..model.events import (
     Emit,
     Entered,
@@ -29,6 +31,7 @@ from .backends.recompiles import RecompileProbe
 from .backends.sequence import Sequence, run_uncompiled
 from .backends.vacuous import informative_calls, vacuous_results
 from .breaks.search import BreakProbe
+from .target.adapted import take_adapted
 from .target.calls import Call
 from .target.describe import Describer
 from .target.exercise import summary
@@ -45,11 +48,22 @@ def raised(error: BaseException, describer: Describer) -> TargetRaised:
     return TargetRaised(failure, wanted_gpu=asked_for_gpu and not torch.cuda.is_available())
 
 
-def subject_for(target: Callable[..., Any], name: str, calls: list[Call], describer: Describer, emit: Emit) -> Subject:
+def subject_for(
+    target: Callable[..., Any],
+    name: str,
+    calls: list[Call],
+    describer: Describer,
+    emit: Emit,
+    home: ModuleType | None = None,
+) -> Subject:
+    """Return the subject. `home` is the module in which the user has named the target."""
     target, was_compiled = entry.uncompiled(target)
-    describer = describer.checking(target)
+    # Whoever makes a library's layer in a file of their own is that library's user, and not its author.
+    definition = describer.definition(target)
+    binding = describer.binding(home, name) if home and definition and definition.owner is Owner.LIBRARY else None
+    describer = describer.checking_file(str(home.__file__)) if home and binding else describer.checking(target)
     emit(RootsFound(describer.roots))
-    emit(TargetLoaded(name, describer.definition(target), was_compiled))
+    emit(TargetLoaded(name, binding or describer.definition(target), was_compiled))
     return Subject(target, name, calls, describer)
 
 
@@ -63,11 +77,13 @@ def trace(
 ) -> None:
     if version.is_newer_than_tested():
         emit(Unchecked("this torch release", f"{torch.__version__} is newer than any that compilecheck was tested on"))
+    take_adapted()
     with randomness.preserved():
         try:
             _Trace(subject, options, emit).run(cold, scratch)
         except NotTraced:
             emit(RecompileProbe(subject).skipped())
+    emit(take_adapted())
 
 
 class _Trace:

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from .._torch.dynamo_import import when_dynamo_loads
 from ..model.codec import encode
 from ..model.errors import UsageError
 from ..model.events import Compiled, Event, Started, last
 from ..model.report import Outcome, Report, Result
 from ..model.request import Purpose
+from ..model.targets import is_importable, no_such_package
 from ..render import text
 from ..render.literal import literal
 from ..settings.policy import Policy
@@ -52,6 +54,14 @@ class Checker:
         self.summary = Summary(config, self._settings)
         self._unowned: list[Unowned] = []
         self._test: _Test | None = None
+        if self._settings.adapt:
+            config.add_cleanup(when_dynamo_loads(self._adapt))
+
+    def _adapt(self) -> None:
+        from ..adapting import adapt_by_name
+
+        for package in self._settings.adapt:
+            adapt_by_name(package)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collectstart(self) -> None:
@@ -68,6 +78,8 @@ class Checker:
             test.settings = ItemSettings.of(item, self._settings)
         except UsageError as error:
             complaint = f"@pytest.mark.compilecheck: {literal(str(error))}"
+        if unknown := [package for package in self._settings.adapt if not is_importable(package)]:
+            complaint = f"[tool.compilecheck]: {no_such_package(unknown[0])}"
         is_watched = test.settings.is_watched
         counts = is_watched and test.settings.max_recompiles is not None
         observed = Observed(Purpose.COUNTING if counts else Purpose.TESTING, is_checked=is_watched)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..commands.results.library_calls import with_library_calls_merged
 from ..commands.results.watched import findings_in, gaps_in, own_failure
 from ..model.events import CheckerFailed, Event, Unchecked, each
 from ..model.report import Finding, NotChecked, Outcome, Problem, Result, Severity
@@ -35,6 +36,7 @@ def judged(
         unchecked = (NotChecked(event.what, event.reason) for event in each(events, Unchecked))
         gaps = (*gaps_in(events, _ADVICE_ON_CHILDREN), *unchecked)
         result = without_ignored(Result(name, policy.outcome(kept), {}, kept, gaps), policy, str(start))
+        result = with_library_calls_merged(result)
     except Exception as error:
         result, events = Result(name, Outcome.INTERNAL_ERROR), [CheckerFailed.while_loading(error)]
     if problem := own_failure(events):

@@ -26,6 +26,7 @@ class Settings:
     baseline: Baseline | None
     output: Path | None
     format: str
+    adapt: tuple[str, ...]
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Settings":
@@ -44,7 +45,7 @@ class Settings:
         except UsageError as error:
             raise pytest.UsageError(f"compilecheck: {literal(str(error))}") from None
         checks_all = given.compilecheck or config.getini("compilecheck")
-        return cls(start, checks_all, project.policy(), baseline, output, report_format)
+        return cls(start, checks_all, project.policy(), baseline, output, report_format, project.adapt)
 
 
 @dataclass(frozen=True)

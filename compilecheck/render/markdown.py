@@ -45,7 +45,8 @@ def _result(command: str, result: Result, verbose: bool) -> Iterator[str]:
     if result.problem:
         yield f"### {result.outcome.value}"
         yield from _problem(result.problem, verbose)
-    remarks = [f"- Note: {_prose(note)}" for note in result.notes]
+    remarks = [f"- Adapted: {_prose(words.adapted(kernel))}" for kernel in result.adapted]
+    remarks += (f"- Note: {_prose(note)}" for note in result.notes)
     remarks += (f"- Not checked: {_prose(gap.what)}: {_prose(gap.reason)}" for gap in result.not_checked)
     if remarks:
         yield "### Remarks\n\n" + "\n".join(remarks)
@@ -77,6 +78,7 @@ def _finding(finding: Finding, verbose: bool) -> Iterator[str]:
         yield f"Tests: {', '.join(map(_code, finding.tests))}"
     if finding.evidence:
         yield _fenced("\n".join(finding.evidence))
+    yield from (f"Inside: {_prose(line)}" for line in words.inner_causes(finding, verbose=verbose))
     yield from (f"Note: {_prose(note)}" for note in finding.notes)
     if boundary := finding.boundary:
         yield f"Change: {_prose(words.change(boundary))}, at {_code(f'{boundary.file}:{boundary.line}')}"

@@ -131,7 +131,7 @@ class _Page:
         if result.problem:
             yield Text()
             yield from self._problem(result.outcome, result.problem)
-        if result.notes or result.not_checked:
+        if result.adapted or result.notes or result.not_checked:
             yield Text()
         yield from self._remarks(result)
 
@@ -148,6 +148,8 @@ class _Page:
             yield Text(f"{name}: {value}")
 
     def _remarks(self, result: Result) -> Iterator[Text]:
+        for kernel in result.adapted:
+            yield from self._paragraph(Text("adapted: ", "bold"), words.adapted(kernel))
         for note in result.notes:
             yield from self._paragraph(Text("note: ", "bold"), note)
         for gap in result.not_checked:
@@ -203,6 +205,8 @@ class _Page:
         yield from self._tests(margin, finding.tests)
         for line in finding.evidence:
             yield from self._remark(margin, "evidence", line)
+        for line in words.inner_causes(finding, verbose=self._verbose):
+            yield from self._remark(margin, "inside", line)
         for note in finding.notes:
             if not following or note not in following.notes:
                 yield from self._remark(margin, "note", note)

@@ -4,8 +4,9 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..model.phrases import amount_of_memory, counted, duration
+from ..model.phrases import amount_of_memory, counted, duration, joined
 from ..model.report import (
+    Adapted,
     BackendResult,
     BaselineUse,
     Bench,
@@ -15,6 +16,8 @@ from ..model.report import (
     Fix,
     Inputs,
     Location,
+    Mechanism,
+    Obstacle,
     Outcome,
     Pace,
     Report,
@@ -29,6 +32,38 @@ _CHANGES = {
     Change.HOIST: "Hoist `{}` out of the compiled code",
     Change.HOIST_PART: "Hoist the set-up out of `{}`",
 }
+_MECHANISMS = {
+    Mechanism.NO_GRADIENT: "one op, with no gradient",
+    Mechanism.SPLIT: "one op for the forward and one for the backward",
+    Mechanism.KEPT_GRAPH: "one op that keeps its own autograd graph",
+}
+_OBSTACLES = {
+    Obstacle.ON_THE_CPU: "it has tensors on the CPU",
+    Obstacle.WAITS_FOR_THE_GPU: "it waits for a value from the GPU",
+    Obstacle.RANDOM_ON_THE_HOST: "it draws random numbers on the host",
+    Obstacle.SYMBOLIC_SIZES: "its sizes are symbolic. Compile with `dynamic=False`",
+    Obstacle.PYTHON_STATE: "its backward needs Python objects that its forward makes",
+}
+_MOST_KERNELS = 4
+
+
+def adapted(kernel: Adapted) -> str:
+    obstacle = kernel.rules_out_cuda_graphs
+    graphs = f"It rules out CUDA graphs, since {_OBSTACLES[obstacle]}" if obstacle else "It suits CUDA graphs"
+    return f"`{kernel.kernel}` is {_MECHANISMS[kernel.mechanism]}. {graphs}."
+
+
+def inner_causes(finding: Finding, *, verbose: bool) -> Iterator[str]:
+    """Yield each graph break beneath a call into a library or, unless `verbose`, one sentence about them."""
+    if verbose:
+        for cause in finding.causes:
+            place = f" ({cause.location.file}:{cause.location.line})" if cause.location else ""
+            yield f"{cause.rule}: {cause.message}{place}"
+    elif len(finding.causes) > 1:
+        kernels = list(dict.fromkeys(f"`{cause.kernel}`" for cause in finding.causes))
+        if len(kernels) > _MOST_KERNELS:
+            kernels[_MOST_KERNELS - 1 :] = [f"{len(kernels) - _MOST_KERNELS + 1} more"]
+        yield f"The graph breaks in {len(finding.causes)} places, in {joined(kernels)}. -v lists them."
 
 
 def change(boundary: Boundary) -> str:

@@ -25,6 +25,7 @@ class Family(enum.Enum):
 class Strategy(enum.Enum):
     """Names a kind of edit that `fix` can make. `fix` takes findings in the order of their first strategies."""
 
+    ADAPT = enum.auto()
     HOIST = enum.auto()
     ALWAYS_COPY = enum.auto()
     DEFER_LOCK = enum.auto()

@@ -12,6 +12,7 @@ from ..model.errors import UsageError, choose
 from ..model.files import read_text
 from ..model.request import BACKENDS, DEFAULT_TIMEOUT, FORMATS, MODES, Limits, parse_size
 from ..model.specs import parse_device, parse_specs
+from ..model.targets import package_name
 from .policy import Policy
 
 LARGEST_PYPROJECT = 4 * 2**20
@@ -21,6 +22,7 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "targets": lambda targets: [parse_specs(target.input) for target in targets],
     "backends": lambda names: [choose("backend", name, BACKENDS) for name in names],
     "device": parse_device,
+    "adapt": lambda names: list(map(package_name, names)),
     "mode": lambda name: choose("mode", name, MODES),
     "timeout": lambda seconds: Limits.validated(seconds, None),
     "max_memory": parse_size,
@@ -47,6 +49,7 @@ class Config:
     mode: str | None = None
     quick: bool = False
     grad: bool = True
+    adapt: tuple[str, ...] = ()
     python: str | None = None
     timeout: float = DEFAULT_TIMEOUT
     max_memory: str | None = None
@@ -58,6 +61,9 @@ class Config:
 
     def policy(self, fail_on: str | None = None, ignore: Iterable[str] | None = None) -> Policy:
         return Policy.validated(self.fail_on if fail_on is None else fail_on, (*self.ignore, *(ignore or ())))
+
+    def packages_to_adapt(self, more: Iterable[str] | None = None) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(map(package_name, (*self.adapt, *(more or ())))))
 
 
 def project_folder(start: Path) -> Path:

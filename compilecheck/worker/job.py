@@ -7,6 +7,7 @@ from types import ModuleType
 
 import torch
 
+from ..adapting import adapt
 from ..kernels import randomness
 from ..model.code import Roots
 from ..model.errors import UsageError
@@ -29,6 +30,7 @@ from ..probes.audit.trials import audit
 from ..probes.fix.records import Recorder, replay, replay_compiled, trace_recorded
 from ..probes.fix.samples import Capture, sample_kernel
 from ..probes.fix.values import ValueLog
+from ..probes.target.adapted import take_adapted
 from ..probes.target.describe import Describer, environment, find_roots
 from ..probes.trace import raised, subject_for, trace
 from . import loading
@@ -62,12 +64,14 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
     folders = set(sys.path)
     loaded = load_target(parse_reference(job.target, job.start), job.start)
     emit(how_imported(loaded, [job.start, *(folder for folder in sys.path if folder not in folders)]))
+    for package in job.adapt:
+        adapt(package)
     emit(Entered(Phase.INPUTS))
     calls, chosen = choose_inputs(job, loaded)
     emit(dataclasses.replace(chosen, no_grad=job.no_grad))
     if job.no_grad:
         torch.set_grad_enabled(False)
-    subject = subject_for(loaded.target, loaded.name, calls, describer, emit)
+    subject = subject_for(loaded.target, loaded.name, calls, describer, emit, loaded.module)
 
     def list_modules() -> None:
         if job.copies is not None:
@@ -84,6 +88,7 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
             from ..probes.bench.run import bench  # it imports inductor, which other backends do without
 
             bench(subject, job.options, job.task, emit, scratch)
+            emit(take_adapted())
         case ValuesTask():
             for event in values.events(subject, lambda: choose_inputs(job, loaded)[0]):
                 emit(event)

@@ -50,15 +50,10 @@ def with_fixable_marked(result: Result, events: Sequence[Event]) -> Result:
         return result
     project = Project(events)
 
-    # No line of the project leads into a library's own backward, and an op around its forward would lose that.
-    differentiable = {finding.library for finding in result.findings if finding.library and not finding.location}
-
     def marked(finding: Finding) -> Finding:
         goes_with_launch = finding.boundary is not None and finding.boundary.action is Change.WRAP
         has_change = bool(RULES[finding.rule].strategies) or goes_with_launch
-        is_librarys_choice = finding.rule == "compiler-disable" and finding.library and not goes_with_launch
-        if is_librarys_choice or finding.library in differentiable:
-            has_change = False
+        has_change |= finding.adapt is not None
         if finding.cost:  # its rule knows whether the op could be switched
             has_change = finding.fixable and finding.location is not None and project.holds(finding.location.file)
         return dataclasses.replace(finding, fixable=has_change and bool(project.lines_to(finding)))

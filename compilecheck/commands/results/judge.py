@@ -15,6 +15,7 @@ from ...model.events import (
     TargetLoaded,
     TargetRaised,
     Unchecked,
+    adapted_kernels,
     each,
     last,
 )
@@ -87,6 +88,7 @@ def judge(
         inputs,
         (*_notes(events), *policy.notes(findings)),
         probes=audited_ops(events, kept),
+        adapted=adapted_kernels(events),
     )
 
 

@@ -62,6 +62,7 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
         if earlier := causes.get(key):
             finding = dataclasses.replace(
                 earlier if earlier.severity.reaches(finding.severity) else finding,
+                causes=tuple(dict.fromkeys((*earlier.causes, *finding.causes))),
                 count=max(earlier.count, finding.count),
                 ranks=tuple(sorted({*earlier.ranks, *finding.ranks})),
                 tests=tuple(sorted({*earlier.tests, *finding.tests})),

@@ -63,7 +63,7 @@ def _skipped(cause: Cause, context: FixContext) -> dict[cst.BaseStatement, Place
 def _require_idle(region: Region, statement: cst.BaseStatement) -> None:
     tensors = [name for name in region.assigned if (seen := region.seen(name)) and Sort.TENSOR in seen.sorts]
     is_guarding = isinstance(statement, cst.With | cst.For | cst.While) and region.operations
-    leaves = region.returns or each_in(statement, cst.Yield)
+    leaves = bool(region.returns or each_in(statement, cst.Yield))
     if leaves or _fills_a_variable(region) or tensors or is_guarding or not region.function:
         raise Declined(Reason.AFFECTS_RESULT)
 

@@ -53,7 +53,7 @@ class Coverage:
 
     def called(self, frame: FrameType, owner: Owner) -> None:
         key = key_of(frame.f_code)
-        if key not in self._run and owner is Owner.USER:
+        if key not in self._run and owner in (Owner.USER, Owner.LIBRARY):
             arguments = inspect.getargvalues(frame)
             names = [name for name in (*arguments.args, arguments.varargs, arguments.keywords) if name]
             tensors = {name: value for name in names if holds_tensors(value := arguments.locals.get(name))}

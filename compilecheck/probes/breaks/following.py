@@ -14,6 +14,7 @@ import torch
 
 from ..._torch import visibility
 from ...model.code import Owner
+from ..target.adapted import is_adapted
 from ..target.describe import Describer
 from ..target.source import Body, Statement, body_of
 
@@ -90,7 +91,8 @@ class Follower:
             return Activation(frame, caller, owner, hidden=not visibility.passes_through(module))
         if not owner.can_be_blamed:
             return Activation(frame, caller, owner, hidden=module not in _TRANSPARENT_STDLIB)
-        if code.co_name == "<module>" or visibility.captures_whole(module) or caller.reached is False:
+        is_whole = visibility.captures_whole(module) or is_adapted(frame)
+        if code.co_name == "<module>" or is_whole or caller.reached is False:
             return Activation(frame, caller, owner, hidden=True)
         return Activation(frame, caller, owner, body=body_of(code))
 

@@ -138,6 +138,15 @@ class Describer:
         function = function_of(target)
         return function and self.start_of(function.__code__, function.__module__)
 
+    def binding(self, module: types.ModuleType, name: str) -> Frame | None:
+        """Return the line on which a module of the user's assigns or imports the first part of a dotted name."""
+        file = str(getattr(module, "__file__", ""))
+        line = source.line_that_binds(file, name.partition(".")[0]) if self.owner(file) is Owner.USER else None
+        if line is None:
+            return None
+        text = source.lines_in(file)[line - 1].rstrip()[:LONGEST_SOURCE_LINE]
+        return Frame(self.roots.shorten(file), line, "<module>", module=module.__name__, source=text, callee=name)
+
     def start_of(self, code: types.CodeType, module: str = "") -> Frame:
         return dataclasses.replace(self.frame(Place(code, module, definition_line(code))), callee=None)
 

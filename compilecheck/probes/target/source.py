@@ -68,6 +68,18 @@ def lines_in(file: str) -> list[str]:
     return [] if file == "<string>" else linecache.getlines(file)
 
 
+def line_that_binds(file: str, name: str) -> int | None:
+    """Return the first line on which a module assigns or imports the name."""
+    definitions = _definitions(file)
+    for node in sorted(
+        _walk(definitions.tree, _SCOPES) if definitions else (), key=lambda node: getattr(node, "lineno", 0)
+    ):
+        is_assigned = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id == name
+        if is_assigned or (isinstance(node, ast.alias) and (node.asname or node.name) == name):
+            return int(vars(node)["lineno"])
+    return None
+
+
 def body_of(code: CodeType) -> Body | None:
     """Return the function's body, or `None` for a lambda, a comprehension, or code whose source cannot be read."""
     definitions = _definitions(code.co_filename)
@@ -98,6 +110,7 @@ def function_at(file: str, line: int) -> str:
 
 class _Definitions:
     def __init__(self, tree: ast.Module) -> None:
+        self.tree = tree
         self._found: dict[tuple[int, str], tuple[Definition, str, str | None]] = {}
         self._bodies: dict[tuple[int, str], Body] = {}
         self.calls: dict[int | None, list[ast.Call]] = {}

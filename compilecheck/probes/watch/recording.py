@@ -288,12 +288,15 @@ def _facts(describer: Describer, frame: TracedFrame) -> Function:
     nodes = source.in_own_scope(body.definition) if body else ()
     returns_something = any(isinstance(node, ast.Return) and node.value for node in nodes)
     parameters = frame.code.co_varnames[: frame.code.co_argcount + frame.code.co_kwonlyargcount]
+    # A kernel compiler's launcher takes `*args`, and returns something that is no tensor.
+    is_library = describer.owner(frame.code.co_filename) is Owner.LIBRARY
     return Function(
         describer.roots.shorten(frame.code.co_filename),
         definition_line(frame.code),
         frame.tensors,
         takes_arguments=bool(set(parameters) - {"self", "cls"}),
-        returns_tensors=returns_something and bool(frame.tensors),
+        returns_tensors=returns_something
+        and bool(set(frame.tensors) & set(parameters) if is_library else frame.tensors),
         returns_nothing=body is not None and not returns_something,
     )
 

@@ -49,6 +49,8 @@ _TRACEABLE_ONLY_IF_MADE_IN_TRACE = (
 
 def classify(site: Site) -> BreakKind:
     """Return the outermost kind that fits: `subprocess.run` is a process, even if Dynamo stops at a lock inside it."""
+    if site.found.error_kind is ErrorKind.NOT_ADAPTABLE:
+        return other_break.KIND
     return (
         _first_match(site, needs_gpu.KIND, compiler_disable.KIND)
         or by_name(site.names_called, _BY_CALL)

@@ -1,18 +1,39 @@
 """Turns the graph breaks that were seen into findings."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ...model.breaks import TraceStart
+from ...model.breaks import ErrorKind, TraceStart
 from ...model.code import Frame, Owner
-from ...model.events import BreakSeen, BreaksSearched, Compiled, Event, FrameSkipped, each
-from ...model.report import Boundary, Change, Finding, Location, Severity
-from ..paths import call_path
-from . import compiler_disable, ctypes_, data_dependent, data_pointer, native_call, needs_gpu, other_break
+from ...model.events import (
+    BreakSeen,
+    BreaksSearched,
+    Compiled,
+    Event,
+    FrameSkipped,
+    TargetLoaded,
+    adapted_packages,
+    each,
+    last,
+)
+from ...model.report import Boundary, Change, Finding, InnerCause, Location, Severity
+from ..paths import call_path, location_in
+from . import (
+    compiler_disable,
+    ctypes_,
+    data_dependent,
+    data_pointer,
+    library_calls,
+    native_call,
+    needs_gpu,
+    other_break,
+)
 from .boundaries import Boundaries, Cause
 from .classify import classify, is_trustworthy
 from .kind import BreakKind
+from .library_calls import LibraryCall
 from .remedies import goes_with, needs_library_edit, remedy
 from .site import Site
 
@@ -32,24 +53,42 @@ ADVICE = {
 
 
 def findings(events: Sequence[Event]) -> list[Finding]:
-    seen, surveys = each(events, BreakSeen), each(events, BreaksSearched)
-    sites = [Site(event.found) for event in seen]
+    sites = [Site(event.found) for event in each(events, BreakSeen)]
     classified = [(site, kind) for site in sites if is_trustworthy(site, kind := classify(site))]
     by_line: dict[object, list[Cause]] = defaultdict(list)
     for site, kind in classified:
         by_line[site.frame and _line(site.frame)].append((site, kind))
     causes = [cause for on_line in by_line.values() for cause in on_line if not _is_redundant(cause, on_line)]
 
-    writer = _Writer(
-        causes, surveys, breaks_when_warm=any(event.warm for event in seen), is_watched=bool(each(events, Compiled))
-    )
+    writer = _Writer(causes, events)
     distinct: dict[object, Cause] = {}
     for site, kind in sorted(causes, key=_launches_first):
-        distinct.setdefault((kind.rule.id, site.frame and _line(site.frame), site.library), (site, kind))
+        inner = _culprit(site) if writer.library_call(site) else None
+        place = site.frame and _line(site.frame), inner and _line(inner)
+        distinct.setdefault((kind.rule.id, place, site.library), (site, kind))
     in_order = sorted(distinct.values(), key=lambda cause: _reading_order(*cause))
-    return [writer.finding(*cause) for cause in in_order] + [
+    return _with_backwards_placed([writer.finding(*cause) for cause in in_order], events) + [
         other_break.for_skipped_frame(skipped) for skipped in each(events, FrameSkipped)
     ]
+
+
+def _with_backwards_placed(found: list[Finding], events: Sequence[Event]) -> list[Finding]:
+    """Put a library's break that no line of the user's leads to at the call of its kernel, or else at the target."""
+    loaded = last(events, TargetLoaded)
+    target = location_in((), loaded.definition if loaded else None)
+
+    def placed(finding: Finding) -> Finding:
+        if finding.location or not finding.adapt:
+            return finding
+        calls = [other for other in found if other.location and other.adapt == finding.adapt]
+        calls.sort(key=lambda other: other.causes[0].kernel != finding.causes[0].kernel)
+        return dataclasses.replace(finding, location=calls[0].location if calls else target)
+
+    return list(map(placed, found))
+
+
+def _culprit(site: Site) -> Frame | None:
+    return next((frame for frame in reversed(site.below) if frame.owner.can_be_blamed), None)
 
 
 def _line(frame: Frame) -> tuple[str, int]:
@@ -92,12 +131,14 @@ def _is_incidental(site: Site, kind: BreakKind, boundary: Boundary | None) -> bo
 
 
 class _Writer:
-    def __init__(
-        self, causes: Sequence[Cause], surveys: Sequence[BreaksSearched], *, breaks_when_warm: bool, is_watched: bool
-    ) -> None:
-        self._boundaries = Boundaries(causes, (function for survey in surveys for function in survey.functions))
+    def __init__(self, causes: Sequence[Cause], events: Sequence[Event]) -> None:
+        surveys, self._adapted = each(events, BreaksSearched), adapted_packages(events)
+        functions = [function for survey in surveys for function in survey.functions]
+        self._facts = Boundaries((), functions).facts
+        self._boundaries = Boundaries([cause for cause in causes if not self.library_call(cause[0])], functions)
         self._passes = [{(visit.file, visit.line): visit.count for visit in survey.visits} for survey in surveys]
-        self._breaks_when_warm, self._is_watched = breaks_when_warm, is_watched
+        self._breaks_when_warm = any(event.warm for event in each(events, BreakSeen))
+        self._is_watched = bool(each(events, Compiled))
         self._abandoned = {
             site.frame and _line(site.frame): site.found.abandons for site, _ in causes if site.found.abandons
         }
@@ -105,7 +146,31 @@ class _Writer:
         disabled = (site.disabled for site, kind in causes if kind is compiler_disable.KIND)
         self._disabled = {(frame.file, frame.definition_line) for frame in disabled if frame}
 
+    def library_call(self, site: Site) -> LibraryCall | None:
+        call = library_calls.library_call(site, self._facts)
+        is_refused = site.found.error_kind is ErrorKind.NOT_ADAPTABLE
+        return None if is_refused or call is None or call.package in self._adapted else call
+
     def finding(self, site: Site, kind: BreakKind) -> Finding:
+        finding = self._finding(site, kind)
+        if not (call := self.library_call(site)):
+            return finding
+        culprit = _culprit(site)
+        what = f"{_spelling(culprit)} {kind.describe(site)}" if culprit else f"it {kind.describe(site)}"
+        kernel = f"{'the backward of ' * site.is_in_backward}`{call.kernel}`"
+        return dataclasses.replace(
+            finding,
+            severity=kind.rule.severity,
+            message=f"{site.subject} runs {kernel} in {call.package}, where {what}",
+            remedy=library_calls.remedy(call.package),
+            library=call.package,
+            boundary=None,
+            notes=(),
+            adapt=call.package,
+            causes=(InnerCause(kind.rule.id, what, Location.of(culprit) if culprit else None, call.kernel),),
+        )
+
+    def _finding(self, site: Site, kind: BreakKind) -> Finding:
         boundary = self._boundaries.of(site, kind)
         if boundary and boundary.action is Change.WRAP_PART and not goes_with(site, kind, boundary):
             boundary = None
@@ -139,7 +204,9 @@ class _Writer:
         return boundary is None and needs_library_edit(site, kind) and self._is_first_call_only(site)
 
     def _notes(self, site: Site, kind: BreakKind) -> Iterator[str]:
-        if kind is other_break.KIND:
+        if site.found.error_kind is ErrorKind.NOT_ADAPTABLE:
+            yield site.found.explanation
+        elif kind is other_break.KIND:
             identifier = f" ({site.found.dynamo_id})" if site.found.dynamo_id else ""
             yield f"Dynamo says{identifier}: {site.found.explanation}"
             if self._has_named_cause and self._is_watched:  # the breaks of a real compile, each in a frame cut short
@@ -165,6 +232,10 @@ class _Writer:
 def _message(site: Site, kind: BreakKind) -> str:
     if site.is_direct or not site.library or site.library in kind.calls or kind is needs_gpu.KIND:
         return f"{site.subject} {kind.describe(site)}"
-    culprit = next(frame for frame in reversed(site.below) if frame.owner.can_be_blamed)
-    spelling = f"`{culprit.callee}`" if culprit.callee and len(culprit.callee) <= 40 else f"`{culprit.function}`"
-    return f"{site.subject} runs code in {site.library}, where {spelling} {kind.describe(site)}"
+    culprit = _culprit(site)
+    assert culprit
+    return f"{site.subject} runs code in {site.library}, where {_spelling(culprit)} {kind.describe(site)}"
+
+
+def _spelling(frame: Frame) -> str:
+    return f"`{frame.callee}`" if frame.callee and len(frame.callee) <= 40 else f"`{frame.function}`"

@@ -35,6 +35,8 @@ RULE = Rule(
 def _describe(site: Site) -> str:
     if site.found.error_kind is ErrorKind.EXCEPTION:
         return "raises an exception when it is traced, though not when it is run"
+    if site.found.error_kind is ErrorKind.NOT_ADAPTABLE:
+        return "can neither be traced nor become an op"
     return "cannot be traced"
 
 

@@ -37,7 +37,9 @@ KIND = BreakKind(
     RULE,
     describe=lambda site: "starts a process",
     calls=(
-        "subprocess", "_posixsubprocess", "multiprocessing", "asyncio.subprocess", "os.popen", "os.spawnv",
-        "os.system", "os.fork", "os.posix_spawn", "os.posix_spawnp", "os.waitpid",
+        "subprocess", "_posixsubprocess", "asyncio.subprocess", "multiprocessing.process", "multiprocessing.pool",
+        "multiprocessing.context.Process", "multiprocessing.context.BaseContext.Pool",
+        "multiprocessing.context.BaseContext.Manager",
+        "os.popen", "os.spawnv", "os.system", "os.fork", "os.posix_spawn", "os.posix_spawnp", "os.waitpid",
     ),
 )  # fmt: skip
