@@ -7,11 +7,7 @@ from unittest import mock
 
 import torch
 
-_TRACING = (
-    "torch._dynamo",
-    "torch.export._trace",
-    *["torch.distributed.tensor.experimental"] * torch.distributed.is_available(),
-)
+_TRACING = ("torch._dynamo", "torch.export._trace")
 """Dynamo imports the others during its first trace, which each fork would otherwise repeat."""
 _BY_BACKEND = {
     "aot_eager": ("torch._functorch._aot_autograd.autograd_cache", "torch._inductor.codecache"),
@@ -20,9 +16,14 @@ _BY_BACKEND = {
 
 
 def preload(backends: Sequence[str]) -> None:
+    distributed = ["torch.distributed.tensor.experimental"] * torch.distributed.is_available()
     # Asking the CUDA runtime whether there is a GPU initialises it, and it does not survive a fork.
     with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
-        for module in (*_TRACING, *(name for backend in backends for name in _BY_BACKEND.get(backend, ()))):
+        for module in (
+            *_TRACING,
+            *distributed,
+            *(name for backend in backends for name in _BY_BACKEND.get(backend, ())),
+        ):
             importlib.import_module(module)
 
 

@@ -25,6 +25,8 @@ class Adapter:
         self.covers = covers
 
     def call_as_op(self, call: TracedCall) -> Any:
+        if refusal := call.earlier_refusal:
+            raise refusal
         template, fakes = call.lower(), call.fakes
         wants = tuple(fake.requires_grad for fake in fakes)
         callee = Callee(call.name, call.function, template, tuple(call.modules), wants, Modes.now())
@@ -68,6 +70,8 @@ def _as_op(call: TracedCall, kernel: Kernel) -> Any:
         for index, values in zip(plan.written, outputs[len(results) :], strict=False)
     }
     tensors = [results.pop(0) if index is None else written[index] for index in plan.sources]
+    reason = "a result shares memory with another tensor, and later code writes to one of the two"
+    call.refuse_if_written([[*call.tensors, *tensors][at] for at in plan.aliased], CannotAdapt(call.name, reason))
     return call.lifted(plan.result, tensors)
 
 

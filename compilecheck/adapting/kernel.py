@@ -75,6 +75,8 @@ class Plan:
     is_random: bool
     obstacle: Obstacle | None
     """Why a CUDA graph cannot capture the forward."""
+    aliased: tuple[int, ...]
+    """These arguments and results, counted in that order, share memory uncompiled. An op's results cannot."""
 
 
 class Kernel:
@@ -156,7 +158,10 @@ class Kernel:
             self._require_like(tensor, output, sizes)
             if tensor.grad_fn and not output.is_differentiable:
                 self.refuse("a result needs a gradient, and needed none when it was compiled")
-        return results
+        # A tensor around foreign memory may point into a copy of an argument, which it does not keep alive.
+        return [
+            tensor.clone() if tensor.is_cpu and runtime.has_foreign_memory(tensor) else tensor for tensor in results
+        ]
 
     def _require_like(self, tensor: torch.Tensor, output: Output, sizes: Sequence[int] = ()) -> None:
         shape = output.static_shape

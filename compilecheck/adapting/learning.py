@@ -52,6 +52,8 @@ class _Trial:
     tracked: set[int] = field(default_factory=set)
     waits: list[object] = field(default_factory=list)
     is_random_on_host: bool = False
+    aliases: set[tuple[int, int]] = field(default_factory=set)
+    """Holds pairs that share memory. The numbers count through the arguments and then what is returned."""
 
     @property
     def written(self) -> set[int]:
@@ -87,6 +89,7 @@ class AdaptedCall(KernelCall):
             result = callee.entry(*args, **kwargs)
             if given != [id(leaf) for _, leaf in leaves((args, kwargs))]:
                 raise CannotAdapt(callee.name, "it changes a list or a dict among its arguments")
+            trial.aliases = _aliases(trial.arguments, result)
             return result
 
         with runtime.with_autograd(), torch.set_grad_enabled(callee.modes.grad), runtime.noting_waits(trial.waits):
@@ -105,6 +108,27 @@ class AdaptedCall(KernelCall):
         return dataclasses.replace(self.trials.pop(), contract=contract)
 
 
+def _aliases(arguments: Sequence[torch.Tensor], result: object) -> set[tuple[int, int]]:
+    """Return each result that lies in an argument or an earlier result. It goes by address, as NumPy's views do."""
+
+    def span(value: Any) -> range:
+        if not isinstance(value, torch.Tensor):
+            return range(value.ctypes.data, value.ctypes.data + value.nbytes)
+        storage = value.untyped_storage() if is_plain(value) else None
+        return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) if storage else range(0)
+
+    returned = (
+        leaf for _, leaf in leaves(result) if isinstance(leaf, torch.Tensor) or type(leaf).__name__ == "ndarray"
+    )
+    spans = list(map(span, (*arguments, *returned)))
+    pairs = ((first, second) for second in range(len(arguments), len(spans)) for first in range(second))
+    return {
+        (first, second)
+        for first, second in pairs
+        if max(spans[first].start, spans[second].start) < min(spans[first].stop, spans[second].stop)
+    }
+
+
 def learn(traced: TracedCall, callee: Callee) -> tuple[Kernel, SizeGuards]:
     """Return the kernel for a call, and the guards that its sizes need."""
     tensors, integers = traced.real_arguments()
@@ -118,6 +142,7 @@ def learn(traced: TracedCall, callee: Callee) -> tuple[Kernel, SizeGuards]:
         if trial.structure != example.structure:
             raise CannotAdapt(callee.name, "the Python values or the structure of its result depend on tensors' values")
         written |= trial.written
+        example.aliases |= trial.aliases
         returns_argument = [
             at if at == other else None for at, other in zip(returns_argument, _arguments_returned(trial), strict=True)
         ]
@@ -168,8 +193,9 @@ def learn(traced: TracedCall, callee: Callee) -> tuple[Kernel, SizeGuards]:
         for layout in inputs
     ]
     plan = Plan(
-        example.template, sources, tuple(outputs), tuple(inputs), tuple(sorted(written)), tuple(sorted(example.tracked)),
-        is_random, _obstacle(example, outputs, is_random),
+        example.template, sources, tuple(outputs), tuple(inputs), tuple(sorted(written)),
+        tuple(sorted(example.tracked)), is_random, _obstacle(example, outputs, is_random),
+        tuple(sorted({at for pair in example.aliases if sources[pair[1] - len(tensors)] is None for at in pair})),
     )  # fmt: skip
     if not any(output.is_differentiable for output in outputs) and not example.tracked:
         return (GraphKeeper(callee, plan, Obstacle.PYTHON_STATE) if callee.records else Kernel(callee, plan)), guards

@@ -119,7 +119,8 @@ def _failure(runs: Sequence[Ran]) -> tuple[Outcome, Problem] | None:
 def _unknown_package(program: Program, events: Sequence[Event]) -> tuple[Outcome, Problem] | None:
     """Only the program knows its path, so a name that it cannot import shows after it has run."""
     unknown = [name for name in program.adapt if name not in adapted_packages(events)]
-    if unknown and each(events, Compiled):
+    has_compiled = last(events, Compiled) is not None
+    if unknown and has_compiled:
         return Outcome.TARGET_ERROR, Problem(no_such_package(unknown[0]))
     return None
 

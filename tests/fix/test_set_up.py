@@ -133,7 +133,7 @@ def test_a_counter_under_a_lock_is_no_constant(fix):
             return x * step()
         """
     )
-    fixed.is_declined(Reason.CHANGING_STATE)
+    fixed.is_declined(Reason.NOT_REPRODUCIBLE)
 
 
 def test_a_value_from_a_tensor_is_no_constant(fix):
@@ -215,7 +215,7 @@ def test_a_copy_that_depends_on_an_address_is_always_made(fix, body):
 
 
 def test_another_branch_on_an_address_is_left(fix):
-    fix("\ndef fn(x):\n    return x + 1 if x.data_ptr() % 16 else x - 1\n").is_declined(Reason.UNKNOWN)
+    fix("\ndef fn(x):\n    return x + 1 if x.data_ptr() % 16 else x - 1\n").is_declined(Reason.NEW_FINDING)
 
 
 @both_ways

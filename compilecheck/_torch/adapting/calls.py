@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import variables
+from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder, wrap_fx_proxy
 
@@ -33,7 +34,7 @@ class TracedCall:
         self.trace = Trace(translator)
         self.modules: list[tuple[Held, Nested]] = []
         """Each module among the arguments, with the template of a dict of its parameters and buffers."""
-        self._tensors: list[Variable] = []
+        self.tensors: list[Variable] = []
         self._integers: list[Variable] = []
 
     @property
@@ -43,7 +44,7 @@ class TracedCall:
 
     @property
     def fakes(self) -> list[torch.Tensor]:
-        return [variable.as_proxy().node.meta["example_value"] for variable in self._tensors]
+        return [variable.as_proxy().node.meta["example_value"] for variable in self.tensors]
 
     @property
     def integers(self) -> list[torch.SymInt]:
@@ -107,9 +108,9 @@ class TracedCall:
         )
         if not is_plain or torch._C._functorch.is_functorch_wrapped_tensor(fake):
             raise CannotAdapt(self.name, "it takes a sparse, nested or subclassed tensor, or one under `torch.func`")
-        nodes = [known.as_proxy().node for known in self._tensors]
+        nodes = [known.as_proxy().node for known in self.tensors]
         if node not in nodes:
-            self._tensors.append(variable)
+            self.tensors.append(variable)
         return Slot(Kind.ARRAY if is_array else Kind.TENSOR, [*nodes, node].index(node))
 
     def _add_module(self, held: Held, variable: Variable) -> None:
@@ -125,9 +126,9 @@ class TracedCall:
 
     def real_arguments(self) -> tuple[list[torch.Tensor], list[int]]:
         """Return the values that the tensors and the integers have in the call that is being compiled."""
-        nodes = [variable.as_proxy().node for variable in (*self._tensors, *self._integers)]
+        nodes = [variable.as_proxy().node for variable in (*self.tensors, *self._integers)]
         values = replay.real_values(self.trace.output, nodes)
-        return values[: len(self._tensors)], values[len(self._tensors) :]
+        return values[: len(self.tensors)], values[len(self.tensors) :]
 
     def is_saved_for_backward(self, index: int) -> bool:
         """Return whether an earlier operation's backward needs the memory of this tensor."""
@@ -147,7 +148,7 @@ class TracedCall:
             memo = output.root_tracer.create_proxy("call_function", ops.NEW_MEMO, (serial,), {})
             with tx.fake_mode:
                 memo.node.meta["example_value"] = ops.new_token()
-        proxies = ([variable.as_proxy() for variable in group] for group in (self._tensors, self._integers))
+        proxies = ([variable.as_proxy() for variable in group] for group in (self.tensors, self._integers))
         proxy = output.create_proxy("call_function", ops.FORWARD[suits_cuda_graphs], (*proxies, key, serial, memo), {})
         return self.items_of(wrap_fx_proxy(tx, proxy))
 
@@ -157,8 +158,26 @@ class TracedCall:
 
     def write(self, index: int, values: Variable, *, is_tracked: bool) -> Variable:
         """Copy values into an argument, and return that. `is_tracked` says whether autograd is to see the write."""
-        self._traced(_copy if is_tracked else _copy_unseen, self._tensors[index], values)
-        return self._tensors[index]
+        self._traced(_copy if is_tracked else _copy_unseen, self.tensors[index], values)
+        return self.tensors[index]
+
+    @property
+    def earlier_refusal(self) -> CannotAdapt | None:
+        return self.trace.for_this_compile("refused").get(self.function)
+
+    def refuse_if_written(self, tensors: Sequence[Variable], refusal: CannotAdapt) -> None:
+        """If the rest of the graph writes to one of the tensors, trace again and refuse the call."""
+        fakes = [variable.as_proxy().node.meta["example_value"] for variable in tensors]
+        versions = [fake._version for fake in fakes]
+
+        def check() -> None:
+            if versions != [fake._version for fake in fakes]:
+                self.trace.for_this_compile("refused")[self.function] = refusal
+                self.translator.speculation_log.clear()
+                raise RestartAnalysis(restart_reason=str(refusal))
+
+        if fakes:
+            self.trace.when_graph_ends(check)
 
     def lifted(self, template: Any, tensors: Sequence[Variable]) -> Variable:
         """Return Dynamo's variable for a result."""

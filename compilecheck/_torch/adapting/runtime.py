@@ -72,6 +72,10 @@ def is_sole_owner(tensor: torch.Tensor) -> bool:
     return bool(storage.resizable() and torch._C._storage_Use_Count(storage._cdata) <= _USES_OF_AN_UNSHARED_STORAGE)
 
 
+def has_foreign_memory(tensor: torch.Tensor) -> bool:
+    return not tensor.untyped_storage().resizable()
+
+
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return a copy with the same strides, which needs no gradient."""
     tensor = tensor.detach()

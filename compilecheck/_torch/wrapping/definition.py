@@ -91,6 +91,8 @@ class Definition(CustomOpDef):  # type: ignore[misc]
         super().__setattr__(name, value)
         if name in _CHANGE_THE_GRAPH:
             self._drop_graphs()
+        if name in ("_backward_fn", "_setup_context_fn") and self._fast:
+            self._fast.use_autograd(self._backward_fn, self._setup_context_fn)
 
     def _drop_graphs(self) -> None:
         """Drop the graphs that call this op, since Dynamo guards only its identity and not its definition."""

@@ -58,7 +58,7 @@ struct Argument {
 
 struct Route {
   uint64_t harmless_keys;
-  Ref kernel, finish;
+  Ref kernel, finish, apply;
 };
 
 // An entry of the op's dispatch table. Registering a kernel, from Python or from C++, changes its bytes.
@@ -233,9 +233,9 @@ bool refresh_routes(Op& op) {
   std::vector<Route> routes;
   for (Py_ssize_t at = 0; at < PyList_Size(found.get()); at++) {
     unsigned long long keys;
-    PyObject *kernel, *finish;
-    if (!PyArg_ParseTuple(PyList_GET_ITEM(found.get(), at), "KOO", &keys, &kernel, &finish)) return false;
-    routes.push_back({keys, share(kernel), share(finish)});
+    PyObject *kernel, *finish, *apply;
+    if (!PyArg_ParseTuple(PyList_GET_ITEM(found.get(), at), "KOOO", &keys, &kernel, &finish, &apply)) return false;
+    routes.push_back({keys, share(kernel), share(finish), share(apply)});
   }
   op.routes.swap(routes);
   return true;
@@ -257,12 +257,17 @@ PyObject* try_directly(Op& op, PyObject* const* args, Py_ssize_t count, PyObject
   }
   keys = keys - local.excluded_;
   const bool sees_autograd = keys.has(DispatchKey::AutogradFunctionality);
-  if ((wants_grad && sees_autograd && c10::GradMode::is_enabled()) || !refresh_routes(op)) return nullptr;
+  if (!refresh_routes(op)) return nullptr;
   auto route = std::find_if(op.routes.begin(), op.routes.end(), [&](const Route& route) {
     return (keys.raw_repr() & ~route.harmless_keys) == 0;
   });
   if (route == op.routes.end() || route->kernel.get() == Py_None) return nullptr;
   if (!bound.leave_out_defaults(op)) return nullptr;
+  if (wants_grad && sees_autograd && c10::GradMode::is_enabled()) {
+    const Ref apply = share(route->apply.get()); // its forward comes back here, with grad mode off
+    if (apply.get() == Py_None) return nullptr;
+    return PyObject_Vectorcall(apply.get(), bound.values.data(), bound.positional_count, nullptr);
+  }
   const Ref kernel = share(route->kernel.get()), finish = share(route->finish.get()); // the body may change the routes
 
   // What torch's Autograd and ADInplaceOrView kernels for a custom op do.

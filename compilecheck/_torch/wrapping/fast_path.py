@@ -12,14 +12,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch._library.utils import fill_defaults
 
 from ..version import release
 from . import native
-from .schemas import REQUIRED, Schema, native_type, suits_fast_path
+from .schemas import REQUIRED, Schema, is_list_of_tensors, native_type, suits_fast_path
 
 Kernel = Callable[..., object]
-Route = tuple[int, Kernel | None, Kernel]
-"""Holds the dispatch keys that only pass a call on, the kernel that it would reach, and that kernel's `_finish`."""
+Route = tuple[int, Kernel | None, Kernel, Kernel | None]
+"""Holds the dispatch keys that only pass a call on, the kernel that it would reach, that kernel's `_finish`, and the
+`apply` for a call that autograd records."""
 
 SWITCH = "COMPILECHECK_FAST_PATH"
 _NEEDED = (
@@ -80,7 +82,8 @@ class FastPath:
     def __init__(self, overload: Any, schema: Schema, library: Any) -> None:
         self._overload, self.dispatch, self._library = overload, overload._op, library
         self._kernels: Mapping[str | None, Kernel | None] = {}
-        self._native = _module()
+        self._schema, self._native = schema, _module()
+        self._apply: Kernel | None = None
         arguments = [
             (sys.intern(arg.name), native_type(arg.type), arg.mutated, *[arg.default] * (arg.default is not REQUIRED))
             for arg in schema.arguments
@@ -105,6 +108,32 @@ class FastPath:
         self._kernels = kernels
         self._native.forget_routes(self.call)
 
+    def use_autograd(self, backward: Kernel | None, setup_context: Kernel | None) -> None:
+        """Record calls with an `autograd.Function` of our own. torch's goes through the dispatcher a second time."""
+        types = (*(argument.type for argument in self._schema.arguments), *self._schema.returns)
+        is_simple = not any(argument.keyword_only or argument.mutated for argument in self._schema.arguments)
+        suits = backward is not None and is_simple and not any(map(is_list_of_tensors, types))
+        self._apply = self._function_for(backward, setup_context) if suits else None
+        self._native.forget_routes(self.call)
+
+    def _function_for(self, backward: Any, setup_context: Kernel | None) -> Kernel:
+        call, overload, schema = self.call, self._overload, self._overload._schema
+        count = len(schema.arguments)
+
+        def forward(ctx: Any, *args: object) -> object:
+            output = call(*args)
+            if setup_context:
+                inputs = args if len(args) == count else fill_defaults(schema, args, {})[0]
+                setup_context(ctx=ctx, inputs=inputs, output=output)
+            return output
+
+        name = f"GeneratedBackwardFor_{overload._namespace}_{overload._opname}_{overload._overloadname}"
+        passes = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function: Any = type(name, (torch.autograd.Function,), passes)
+        # `Function.apply` only prepares for `torch.func`, whose calls never take the fast path.
+        apply: Kernel = super(torch.autograd.Function, function).apply
+        return apply
+
     def routes(self) -> list[Route]:
         counts = self._kernel_counts()
         own = collections.Counter(name.rpartition("/")[2] for name in self._library._op_impls)
@@ -118,7 +147,7 @@ class FastPath:
             is_overridden = any(foreign[key] for key in (backend, *passed, *_ALIAS_KEYS))
             kernel = None if is_overridden else self._kernels.get(device, self._kernels.get(None))
             harmless = _keys("CPU", backend, *passed)
-            routes.append((harmless.raw_repr(), kernel, functools.partial(self._finish, _keys(backend))))
+            routes.append((harmless.raw_repr(), kernel, functools.partial(self._finish, _keys(backend)), self._apply))
         return routes
 
     def _kernel_counts(self) -> collections.Counter[str]:

@@ -55,6 +55,10 @@ def native_type(type_: str) -> tuple[int, bool, bool, bool] | None:
     return _SCALARS.index(match[4]), bool(match[1]), bool(match[2]), bool(match[3])
 
 
+def is_list_of_tensors(type_: str) -> bool:
+    return "List" in type_ and "Tensor" in type_
+
+
 def suits_fast_path(schema: Schema) -> bool:
     types = [argument.type for argument in schema.arguments]
     is_known = all(map(native_type, (*types, *schema.returns)))

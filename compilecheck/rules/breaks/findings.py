@@ -95,11 +95,13 @@ def _line(frame: Frame) -> tuple[str, int]:
     return frame.file, frame.line
 
 
-def _reading_order(site: Site, kind: BreakKind) -> tuple[bool, list[float]]:
+def _reading_order(site: Site, kind: BreakKind) -> tuple[bool, list[float], bool]:
     """Return a sort key that follows the target's lines into each call. A backward starts elsewhere, and sorts last."""
     frames = [frame for frame in site.above if frame.owner is Owner.USER]
     # What a line calls runs before the line's own operation, except for the body of a disabled function.
-    return site.is_in_backward, [*(frame.line for frame in frames), 0 if kind is compiler_disable.KIND else math.inf]
+    lines = [*(frame.line for frame in frames), 0 if kind is compiler_disable.KIND else math.inf]
+    only_converts = bool(not site.is_direct and site.callee and site.callee.library == "numpy")
+    return site.is_in_backward, lines, only_converts
 
 
 def _launches_first(cause: Cause) -> tuple[bool, int]:
