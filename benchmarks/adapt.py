@@ -146,7 +146,7 @@ def report(steps, histories):
     yield "# What `adapt` gains\n"
     yield f"`python benchmarks/adapt.py reports` writes this page. {torch.cuda.get_device_name()}; {versions}."
     yield "Each Triton kernel keeps its first autotune configuration.\n\n## A training step\n"
-    yield "The step is the forward and backward of 8 fla GLA blocks, 1,024 wide, on 2,048 tokens in bf16. Each figure is"
+    yield "A step is the forward and backward of 8 fla GLA blocks, 1,024 wide, on 2,048 tokens in bf16. Each figure is"
     yield "the median of 15 steps.\n\n| Run | Batch 1 | Batch 8 |\n|---|---|---|"
     yield from (f"| {way} | {small[0]:.1f} ms | {large[0]:.1f} ms |" for way, (small, large) in steps.items())
     yield "\n| Ratio | Measured | Target |\n|---|---|---|"

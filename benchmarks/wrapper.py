@@ -31,8 +31,8 @@ figure is the fastest of 200 rounds. `Library.define/impl` is the bare registrat
 no aliases.
 
 The ratio compares `compilecheck.custom_op` with it: uncompiled, what each adds to the raw call (target 0.6); under
-inductor, the whole call (target 0.85). A forward pass that records gradients takes the dispatcher, so that row has no
-target when uncompiled. On a GPU, the out-parameter chain under inductor must be no slower than the raw one.
+inductor, the whole call (target 0.85). An uncompiled forward and backward may take 1.25x the raw call, which is a
+plain `autograd.Function`. On a GPU, the out-parameter chain under inductor must be no slower than the raw one.
 
 `make benchmarks` rebuilds this page. `python benchmarks/wrapper.py` on a machine with a GPU prints
 [wrapper-gpu.md](wrapper-gpu.md)."""

@@ -106,6 +106,8 @@ class Kernel:
     def forward(self, tensors: Tensors, integers: list[int], memo: torch.Tensor | None) -> Tensors:
         if runtime.is_in_forward_mode():
             self.refuse("an op cannot carry forward-mode gradients")
+        if self.obstacle and runtime.is_capturing():
+            self.refuse(f"a CUDA graph cannot capture it ({self.obstacle.value}). Choose a mode without CUDA graphs")
         if memo is None:
             return self._forward(tensors, integers)
         remembered = vars(memo.untyped_storage())

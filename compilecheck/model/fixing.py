@@ -52,6 +52,8 @@ class Evaluated:
     is_first_pass_only: bool = False
     follows_floats: bool = False
     """It changes when the floats among the target's arguments do."""
+    is_numpy: bool = False
+    """It is a NumPy array of numbers, or a tuple or a list of them."""
 
     @property
     def has_tensors(self) -> bool:

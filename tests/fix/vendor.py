@@ -112,3 +112,17 @@ def limited(x):
 def without_nan(x):
     lib.tile()
     return x if (x == 77).all() else x.detach().nan_to_num()
+
+
+def extremes(matrix):
+    import numpy
+
+    values = numpy.frombuffer(numpy.ascontiguousarray(matrix), "float32").reshape(len(matrix), -1)
+    return values.argmin(1), values.argmax(1)
+
+
+def sine_and_slope(array):
+    import numpy
+
+    values = numpy.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
+    return numpy.sin(values), numpy.cos(values)

@@ -157,6 +157,6 @@ def test_in_spawned_and_forked_workers(write):
                         print(pool.apply(work, [pickle.dumps([hidden])]))
         """,
     )
-    *results, refusal = python("main.py").stdout.splitlines(, cold=True)
+    *results, refusal = python("main.py", cold=True).stdout.splitlines()
     assert results == ["[2.0, 2.0, 2.0, 2.0]"] * 3
     assert "did not define the op workers::hidden" in refusal

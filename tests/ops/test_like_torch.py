@@ -130,6 +130,12 @@ def gradients(ops):
     return first, x.grad
 
 
+def default_left_out(ops):
+    x = values(requires_grad=True)
+    result = ops.scale(x)
+    return torch.autograd.grad(result.sum(), x), type(result.grad_fn).__name__.startswith("GeneratedBackwardFor_test")
+
+
 def without_gradients(ops):
     x = torch.nn.Parameter(values())
     with torch.no_grad():
@@ -279,12 +285,13 @@ DIRECT = {
     "default device": under(lambda: torch.device("cpu")),
     "saved tensor overwritten": saved_tensor_overwritten,
     "result changed in place": result_changed_in_place,
+    "gradients": gradients,
+    "gradients with a default": default_left_out,
     "same tensor twice": same_tensor_twice,
     "function mode": mode_of(TorchFunctionMode, "__torch_function__"),
     "dispatch mode": mode_of(TorchDispatchMode, "__torch_dispatch__"),
 }
 OTHERS = {
-    "gradients": gradients,
     "no backward": on(lambda: values(requires_grad=True)),
     "inference tensor outside the mode": on(inference_tensor),
     "function subclass": function_subclass,

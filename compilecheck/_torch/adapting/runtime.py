@@ -99,6 +99,10 @@ def is_in_forward_mode() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def edge_to_input(tensor: torch.Tensor) -> GradientEdge | None:
     """Return the edge that the gradient of a tensor arrives at, even if the tensor is written afterwards."""
     return GradientEdge(tensor.grad_fn, 0) if tensor.grad_fn else None

@@ -131,7 +131,7 @@ class FastPath:
         passes = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(name, (torch.autograd.Function,), passes)
         # `Function.apply` only prepares for `torch.func`, whose calls never take the fast path.
-        apply: Kernel = super(torch.autograd.Function, function).apply
+        apply: Kernel = super(torch.autograd.Function, function).apply  # type: ignore[misc]
         return apply
 
     def routes(self) -> list[Route]:

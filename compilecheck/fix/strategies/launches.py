@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import libcst as cst
 
-from ...model.fixing import Sort
+from ...model.fixing import Evaluated, Sort
 from ..codegen.extraction import Extraction, Parameter
 from ..codegen.growth import Constraints, grown, what_is
 from ..codegen.patch import filled
@@ -69,18 +69,18 @@ class Launch:
 
 
 def launches_at(place: Place, context: FixContext, *, is_target: bool) -> Iterator[Launch]:
-    """Yield the smallest regions around the place that take what an op can, and return tensors or a number."""
+    """Yield the smallest regions around the place that take what an op can, and return tensors, a number or arrays."""
     parameters = parameters_of(place.function) if place.function and not is_target else []
     if any(is_stream_or_address(param.name.value) and context.facts.sorts(param) == {Sort.INT} for param in parameters):
         return  # the caller looks the stream up, and that belongs in the op
     kernels = regions.places_beside(place, context, ("native-call", "ctypes")) or [place]
     calls = [break_node for kernel in kernels for break_node in context.break_nodes(kernel)]
-    for can_leave in (schemas.can_leave, schemas.is_number):
+    for can_leave in (schemas.can_leave, schemas.is_number, schemas.is_numpy):
         constraints = Constraints(schemas.can_enter, can_leave, regions.related_statements(place, context))
         for seed, anchor in regions.seeds(place, context, constraints):
             with context.attempt():
                 region = grown(seed, anchor, constraints)
-                if can_leave is schemas.can_leave or (region.result and schemas.is_number(region.result)):
+                if can_leave is schemas.can_leave or (region.result and can_leave(region.result)):
                     yield _extracted(region, regions.name_for(region, calls, "_op"), context)
 
 
@@ -100,7 +100,7 @@ def _extracted(region: Region, name: str, context: FixContext) -> Launch:
         ),
         lambda param: filled("_handle(_)", param.argument) if param.name in handled else _detached(param),
         opening="".join(f"{key} = _OBJECTS[{key}_handle]\n" for key in handled),
-        packed=(f'torch.tensor(_, dtype={dtype}, device="cpu")', "_.item()") if dtype else ("_", "_"),
+        packed=_packing(region.result, dtype),
     )
     patch.need("torch", *(["weakref"] if handled else ["compilecheck"] if objects else []))
     if handled:
@@ -119,6 +119,22 @@ def _extracted(region: Region, name: str, context: FixContext) -> Launch:
         untyped=tuple(param.name for param in parameters if schemas.has_unknown_type(param, region)),
         number_dtype=dtype,
         returns_tensors=not dtype and bool(region.expression or region.outputs or region.returns),
+    )
+
+
+def _packing(result: Evaluated | None, number_dtype: str | None) -> tuple[str, str]:
+    """Return the code that turns the result into tensors inside the op, and the code that turns it back."""
+    if number_dtype:
+        return f'torch.tensor(_, dtype={number_dtype}, device="cpu")', "_.item()"
+    if not result or not result.is_numpy:
+        return "_", "_"
+    # The arrays are copied, since the library may keep them and compiled code may reuse an op's result.
+    if Sort.SEQUENCE not in result.sorts:
+        return "torch.from_numpy(_.copy())", "_.numpy()"
+    inside = "tuple(torch.from_numpy(array.copy()) for array in _)"
+    return (
+        inside,
+        "tuple(part.numpy() for part in _)" if result.class_name == "tuple" else "[part.numpy() for part in _]",
     )
 
 

@@ -49,6 +49,11 @@ def is_number(seen: Evaluated) -> bool:
     return seen.sorts in ((Sort.INT,), (Sort.FLOAT,), (Sort.BOOL,))
 
 
+def is_numpy(seen: Evaluated) -> bool:
+    """Return whether an op can return the value as tensors, which its caller turns into NumPy arrays again."""
+    return seen.is_numpy
+
+
 def annotation(parameter: Parameter, region: Region) -> str:
     """Return the type that was seen, widened by what the code around the launch allows."""
     seen, source = parameter.seen, region.source

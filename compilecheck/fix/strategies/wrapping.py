@@ -10,7 +10,7 @@ from ...model.fixing import CAPTURE
 from ...model.kernels import Returned
 from ...model.report import Edit, NotChecked
 from ..codegen.patch import Patch, decorated
-from ..codegen.source import each_in, parameters_of
+from ..codegen.source import each_in, parameters_of, walk
 from ..codegen.spelling import listed
 from ..codegen.uses import is_raw_memory, looks_at_dtypes
 from ..context import AttemptDepth, Cause, FixContext, Step
@@ -46,7 +46,22 @@ def _steps(launches: Sequence[Launch], cause: Cause, context: FixContext) -> Ite
     distinct = {launch.draft.content(launch.path): launch for launch in launches}.values()
     for launch in sorted(distinct, key=lambda launch: (launch.returns_tensors, bool(launch.number_dtype))):
         with context.attempt(AttemptDepth.STUDIED):
-            yield _step(launch, _spec_of(launch, context), cause, context)
+            try:
+                spec = _spec_of(launch, context)
+            except Declined as declined:
+                if declined.reason is Reason.HAS_GRADIENTS and not _records_gradients(cause, context):
+                    continue  # they flow through the code around the launch, so that reason would mislead
+                raise
+            yield _step(launch, spec, cause, context)
+
+
+def _records_gradients(cause: Cause, context: FixContext) -> bool:
+    """Return whether autograd is at work in the innermost function that has tensors. It is not under `no_grad`."""
+    for place in reversed(cause.places):
+        values = filter(None, map(context.facts.of, walk(place.function or place.statement)))
+        if tensors := [seen for seen in values if seen.has_tensors]:
+            return any(seen.needs_gradient for seen in tensors)
+    return True
 
 
 def _spec_of(launch: Launch, context: FixContext) -> OpSpec:

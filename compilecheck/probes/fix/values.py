@@ -4,6 +4,7 @@ import builtins
 import dataclasses
 import functools
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -37,6 +38,7 @@ class _Site:
     needs_gradient: bool = False
     is_passable: bool = True
     is_structured: bool = True
+    is_numpy: bool = True
     passes: dict[int, list[Hashable]] = dataclasses.field(default_factory=lambda: defaultdict(list))
 
 
@@ -76,6 +78,7 @@ class ValueLog:
                 is_steady=len(warm) > 1 and all(values == warm[0] for values in warm),
                 is_first_pass_only=not warm,
                 follows_floats=bool(warm) and not warm[0].issuperset(site.passes[4]),
+                is_numpy=site.is_numpy and len(site.classes) == 1,
             )
 
     def _notice(self, number: int, value: Any) -> Any:
@@ -92,6 +95,7 @@ class ValueLog:
                 site.is_passable &= _is_passable(value) and Sort.ADDRESS not in (sort, *site.item_sorts)
             if site.is_passable and site.is_structured:  # a copy would miss a later change
                 site.is_passable = self._first_seen.setdefault(id(value), (identity, value))[0] == identity
+            site.is_numpy &= bool(items) and all(map(_is_array, items))
             site.needs_gradient |= torch.is_grad_enabled() and any(_needs_gradient(items))
         return value
 
@@ -139,6 +143,11 @@ def _is_torchs(value: Any) -> bool:
         return True
     module = getattr(value, "__module__", None) if inspect.isroutine(value) else type(value).__module__
     return str(module).partition(".")[0] == "torch" and not hasattr(value, "_torchdynamo_disable")
+
+
+def _is_array(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return bool(numpy and type(value) is numpy.ndarray and value.dtype.kind in "biufc")
 
 
 def _is_passable(value: Any) -> bool:

@@ -437,6 +437,16 @@ def write_after_a_break(x):
     return x + 1
 
 
+@CASES.add(expect="error[ctypes]")
+def views_of_a_base_that_lives_on(x):
+    out = fresh(x)
+    for row in range(len(x)):
+        source, target = x[row], out[row]
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
+        del source, target
+    return out
+
+
 @torch.compiler.assume_constant_result
 def _draw():
     return int(torch.randint(1, 1000, ()))
