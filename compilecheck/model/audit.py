@@ -196,6 +196,15 @@ class PointerDangled:
     inputs: tuple[Argument, ...]
 
 
+@dataclass(frozen=True)
+class ScalarTypeMattered:
+    """Inductor is right only if this Triton kernel gets its Python floats as fp32."""
+
+    kernel: Frame
+    parameters: tuple[str, ...]
+    stack: tuple[Frame, ...]
+
+
 class Divergence(enum.Enum):
     DROPPED = "dropped"
     RECEIVES = "receives"
@@ -231,4 +240,5 @@ AuditEvent = (
     AuditWanted | Examined | ChecksSizes | ComputesNothing | Mutated | Aliased
     | FakeDiffered | LayoutMattered | Overran | Unwritten | BackwardMissing | GradientDiffered
     | GradientLayoutMattered | StreamIgnored | ReplayDiffered | PointerDangled | Diverged | FakeRaised | Merged
+    | ScalarTypeMattered
 )  # fmt: skip

@@ -28,6 +28,7 @@ from ..model.request import CompileOptions
 from .audit.needs import find_audit_work
 from .backends.probe import BackendProbe
 from .backends.recompiles import RecompileProbe
+from .backends.scalars import blame_scalar_types
 from .backends.sequence import Sequence, run_uncompiled
 from .backends.vacuous import informative_calls, vacuous_results
 from .breaks.search import BreakProbe
@@ -115,17 +116,21 @@ class _Trace:
             sequence = Sequence(self._subject, references, self._emit)
             del references
             with isolation.fresh_graph_caches(scratch):
-                self._look_closer(list(self._run_backends(sequence)), sequence)
+                self._look_closer(list(self._run_backends(sequence, scratch)), sequence)
         if not self._options.quick:
             self._emit(Entered(Phase.AUDIT))
             for event in find_audit_work(self._subject, has_breaks=self._breaks.found_any):
                 self._emit(event)
 
-    def _run_backends(self, sequence: Sequence) -> Iterator[BackendProbe]:
+    def _run_backends(self, sequence: Sequence, scratch: str | None) -> Iterator[BackendProbe]:
         for backend in self._options.backends:
             self._emit(Entered(Phase.COMPILED, backend))
             probe = BackendProbe(backend, self._subject, sequence, self._options, self._breaks, self._emit)
-            if not probe.run():
+            has_run = probe.run()
+            if backend == "inductor" and (probe.differed or not has_run) and torch.cuda.is_initialized():
+                for event in blame_scalar_types(probe, scratch):
+                    self._emit(event)
+            if not has_run:
                 return
             yield probe
 

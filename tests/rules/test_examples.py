@@ -15,7 +15,9 @@ from ..support import ROOT
 ABOUT_CODE = [
     pytest.param(rule, marks=pytest.mark.gpu if rule == "wrong-stream" else pytest.mark.fork)
     for rule in RULES
-    if rule != "needs-gpu" and rule not in ENVIRONMENT_RULES and RULES[rule].family is not Family.COST
+    if rule not in ("needs-gpu", "scalar-type")
+    and rule not in ENVIRONMENT_RULES
+    and RULES[rule].family is not Family.COST
 ]
 
 
@@ -38,6 +40,15 @@ def test_the_bad_example_gets_its_rule_alone(load, rule):
 @pytest.mark.parametrize("rule", ABOUT_CODE)
 def test_the_good_example_is_quiet(load, rule):
     assert rules_reported(load(RULES[rule].good)) == set()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="inductor passes fp32 here")
+def test_the_examples_that_need_inductor(load):
+    for source, expected in ((RULES["scalar-type"].bad, ["scalar-type"]), (RULES["scalar-type"].good, [])):
+        module = load(source)
+        report = check(module.fn, module.example_inputs(), backends="inductor")
+        assert [finding.rule for finding in report.findings] == expected, report.to_text(verbose=True)
 
 
 @pytest.mark.parametrize("rule", sorted(ENVIRONMENT_RULES))

@@ -14,6 +14,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 
 from ...model.errors import CannotAdapt
+from ..triton_launches import with_fp32_floats_for
 from ..wrapping.trace import Trace
 from .calls import TracedCall, variable_for
 
@@ -193,22 +194,13 @@ def _call_of_frame(tx: Any) -> TracedCall:
 
 def pass_floats_as_triton_does(covers: Callable[[object], bool], adapted: Callable[[], object]) -> None:
     """Have inductor give an adapted Triton kernel its Python floats as fp32. It would otherwise make them fp64."""
-    from torch._inductor import config
-    from torch._inductor.codecache import FxGraphHashDetails
-    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
-
-    setting = "_use_fp64_for_unbacked_floats"
-    if not hasattr(config, setting) or not torch.cuda.is_available():
+    if not torch.cuda.is_available():
         return
-
-    def define(proceed: Callable[[], Any], wrapper: object, kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        with config.patch({setting: False} if covers(kernel.fn) else {}):
-            return proceed()
+    from torch._inductor.codecache import FxGraphHashDetails
 
     def describe(proceed: Callable[[], None], details: Any, *args: Any, **kwargs: Any) -> None:
         proceed()
         details.compilecheck_adapted = adapted()  # the key of torch's caches is a pickle of these details
 
-    codegen: Any = PythonWrapperCodegen
-    codegen.define_user_defined_triton_kernel = _before(codegen.define_user_defined_triton_kernel, define)
+    with_fp32_floats_for(covers).start()
     FxGraphHashDetails.__init__ = _before(FxGraphHashDetails.__init__, describe)

@@ -11,7 +11,7 @@ def with_library_calls_merged(result: Result) -> Result:
     """Return the result with one finding for each call. Ignored rules go first, so that one cannot hide another."""
     calls: dict[object, list[Finding]] = {}
     for number, finding in enumerate(result.findings):
-        calls.setdefault((finding.adapt, finding.location) if finding.adapt else number, []).append(finding)
+        calls.setdefault((finding.adapt, finding.location) if finding.causes else number, []).append(finding)
     return dataclasses.replace(result, findings=tuple(map(_merged, calls.values())))
 
 

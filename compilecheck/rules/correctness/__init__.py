@@ -10,6 +10,7 @@ from . import (
     fake_mismatch,
     missing_backward,
     out_of_bounds_write,
+    scalar_type,
     undeclared_alias,
     undeclared_mutation,
     uninitialized_output,
@@ -21,7 +22,7 @@ from .verdict import Verdict
 
 _MODULES = (
     dangling_pointer, out_of_bounds_write, undeclared_mutation, undeclared_alias, fake_mismatch, assumes_contiguous,
-    uninitialized_output, missing_backward, wrong_gradient, wrong_stream, wrong_result,
+    uninitialized_output, missing_backward, wrong_gradient, wrong_stream, scalar_type, wrong_result,
 )  # fmt: skip
 """Causes come before their symptoms."""
 RULES = tuple(module.RULE for module in _MODULES)

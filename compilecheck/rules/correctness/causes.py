@@ -5,11 +5,22 @@ from collections.abc import Sequence
 
 from ...model.report import Finding, Severity
 from ..compiling import backend_failure
-from . import dangling_pointer, fake_mismatch, missing_backward, out_of_bounds_write, undeclared_alias
+from . import (
+    dangling_pointer,
+    fake_mismatch,
+    missing_backward,
+    out_of_bounds_write,
+    scalar_type,
+    undeclared_alias,
+    wrong_result,
+)
 from .verdict import Verdict
 
 
 def joined(findings: Sequence[Finding], verdicts: Sequence[Verdict]) -> list[Finding]:
+    if any(finding.rule == scalar_type.RULE.id for finding in findings):
+        symptoms = (backend_failure.RULE.id, wrong_result.RULE.id)
+        findings = [found for found in findings if not (found.rule in symptoms and found.backend == "inductor")]
     return _with_cause_for_failure([_beside_its_break(finding, findings) for finding in findings], verdicts)
 
 
