@@ -12,10 +12,12 @@ import pytest
 import torch
 
 from compilecheck.commands.trace import Tracer
+from compilecheck.fix import strategies
 from compilecheck.fix.run import fix_with
 from compilecheck.model.report import Outcome, Report, Result
 from compilecheck.model.request import BACKENDS, CompileOptions, Job, Limits
 from compilecheck.render import text
+from compilecheck.rules.rule import Strategy
 from compilecheck.runner.supervisor import Supervisor
 from compilecheck.settings.policy import Policy
 
@@ -107,6 +109,8 @@ def fix(tracer, site, tmp_path, monkeypatch):
     """Runs `fix --write` on a module with a target `fn`. Ops named `ops::x` get a namespace of their own."""
     monkeypatch.syspath_prepend(site)
     monkeypatch.syspath_prepend(tmp_path)
+    # `vendor` stands for any kernel that allocates. Adapting it would leave the other strategies untested.
+    monkeypatch.setitem(strategies._PROPOSERS, Strategy.ADAPT, lambda cause, context: iter(()))
 
     def fix(source, *, plain=False, backends=("aot_eager",), write=True, target="fn", cost=False, may_fail=False):
         path = source if isinstance(source, Path) else tmp_path / f"mended_{next(_numbers)}.py"

@@ -41,7 +41,7 @@ RULE = Rule(
 
         The target is compiled again with that kernel's floats as fp32, and is right that way.
     """,
-    remedy="Cast the number in the kernel, as in `tl.cast(rate, tl.float32)`. For a library's kernel, adapt the library.",
+    remedy="Cast the number in the kernel, as in `tl.cast(rate, tl.float32)`, or adapt the library that has it.",
     bad=_EXAMPLE.format(rate="rate"),
     good=_EXAMPLE.format(rate="tl.cast(rate, tl.float32)"),
 )
@@ -56,9 +56,7 @@ def _finding(seen: ScalarTypeMattered, events: Sequence[Event]) -> Finding:
     library, first = kernel.package if kernel.owner is Owner.LIBRARY else None, seen.parameters[0]
     remedy = f"Begin the kernel with `{first} = tl.cast({first}, tl.float32)`."
     if library:
-        remedy = (
-            f'Call `compilecheck.adapt("{library}")` before you compile. Its kernels then get their floats as fp32.'
-        )
+        remedy = f'Call `compilecheck.adapt("{library}")` before you compile. Its kernels then get fp32 floats.'
     differed = next((event for event in each(events, Differed) if event.backend == "inductor"), None)
     symptom = f"{differed.what} differs: {differed.detail}" if differed else "the kernel fails to compile or run"
     return Finding(
