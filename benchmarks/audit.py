@@ -12,6 +12,7 @@ EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 GIGABYTE = "f32[16384,16384]"
 
 KERNELS = """\
+import numpy
 import torch
 
 @torch.library.custom_op("benchmark::sine", mutates_args=())
@@ -45,6 +46,21 @@ def thousand_calls(x):
     for _ in range(1000):
         x = sine(x)
     return x
+
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return torch.from_numpy(numpy.sin(x.detach().numpy()))
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0].cos()
+
+def layers(x, count):
+    for _ in range(count):
+        x = Sine.apply(x) + x
+    return x
 """
 UNCOMPILED = """\
 import sys, time, torch, kernels
@@ -58,6 +74,8 @@ TIMED = {
     "A C kernel through ctypes": [f"{EXAMPLES}/softplus_by_hand.py:fn"],
     "An op with a backward": ["kernels:small", "-i", "f32[64,64]:grad"],
     "An op that is called 1,000 times": ["kernels:thousand_calls", "-i", "f32[64,64]"],
+    "4 layers with an `autograd.Function`": ["kernels:layers", "-i", "f32[64,64]:grad", "-i", "4"],
+    "40 such layers": ["kernels:layers", "-i", "f32[64,64]:grad", "-i", "40"],
 }
 LARGE = {
     "A new output": ("sine", ""),

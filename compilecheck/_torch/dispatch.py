@@ -147,11 +147,13 @@ def _known(numbers: Iterable[object]) -> tuple[int | None, ...]:
     return tuple(number if type(number) is int else None for number in numbers)
 
 
-def run_fake(op: Overload, arguments: Arguments) -> Any:
+def run_fake(op: Overload, arguments: Arguments, *, is_symbolic: bool = False) -> Any:
     """Return the fake's result, with a `FakeOutput` for each tensor."""
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, allow_fallback_kernels=False)
     mode.cache_enabled = False  # its key misses a fake that has been replaced
-    fakes = _map_tensors(lambda tensor: mode.from_tensor(tensor.detach(), static_shapes=True), dict(arguments))
+    fakes = _map_tensors(
+        lambda tensor: mode.from_tensor(tensor.detach(), static_shapes=not is_symbolic), dict(arguments)
+    )
     with mode:
         return _map_tensors(FakeOutput, call(op, fakes))
 

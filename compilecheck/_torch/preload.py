@@ -3,6 +3,7 @@
 import importlib
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from unittest import mock
 
 import torch
@@ -16,15 +17,24 @@ _BY_BACKEND = {
 
 
 def preload(backends: Sequence[str]) -> None:
-    distributed = ["torch.distributed.tensor.experimental"] * torch.distributed.is_available()
-    # Asking the CUDA runtime whether there is a GPU initialises it, and it does not survive a fork.
-    with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
-        for module in (
-            *_TRACING,
-            *distributed,
-            *(name for backend in backends for name in _BY_BACKEND.get(backend, ())),
-        ):
+    modules = [*_TRACING, *["torch.distributed.tensor.experimental"] * torch.distributed.is_available()]
+    modules += (name for backend in backends for name in _BY_BACKEND.get(backend, ()))
+    if not _has_accelerator():  # Triton reads this as it loads, and Dynamo loads it
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+    with _without_starting_cuda():
+        for module in modules:
             importlib.import_module(module)
+        torch.compiler.list_backends()  # Dynamo otherwise searches for them in each fork
+
+
+def _has_accelerator() -> bool:
+    with _without_starting_cuda():
+        return bool(torch.cuda.is_available() or torch.version.xpu)
+
+
+def _without_starting_cuda() -> AbstractContextManager[object]:
+    """Asking the CUDA runtime whether there is a GPU initialises it, and it does not survive a fork."""
+    return mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1")
 
 
 def can_fork() -> bool:

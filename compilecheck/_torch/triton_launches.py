@@ -48,6 +48,24 @@ def launches_seen(notify: Callable[[Launch], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def without_autotuning() -> Iterator[None]:
+    """Have each autotuned kernel use one of its configurations, with no benchmark and no change to its caches."""
+    if not (module := sys.modules.get("triton.runtime.autotuner")):
+        yield
+        return
+    run = module.Autotuner.run
+
+    def run_once(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        valid, best = tuner.prune_configs(kwargs), getattr(tuner, "best_config", None)
+        with mock.patch.object(tuner, "configs", [best if any(best is config for config in valid) else valid[0]]):
+            return run(tuner, *args, **kwargs)
+
+    with mock.patch.object(module.Autotuner, "run", run_once):
+        yield
+
+
+@contextlib.contextmanager
 def floats_as_fp32(kernel: Any) -> Iterator[None]:
     """Have inductor declare this kernel's Python floats as Triton does. Newer releases make them fp64."""
     from torch._inductor.codegen import wrapper

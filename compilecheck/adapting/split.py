@@ -11,22 +11,12 @@ import torch
 
 from .._torch.adapting.ops import Tensors
 from .._torch.adapting.templates import Nested, Slot, filled, template_of
+from ..kernels.passes import Context, run_forward
 from ..model.report import Mechanism, Obstacle
 from .callee import Callee
 from .kernel import Gradients, Kernel, Output, Plan
 
 _ONLY_FOR_THE_FORWARD = ("dirty_tensors", "non_differentiable", "saved_for_forward")
-
-
-class _Context(torch.autograd.function.FunctionCtx):  # type: ignore[misc]
-    """Stands in for autograd's `ctx`."""
-
-    to_save: tuple[torch.Tensor | None, ...] = ()
-    materialize_grads = True
-
-    @property
-    def saved_tensors(self) -> tuple[torch.Tensor | None, ...]:
-        return self.to_save
 
 
 class View(NamedTuple):
@@ -85,19 +75,13 @@ class SplitFunction(Kernel):
     def _run(self, own: Tensors, tensors: Tensors) -> tuple[Tensors, Any, Tensors]:
         """Return the new results, the template of what is on `ctx`, and the tensors in that."""
         function, kept = self.callee.function, Tensors()
-        ctx: Any = _Context()
+        ctx: Any = Context()
         ctx.needs_input_grad = self._needs_input_grad
-
-        def forward(*args: Any) -> Any:
-            if function.setup_context is torch.autograd.Function.setup_context:
-                return function.forward(ctx, *args)
-            result = function.forward(*args)
-            function.setup_context(ctx, args, result)
-            return result
 
         with torch.no_grad():
             attached = self.callee.attached(own)
-            results = self._checked(self.callee.call(attached, (), forward), attached, tensors, [])
+            result = self.callee.call(attached, (), lambda *args: run_forward(function, ctx, args))
+            results = self._checked(result, attached, tensors, [])
         for name in _ONLY_FOR_THE_FORWARD:
             vars(ctx).pop(name, None)
         return [result.data for result in results], template_of(vars(ctx), kept), kept
@@ -133,7 +117,7 @@ class SplitFunction(Kernel):
             for at, tensor in enumerate((*saved, *gradients))
         ]
         bases: Any = dict(zip(self._bases, given, strict=False))
-        ctx: Any = _Context()
+        ctx: Any = Context()
         vars(ctx).update(filled(self._state, [view.of(bases[view.base]) for view in self._views]))
         incoming = [self._incoming(place, given[len(saved) :], ctx) for place in self._places]
         with torch.no_grad():
@@ -162,7 +146,7 @@ class SplitFunction(Kernel):
 
         return [place(value) if type(value) is Slot else None for value in values]
 
-    def _incoming(self, place: int | None, gradients: Gradients, ctx: _Context) -> torch.Tensor | None:
+    def _incoming(self, place: int | None, gradients: Gradients, ctx: Context) -> torch.Tensor | None:
         if place is None:
             return None
         if gradients[place] is not None or not ctx.materialize_grads:

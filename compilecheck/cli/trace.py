@@ -1,5 +1,6 @@
 """Defines the `compilecheck trace` command."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -31,10 +32,12 @@ def trace(
     mode: options.Mode = None,
     quick: Annotated[
         bool,
-        Option(
-            "--quick/--audit", show_default=False, help="Skip the audit of custom ops, or run it. Default: --audit."
-        ),
+        Option("--quick/--audit", show_default=False, help="Skip the audit of kernels, or run it. Default: --audit."),
     ] = False,
+    reference: Annotated[
+        str | None,
+        Option(metavar="MODULE:FN", help="Also compare the target and its gradients with this plain implementation."),
+    ] = None,
     repro: Annotated[
         Path | None, Option(metavar="DIR", help="Write a script there for each silently wrong result, to show it.")
     ] = None,
@@ -71,9 +74,10 @@ def trace(
     destination = Destination(report_format, output, verbose > 0, baseline_file, start=start)
     limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore)
     baseline = Baseline.opened(baseline_file, start, updating=update_baseline)
-    compiling = compile_options(config, backends, dynamic, mode, quick)
+    compiling = compile_options(config, backends, dynamic, mode, quick and not reference)
     scripts = ScriptFolder(repro) if repro else None
     jobs = [job_for(target, start, compiling, device, grad, config.packages_to_adapt(adapt)) for target in chosen]
+    jobs = [dataclasses.replace(job, reference=reference) for job in jobs]
 
     with reporting.status_line() as show:
 

@@ -4,8 +4,23 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from ..model.audit import AuditEvent, AuditWanted
-from ..model.events import CheckerFailed, Died, Entered, Event, InputsChosen, Phase, Unchecked, last
+from ..model.events import (
+    BreakSeen,
+    CheckerFailed,
+    Died,
+    Differed,
+    Entered,
+    Event,
+    InputsChosen,
+    Phase,
+    Unchecked,
+    each,
+    last,
+)
 from ..model.request import AuditTask, CompileOptions
+from ..rules.breaks import needs_gpu
+from ..rules.breaks.classify import classify
+from ..rules.breaks.site import Site
 from ..runner.trials import run_trials
 from .results.problems import why_stopped
 
@@ -19,17 +34,26 @@ def with_audit(events: Sequence[Event], options: CompileOptions, start: Start, s
         return list(events)
     if entered and entered.phase is Phase.AUDIT and died:
         kept = [event for event in events if not isinstance(event, Died)]
-        events = [*kept, Unchecked("results on other values, or which ops it calls", why_stopped(events))]
-        wanted = AuditWanted(addresses=False) if died.status is not None else None
+        events = [*kept, Unchecked("results on other values, or which kernels it calls", why_stopped(events))]
+        wanted = AuditWanted() if died.status is not None else None
     elif died and (died.status or 0) < 0 and last(events, InputsChosen) and not options.quick:
         return [*events, *_audit(start, AuditTask(after_crash=True), seconds)]
-    return [*events, *(_audit(start, AuditTask(wanted.addresses), seconds) if wanted else ())]
+    if not wanted:
+        return list(events)
+    # Without a GPU, Dynamo would go on to trace Triton's interpreter itself.
+    is_interpreted = any(classify(Site(seen.found)) is needs_gpu.KIND for seen in each(events, BreakSeen))
+    compares = wanted.has_breaks and not (options.ops_only or is_interpreted)
+    backend = "eager" if options.backends == ("eager",) else "aot_eager"
+    task = AuditTask(wanted.addresses, backend if compares else None, options.ops_only)
+    return [*events, *_audit(start, task, seconds)]
 
 
 def _audit(start: Start, task: AuditTask, seconds: float) -> Iterator[Event]:
     trials = run_trials(functools.partial(start, task), seconds)
-    yield from (event for event in trials.events if isinstance(event, AuditEvent | Unchecked | CheckerFailed))
+    yield from (
+        event for event in trials.events if isinstance(event, AuditEvent | Differed | Unchecked | CheckerFailed)
+    )
     for trial, events in trials.stopped:
-        yield Unchecked(trial.what if trial else "custom ops", why_stopped(events))
+        yield Unchecked(trial.what if trial else "kernels", why_stopped(events))
     if trials.is_cut_short:
         yield Unchecked("the rest of the audit", "it ends at its time limit, or after too many crashes")

@@ -1,19 +1,26 @@
-"""Audits a live callable. Trials that cannot corrupt memory run in the caller's process, and the rest in a fork."""
+"""Audits a live callable. Trials that cannot corrupt memory run in the caller's process, and the rest in a child."""
 
 import dataclasses
 import functools
+import os
+import pickle
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from ..model.code import Roots
 from ..model.events import CheckerFailed, Emit, Event, TrialsEnded, Unchecked, last
 from ..model.request import AuditTask
 from ..probes.audit.trials import audit
-from ..probes.target.describe import survives_fork
+from ..probes.target.calls import Call
+from ..probes.target.describe import Describer, is_distributed, survives_fork
 from ..probes.target.subject import Subject
-from ..runner.forking import run_forked
+from ..runner.forking import run_forked, run_spawned
 from .results.problems import why_stopped
 
 _RISKY = "other shapes and flags, dangling pointers and CUDA graphs"
+_SECONDS_TO_START = 60
 
 
 def start_trials(subject: Subject, dynamic: bool | None, task: AuditTask, first: int, seconds: float) -> list[Event]:
@@ -24,10 +31,27 @@ def start_trials(subject: Subject, dynamic: bool | None, task: AuditTask, first:
             return seen
         if not last(seen, TrialsEnded):
             return [*seen, Unchecked("the rest of the audit", why_stopped(seen)), TrialsEnded()]
-    if not survives_fork():
+    kept, risky = [event for event in seen if not isinstance(event, TrialsEnded)], dataclasses.replace(task, safe=False)
+    if survives_fork():
+        return [*kept, *run_forked(functools.partial(_in_fork, subject, risky, first, dynamic), seconds)]
+    parts = subject.target, subject.name, subject.calls, subject.describer.roots, torch.is_grad_enabled()
+    if is_distributed() or os.name != "posix" or not (work := _pickled(_in_new_process, *parts, risky, first, dynamic)):
         return [*seen, Unchecked(_RISKY, "they need a process of their own, as `trace` has")]
-    risky = functools.partial(_in_fork, subject, dataclasses.replace(task, safe=False), first, dynamic)
-    return [*(event for event in seen if not isinstance(event, TrialsEnded)), *run_forked(risky, seconds)]
+    return [*kept, *run_spawned(work, seconds + _SECONDS_TO_START)]
+
+
+def _pickled(function: Callable[..., None], *args: object) -> bytes | None:
+    try:
+        return pickle.dumps(functools.partial(function, *args))
+    except Exception:  # a lambda, a local class or a handle cannot be pickled, each with its own error
+        return None
+
+
+def _in_new_process(
+    target: Callable[..., Any], name: str, calls: list[Call], roots: Roots, has_grad: bool, *rest: Any
+) -> None:
+    torch.set_grad_enabled(has_grad)
+    audit(Subject(target, name, calls, Describer(roots)), *rest)
 
 
 def _in_fork(subject: Subject, task: AuditTask, first: int, dynamic: bool | None, emit: Emit) -> None:

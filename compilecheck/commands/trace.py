@@ -123,6 +123,8 @@ class Tracer:
 def _validate_inputs(job: Job) -> None:
     """Validate the job's inputs before torch is loaded, so that a mistake fails at once."""
     parse_specs(job.specs)
+    if job.reference:
+        parse_reference(job.reference, job.start)
     if job.inputs and names_saved_inputs(job.inputs):
         existing_file(job.inputs, job.start, suffix=".pt")
     elif job.inputs:

@@ -20,7 +20,15 @@ from .draft import Draft
 from .reasons import Declined, Reason
 from .workers import Diagnosis, DraftRunner
 
-PRIOR_FAULTS = ("out-of-bounds-write", "uninitialized-output", "wrong-stream", "wrong-gradient", "assumes-contiguous")
+PRIOR_FAULTS = (
+    "out-of-bounds-write",
+    "out-of-bounds-read",
+    "backward-mutation",
+    "uninitialized-output",
+    "wrong-stream",
+    "wrong-gradient",
+    "assumes-contiguous",
+)
 """These rules find faults that a kernel already had, but that the audit can see only once it is an op."""
 _MOST_SHAPES_COMPILED = 2
 _NOUNS = {Varied.SHAPE: "other shape", Varied.LAYOUT: "other layout", Varied.SETTING: "flipped flag"}

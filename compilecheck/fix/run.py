@@ -42,6 +42,7 @@ def fix(
 def fix_with(
     tracer: Tracer, job: Job, announce: Callable[[str], None], *, write: bool, plain: bool, cost: bool = False
 ) -> Result:
+    job = dataclasses.replace(job, options=dataclasses.replace(job.options, ops_only=True))
     with tempfile.TemporaryDirectory(prefix="compilecheck-", ignore_cleanup_errors=True) as folder:
         runner = DraftRunner(tracer, job, folder, announce)
         announce("tracing")

@@ -1,8 +1,10 @@
 """Represents one live call of a kernel, which can be replayed on copies of its arguments."""
 
 import abc
+import collections
 import dataclasses
 import functools
+import inspect
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +14,7 @@ import torch
 from .._torch import dispatch
 from .._torch.dispatch import Arguments
 from .._torch.gpu import synchronize
-from ..model.kernels import Alias, Contract, Label, Layout, Part, Returned, Sharing, Variation
+from ..model.kernels import Alias, Contract, Label, Layout, Part, Returned, Sharing, Variation, Varied
 from ..values.copying import map_tensors
 from ..values.spelling import spell
 from ..values.tensors import bits, is_plain, same_bytes
@@ -69,6 +71,17 @@ class KernelCall(abc.ABC):
     def may_alias(self) -> bool:
         return False
 
+    def has_tag(self, name: str) -> bool:
+        return False
+
+    @property
+    def strided(self) -> list[Label]:
+        """Return the tensors in an unusual layout that a contiguous copy could stand in for."""
+        # A kernel may rightly read around a slice that its caller has made, so only our own offsets count.
+        has_offsets = self.variation.kind is Varied.OFFSET
+        tensors = self.tensors.items()
+        return [label for label, arg in tensors if not arg.is_contiguous() or (has_offsets and arg.storage_offset())]
+
     @functools.cached_property
     def tensors(self) -> dict[Label, torch.Tensor]:
         return labelled_tensors(self.arguments)
@@ -87,9 +100,12 @@ class KernelCall(abc.ABC):
         return dataclasses.replace(self, arguments=arguments, variation=variation)
 
     def contiguous(self, but: Collection[Label] = ()) -> "KernelCall":
-        left = {id(self.tensors[label]) for label in but}
-        arguments = map_tensors(lambda arg: arg if id(arg) in left else arg.contiguous(), dict(self.arguments))
-        return self.varied(arguments, self.variation)
+        packed = {id(self.tensors[label]) for label in self.strided if label not in but}
+
+        def convert(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.clone(memory_format=torch.contiguous_format) if id(tensor) in packed else tensor
+
+        return self.varied(map_tensors(convert, dict(self.arguments)), self.variation)
 
     def copies(self, fresh: int, around: int) -> tuple[Arguments, dict[Label, Guarded]]:
         """Return the arguments, with each tensor copied to memory between two guard bands."""
@@ -164,6 +180,9 @@ class CustomOpCall(KernelCall):
     def may_alias(self) -> bool:
         return dispatch.declares_aliases(self.kernel)
 
+    def has_tag(self, name: str) -> bool:
+        return dispatch.has_tag(self.kernel, name)
+
     def launch(self, allocations: Allocations, arguments: Arguments) -> Any:
         return allocations.inside(self.kernel, arguments)
 
@@ -184,9 +203,20 @@ class FunctionCall(KernelCall):
         # Indices that are all -1 look like the filling too.
         return [label for label in super().blank if not memory.may_be_index(self.tensors[label])]
 
+    @property
+    def strided(self) -> list[Label]:
+        """A number among the arguments may be a tensor's stride or offset, and would not fit a copy of it."""
+        numbers = {leaf for _, leaf in leaves(dict(self.arguments), "") if type(leaf) is int and leaf > 1}
+
+        def is_told(tensor: torch.Tensor) -> bool:
+            return bool(numbers & {*(() if tensor.is_contiguous() else tensor.stride()), tensor.storage_offset()})
+
+        return [label for label in super().strided if not is_told(self.tensors[label])]
+
     def launch(self, allocations: Allocations, arguments: Arguments) -> Any:
+        bound = inspect.BoundArguments(inspect.signature(self.kernel), collections.OrderedDict(arguments))
         with allocations, torch.no_grad():
-            return self.kernel(**arguments)
+            return self.kernel(*bound.args, **bound.kwargs)
 
 
 def labelled_tensors(arguments: Mapping[str, Any]) -> dict[Label, torch.Tensor]:

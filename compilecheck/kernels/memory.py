@@ -191,5 +191,9 @@ def _first_byte(tensor: torch.Tensor) -> int:
 
 
 def _end_byte(tensor: torch.Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return int(_first_byte(tensor) + (last + 1) * tensor.itemsize)
+    return int(_first_byte(tensor) + extent_of(tensor) * tensor.itemsize)
+
+
+def extent_of(tensor: torch.Tensor) -> int:
+    """Return the number of elements from the tensor's first to its last, with any gaps."""
+    return int(1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)))

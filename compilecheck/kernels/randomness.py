@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 SEED = 0
+GRADIENT_SEED = 7919
+"""With a seed that examples use, an incoming gradient would equal an input, which hides errors."""
 
 
 def seed(number: int = SEED) -> None:

@@ -1,4 +1,4 @@
-"""Defines the events of the audit, each of which says what an experiment on a custom op showed."""
+"""Defines the events of the audit, each of which says what an experiment on a kernel showed."""
 
 import enum
 from dataclasses import dataclass
@@ -16,10 +16,21 @@ class Argument:
     by_keyword: bool = False
 
 
+class KernelKind(enum.Enum):
+    OP = "op"
+    FUNCTION = "function"
+    """It is a Python function that launches Triton or native code."""
+    AUTOGRAD_FUNCTION = "autograd-function"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+
+
 @dataclass(frozen=True)
 class Op:
+    """Describes a kernel of any kind."""
+
     name: str
-    """This is `namespace::name`, or the qualified name of an `autograd.Function`."""
+    """This is `namespace::name`, or the qualified name of a function, an `autograd.Function` or one of its passes."""
     mutates: tuple[str, ...] = ()
     definition: Frame | None = None
     fake: Frame | None = None
@@ -27,7 +38,13 @@ class Op:
     has_mutates_args: bool = False
     """It comes from a decorator, rather than from a schema that its author wrote."""
     module: str | None = None
-    """The `autograd.Function` is defined in this module."""
+    """A kernel that is no op is defined in this module."""
+    kind: KernelKind = KernelKind.OP
+
+    @property
+    def whole_name(self) -> str:
+        """Return the name, which for a forward or a backward is that of its `autograd.Function`."""
+        return self.name.rpartition(".")[0] if self.kind in (KernelKind.FORWARD, KernelKind.BACKWARD) else self.name
 
 
 @dataclass(frozen=True)
@@ -40,9 +57,11 @@ class OpCall:
 
 @dataclass(frozen=True)
 class AuditWanted:
-    """The target calls a custom op, or hands out an address where the graph breaks."""
+    """The target calls a kernel, has graph breaks or has a reference to be compared with."""
 
-    addresses: bool
+    addresses: bool = False
+    """It hands out an address where the graph breaks."""
+    has_breaks: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,6 +128,7 @@ class LayoutMattered:
     detail: str
     may_be_required: bool
     """The argument is dense, and the example passes it in this order of dimensions too."""
+    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -119,6 +139,62 @@ class Overran:
     before: int
     after: int
     """`before` and `after` count the elements that the op reached past each end."""
+    store: Frame | None = None
+
+
+@dataclass(frozen=True)
+class ReadOutside:
+    call: OpCall
+    output: Label
+    detail: str
+    load: Frame | None = None
+    may_not_fit: bool = False
+    """The inputs have another shape, so one argument may no longer fit another."""
+
+
+@dataclass(frozen=True)
+class OffsetWraps:
+    """A Triton kernel multiplies a program's id in 32 bits, to get an offset that spans a whole tensor."""
+
+    line: Frame
+    stack: tuple[Frame, ...]
+    parameter: str
+    example: str
+    smallest: str
+    """These spell the tensor in the example, and the smallest like it at which the offset wraps."""
+    is_flat: bool
+    """The other factor is a constant, as in a kernel that walks a flat tensor block by block."""
+
+
+@dataclass(frozen=True)
+class BackwardWrote:
+    call: OpCall
+    argument: Label
+    change: str | None
+    """This says how a gradient of the target differs when the backward gets copies, if one does."""
+    inputs: tuple[Argument, ...]
+
+
+@dataclass(frozen=True)
+class ReferenceDiffered:
+    reference: str
+    source: str
+    """This expression gives the reference in a script."""
+    what: str
+    detail: str
+    inputs: tuple[Argument, ...]
+    variation: Variation
+    is_shrunk: bool
+
+
+@dataclass(frozen=True)
+class ComparedWithReference:
+    reference: str
+
+
+@dataclass(frozen=True)
+class ComparedWithBreaks:
+    backend: str
 
 
 @dataclass(frozen=True)
@@ -129,8 +205,6 @@ class Unwritten:
     is_argument: bool = False
     is_computed: bool = False
     """The output is written, but computed from uninitialized memory."""
-    beyond: str | None = None
-    """That memory lies past the end of this input."""
     may_be_padding: bool = False
     reaches_result: bool | None = None
 
@@ -171,6 +245,8 @@ class GradientLayoutMattered:
     outputs: tuple[int, ...]
     argument: Label
     detail: str
+    is_launch: bool = False
+    """The backward launches a kernel itself, and not through an op."""
 
 
 @dataclass(frozen=True)
@@ -240,5 +316,6 @@ AuditEvent = (
     AuditWanted | Examined | ChecksSizes | ComputesNothing | Mutated | Aliased
     | FakeDiffered | LayoutMattered | Overran | Unwritten | BackwardMissing | GradientDiffered
     | GradientLayoutMattered | StreamIgnored | ReplayDiffered | PointerDangled | Diverged | FakeRaised | Merged
-    | ScalarTypeMattered
+    | ScalarTypeMattered | ReadOutside | OffsetWraps | BackwardWrote | ReferenceDiffered | ComparedWithReference
+    | ComparedWithBreaks
 )  # fmt: skip

@@ -220,6 +220,8 @@ class Occasion(enum.Enum):
     OTHER_VALUES = "other-values"
     TELLING_VALUES = "telling-values"
     """An example ran with other values in place of its zeros or NaN, which could hide a fault."""
+    WITH_BREAKS = "with-breaks"
+    """An example was compiled without `fullgraph=True`."""
 
 
 @dataclass(frozen=True)

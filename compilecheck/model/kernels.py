@@ -43,6 +43,7 @@ class Label:
 class Varied(enum.Enum):
     NOTHING = "nothing"
     LAYOUT = "layout"
+    OFFSET = "offset"
     VALUES = "values"
     SETTING = "setting"
     """A flag, a number, a dtype or the length of a list changes."""

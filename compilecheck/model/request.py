@@ -26,6 +26,8 @@ class CompileOptions:
     mode: str | None = None
     quick: bool = False
     """Leave out the audit."""
+    ops_only: bool = False
+    """Audit only custom ops, as `fix` does, which has no change for another kernel."""
 
     @classmethod
     def validated(
@@ -51,6 +53,9 @@ class TraceTask(Tagged):
 class AuditTask(Tagged):
     addresses: bool = False
     """Follow raw addresses across graph breaks."""
+    with_breaks: str | None = None
+    """Compare the results under this backend, with graph breaks allowed."""
+    ops_only: bool = False
     safe: bool = True
     risky: bool = True
     """Run the trials that could corrupt memory."""
@@ -123,6 +128,7 @@ class Job:
     device: str | None = None
     no_grad: bool = False
     adapt: tuple[str, ...] = ()
+    reference: str | None = None
     task: Task = TraceTask()
     first_trial: int = 0
     """The worker begins at this trial, after a crash in the one before."""

@@ -119,7 +119,8 @@ class _Trace:
                 self._look_closer(list(self._run_backends(sequence, scratch)), sequence)
         if not self._options.quick:
             self._emit(Entered(Phase.AUDIT))
-            for event in find_audit_work(self._subject, has_breaks=self._breaks.found_any):
+            has_breaks = self._breaks.found_any
+            for event in find_audit_work(self._subject, has_breaks=has_breaks, ops_only=self._options.ops_only):
                 self._emit(event)
 
     def _run_backends(self, sequence: Sequence, scratch: str | None) -> Iterator[BackendProbe]:

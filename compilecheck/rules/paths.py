@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from ..model.audit import OpCall
+from ..model.audit import KernelKind, OpCall
 from ..model.code import Frame, Owner, innermost_user_frame
 from ..model.events import Occasion
 from ..model.report import Finding, Location
@@ -13,6 +13,7 @@ OCCASIONS = {
     Occasion.OTHER_VALUES: (
         "It is right on the example inputs, and wrong on a later call with other values and another seed."
     ),
+    Occasion.WITH_BREAKS: "It was compiled without `fullgraph=True`, so this is what the program computes today.",
     Occasion.TELLING_VALUES: "Zeros or NaN hide it in the example. It shows once those have other values.",
 }
 
@@ -44,7 +45,7 @@ def placed(finding: Finding, call: OpCall, *parts: Frame | None) -> Finding:
     libraries = (frame.package for frame in frames if frame and frame.owner is Owner.LIBRARY)
     library, notes = next(libraries, None), finding.notes
     if library and parts:
-        notes += (f"The op belongs to {library}, so the change is one to report to its authors.",)
-    return dataclasses.replace(
-        finding, location=location_in(call.stack), library=library, call_path=call_path(call.stack), notes=notes
-    )
+        notes += (f"The kernel belongs to {library}, so the change is one to report to its authors.",)
+    inner = [part for part in parts if part and call.op.kind is not KernelKind.OP][:1]
+    path = call_path((*call.stack, *inner))
+    return dataclasses.replace(finding, location=location_in(call.stack), library=library, call_path=path, notes=notes)

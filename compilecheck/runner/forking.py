@@ -1,9 +1,11 @@
-"""Runs part of a check in a fork of the caller's process, which may then crash without harm."""
+"""Runs part of a check in a child of the caller's process, which may then crash without harm."""
 
 import contextlib
 import faulthandler
 import os
+import pickle
 import signal
+import sys
 import tempfile
 import time
 import warnings
@@ -11,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from ..model.events import CheckerFailed, Died, Emit, Event, Finished, from_lines, last
+from ..model.events import CheckerFailed, Died, Emit, Event, Finished, TrialsEnded, Unchecked, from_lines, last
 from ..model.mailbox import Mailbox
 
 _POLL_SECONDS = 0.005
@@ -26,8 +28,38 @@ def run_forked(work: Callable[[Emit], None], seconds: float) -> list[Event]:
             child = os.fork()
         if child == 0:
             _work_and_exit(work, mailbox)
-        died = _wait(child, seconds)
-        events = list(from_lines(Path(mailbox.events_file).read_bytes().splitlines()))
+        return _events_of(child, mailbox, seconds)
+
+
+def run_spawned(pickled_work: bytes, seconds: float) -> list[Event]:
+    """Run the work in a new interpreter, which unlike a fork can start CUDA again."""
+    with tempfile.TemporaryDirectory(prefix="compilecheck-") as folder:
+        mailbox = Mailbox(folder)
+        Path(mailbox.events_file).touch()
+        Path(folder, "work").write_bytes(pickled_work)
+        script = (
+            f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import load_and_work; load_and_work(sys.argv[1])"
+        )
+        child = os.posix_spawn(sys.executable, [sys.executable, "-c", script, folder, *map(str, sys.path)], os.environ)
+        return _events_of(child, mailbox, seconds)
+
+
+def load_and_work(folder: str) -> NoReturn:
+    def work(emit: Emit) -> None:
+        try:
+            loaded = pickle.loads(Path(folder, "work").read_bytes())  # the parent has just written it
+        except Exception as error:  # importing the target's module again may raise anything
+            emit(Unchecked("variations that could corrupt memory", f"a new process cannot load the target: {error}"))
+            emit(TrialsEnded())
+        else:
+            loaded(emit)
+
+    _work_and_exit(work, Mailbox(folder))
+
+
+def _events_of(child: int, mailbox: Mailbox, seconds: float) -> list[Event]:
+    died = _wait(child, seconds)
+    events = list(from_lines(Path(mailbox.events_file).read_bytes().splitlines()))
     return events if last(events, Finished) else [*events, died]
 
 

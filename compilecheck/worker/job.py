@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import os
 import sys
 from types import ModuleType
 
@@ -9,6 +10,7 @@ import torch
 
 from ..adapting import adapt
 from ..kernels import randomness
+from ..model.audit import AuditWanted
 from ..model.code import Roots
 from ..model.errors import UsageError
 from ..model.events import CheckerFailed, Emit, Entered, Phase, Refused, RootsFound, Started
@@ -26,6 +28,7 @@ from ..model.request import (
     ValuesTask,
 )
 from ..model.targets import parse_reference
+from ..probes.audit.reference import Reference
 from ..probes.audit.trials import audit
 from ..probes.fix.records import Recorder, replay, replay_compiled, trace_recorded
 from ..probes.fix.samples import Capture, sample_kernel
@@ -73,6 +76,8 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
         torch.set_grad_enabled(False)
     subject = subject_for(loaded.target, loaded.name, calls, describer, emit, loaded.module)
 
+    reference = _reference(job.reference, job.start, loaded.module) if job.reference else None
+
     def list_modules() -> None:
         if job.copies is not None:
             emit(ModulesListed(has_compilecheck, _loose_modules(describer.roots)))
@@ -80,10 +85,13 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
     match job.task:
         case TraceTask(cold):
             list_modules()
+            if reference:
+                reference.require_usable(subject)
+                emit(AuditWanted())
             trace(subject, job.options, emit, cold=cold, scratch=scratch)
             list_modules()  # with what a call has imported
         case AuditTask():
-            audit(subject, job.task, job.first_trial, job.options.dynamic, emit)
+            audit(subject, job.task, job.first_trial, job.options.dynamic, emit, reference)
         case BenchTask():
             from ..probes.bench.run import bench  # it imports inductor, which other backends do without
 
@@ -102,6 +110,14 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
             replay_compiled(subject, job.task, emit, scratch)
         case TraceRecordedTask():
             trace_recorded(subject, job.task, job.options, emit, scratch)
+
+
+def _reference(name: str, start: str, home: ModuleType) -> Reference:
+    loaded = load_target(parse_reference(name, start), start)
+    file = os.path.abspath(str(getattr(loaded.module, "__file__", "")))
+    if file == os.path.abspath(str(getattr(home, "__file__", ""))):
+        return Reference(loaded.target, name, f"module.{loaded.name}")
+    return Reference(loaded.target, name, f"importlib.import_module({loaded.module.__name__!r}).{loaded.name}")
 
 
 def _loose_modules(roots: Roots) -> dict[str, str]:

@@ -71,7 +71,7 @@ def test_crashes_do_not_become_the_outcome_and_runs_repeat(write):
     results = trace("kernels.py:crashes", "kernels:crashes", "kernels.py:overruns", "--backend", "eager")
     crashes, again, overruns = results.values()
     assert (crashes["outcome"], rules(crashes)) == ("findings", ["undeclared-alias"])
-    assert gaps(crashes)["the ops with `args[0]` as f32[4,17]"] == "the process was killed by SIGSEGV"
+    assert gaps(crashes)["the kernels with `args[0]` as f32[4,17]"] == "the process was killed by SIGSEGV"
     assert (again["findings"], again["not_checked"]) == (crashes["findings"], crashes["not_checked"])
 
     assert (overruns["outcome"], rules(overruns)) == ("findings", ["out-of-bounds-write"])
@@ -82,7 +82,7 @@ def test_findings_survive_a_hang(write):
     write("kernels.py", KERNELS)
     (result,) = trace("kernels.py:hangs", "--backend", "eager", "--timeout", 12).values()
     assert (result["outcome"], rules(result)) == ("findings", ["undeclared-alias"])
-    assert "stopped after" in gaps(result)["the ops with `args[0]` as f32[4,17]"]
+    assert "stopped after" in gaps(result)["the kernels with `args[0]` as f32[4,17]"]
     assert "the rest of the audit" in gaps(result)
 
 

@@ -186,14 +186,15 @@ def test_a_cascade_in_a_library_is_one_finding_per_cause_at_the_users_line(findi
         f"def lower():\n{steps}\n"
         "def link():\n    subprocess.run(['true'])\n"
         "def emit(value):\n    return libc.abs(1)\n"
-        "def launch(body, x):\n    lower()\n    body(x)\n    link()\n    with GUARD:\n        return x\n",
+        "def launch(body, x):\n    lower()\n    body(x)\n    link()\n    with GUARD:\n        return None\n",
     )
     found = findings("""
         import toy_dsl
         def body(x):
             toy_dsl.emit(x)
         def fn(x):
-            return toy_dsl.launch(body, x + 1)
+            toy_dsl.launch(body, x := x + 1)
+            return x
     """)
     assert sorted(finding.rule for finding in found) == ["ctypes", "file-io", "lock", "subprocess"]
     assert {(f.library, f.location.function) for f in found} == {("toy_dsl", "fn")}

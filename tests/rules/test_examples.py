@@ -15,7 +15,7 @@ from ..support import ROOT
 ABOUT_CODE = [
     pytest.param(rule, marks=pytest.mark.gpu if rule == "wrong-stream" else pytest.mark.fork)
     for rule in RULES
-    if rule not in ("needs-gpu", "scalar-type")
+    if rule not in ("needs-gpu", "scalar-type", "index-overflow", "reference-mismatch")
     and rule not in ENVIRONMENT_RULES
     and RULES[rule].family is not Family.COST
 ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ...model.audit import Examined, Merged
+from ...model.audit import ComparedWithBreaks, ComparedWithReference, Examined, Merged, ReferenceDiffered
 from ...model.events import (
     BackendRaised,
     BackendRan,
@@ -20,6 +20,7 @@ from ...model.events import (
     last,
 )
 from ...model.kernels import Varied
+from ...model.phrases import counted
 from ...model.report import (
     BackendResult,
     Finding,
@@ -147,9 +148,12 @@ def _implication(backend: str, finding: Finding) -> str:
 
 def _not_checked(events: Sequence[Event], options: CompileOptions, findings: Sequence[Finding]) -> Iterator[NotChecked]:
     if options.quick:
-        yield NotChecked("custom ops, new values and dangling pointers", "a quick check skips the audit", Scope.AUDIT)
+        yield NotChecked("kernels, new values and dangling pointers", "a quick check skips the audit", Scope.AUDIT)
     if any(map(_stops_capture, findings)):
-        yield NotChecked("results and recompiles", "they need a graph without breaks")
+        what = (
+            "recompiles, and results under inductor" if last(events, ComparedWithBreaks) else "results and recompiles"
+        )
+        yield NotChecked(what, "they need a graph without breaks")
     for event in each(events, Unchecked):
         yield NotChecked(event.what, event.reason, event.scope)
 
@@ -168,7 +172,13 @@ def audited_ops(events: Sequence[Event], findings: Sequence[Finding]) -> dict[st
     examined, results = each(events, Examined), {}
     for op in dict.fromkeys(event.op for event in examined):
         varied = {run.variation for run in examined if run.op == op and run.variation.kind is not Varied.NOTHING}
-        is_faulty = any(finding.severity is Severity.ERROR and finding.op == op for finding in findings)
+        names = (op, op.removesuffix(".backward"))
+        is_faulty = any(finding.severity is Severity.ERROR and finding.op in names for finding in findings)
         remark = f"audited on the example and {len(varied)} variation{'s' * (len(varied) != 1)} of it"
         results[op] = BackendResult(Status.FAIL if is_faulty else Status.PASS, remark)
+    if compared := each(events, ComparedWithReference):
+        status = Status.FAIL if last(events, ReferenceDiffered) else Status.PASS
+        results[compared[0].reference] = BackendResult(
+            status, f"compared with the target on {counted(len(compared), 'input')}"
+        )
     return results

@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ...model.audit import Argument, Op
+from ...model.audit import Argument, KernelKind, Op
 from ...model.errors import UsageError
 from ...model.events import Event, Imported, TargetLoaded, last
 from ...model.files import write_atomically
@@ -19,7 +19,14 @@ from ...rules import correctness
 from ...rules.correctness.verdict import Verdict
 
 _HEADER = "# Written by compilecheck. It fails for as long as the fault is there.\n#\n"
-_SOURCES = ("values/tensors.py", "values/tolerance.py", "kernels/memory.py", "probes/audit/script_parts.py")
+_SOURCES = (
+    "values/tensors.py",
+    "values/tolerance.py",
+    "kernels/memory.py",
+    "kernels/passes.py",
+    "kernels/randomness.py",
+    "probes/audit/script_parts.py",
+)
 """A script's definitions are taken from these modules. They are read as text, since they import torch."""
 _MODE_IMPORT = "from torch.utils._python_dispatch import TorchDispatchMode"
 _FACTORIES = ("arguments", "later_arguments")
@@ -48,6 +55,8 @@ class ScriptFolder:
             if opaque := next((arg for call in verdict.calls for arg in call if arg.source is None), None):
                 note = f"There is no script for it, because `{opaque.name}` cannot be written as Python."
                 return dataclasses.replace(finding, notes=(*finding.notes, note))
+            if verdict.op and "<locals>" in verdict.op.name:
+                return dataclasses.replace(finding, notes=(*finding.notes, "There is no script for a local class."))
             name = verdict.op.name if verdict.op else f"{imported.module}.{loaded.name}"
             path = self._unused(f"{name}_{finding.rule}")
             source = _script(verdict, imported, job, self._path.resolve())
@@ -163,8 +172,9 @@ def _attribute(owner: str, path: str) -> str:
 
 def _op(op: Op) -> str:
     if op.module:
-        function = _attribute(f"sys.modules[{op.module!r}]", op.name)
-        return f"def op(**args):\n    return {function}.apply(*args.values())"
+        function = _attribute(f"sys.modules[{op.module!r}]", op.whole_name)
+        call = {KernelKind.FUNCTION: "(**args)", KernelKind.BACKWARD: ".backward(*unpacked(args))"}
+        return f"def op(**args):\n    return {function}{call.get(op.kind, '.apply(*args.values())')}"
     path = op.name.replace("::", ".")
     return f"op = {_attribute('torch.ops', path if path.count('.') > 1 else f'{path}.default')}"
 

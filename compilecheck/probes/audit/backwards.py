@@ -1,11 +1,9 @@
-"""Finds the ops that need a backward, and checks the backwards of ops and of the Functions around them."""
+"""Finds the ops that need a backward, and checks the backwards of ops and of `autograd.Function`s."""
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -13,20 +11,19 @@ from ..._torch import autograd, dispatch
 from ..._torch.dispatch import Arguments, Overload
 from ...kernels.call import labelled_tensors
 from ...kernels.intercept import Signatures
-from ...model.audit import BackwardMissing, Gap, Op, OpCall
-from ...model.code import Frame
+from ...kernels.passes import Proceed, passes_intercepted
+from ...model.audit import BackwardMissing, Gap, KernelKind
 from ...model.events import Emit, Unchecked
 from ...model.kernels import Variation
-from ...values.spelling import as_arguments
 from ...values.tensors import is_plain
 from ...values.walk import tensors_in
 from ..target.calls import Call
-from ..target.describe import Describer
 from ..target.exercise import OwnError, describe_call, exercise
 from ..target.gradients import nodes_under, roots_of
 from ..target.subject import Subject
 from .derivatives import MOST_DIFFERENTIATED, Derivatives, RecordedCall, snapshot, too_large
-from .needs import OpCounter
+from .describing import described_pass
+from .discovery import Kernels
 from .watcher import OpHistories
 
 Edge = tuple[Any, int]
@@ -34,10 +31,10 @@ Edge = tuple[Any, int]
 
 
 class Backwards:
-    def __init__(self, subject: Subject, histories: OpHistories, emit: Emit) -> None:
+    def __init__(self, subject: Subject, kernels: Kernels, histories: OpHistories, emit: Emit) -> None:
         self._subject, self._histories, self._describer, self._emit = subject, histories, subject.describer, emit
         self._signatures = Signatures(MOST_DIFFERENTIATED)
-        self._functions = FunctionRecorder(subject.describer, emit)
+        self._kernels, self._functions = kernels, list[tuple[type, RecordedCall]]()
         self._applied: list[tuple[list[Edge], RecordedCall]] = []
         self._is_experimenting = False
         self._suspects: list[tuple[list[Any], BackwardMissing]] = []
@@ -47,13 +44,13 @@ class Backwards:
     def follow(self, calls: Iterable[Call]) -> None:
         for call in calls:
             exercise(self._subject, call, self._watching(), self._finish)
-        for name in (*self._signatures.capped, *self._functions.capped):
+        for name in self._signatures.capped:
             reason = f"only {MOST_DIFFERENTIATED} distinct calls are differentiated"
             self._emit(Unchecked(f"the backward of further calls of `{name}`", reason))
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
-        with autograd.OpCalls(self._on_op), self._functions.watching():
+        with autograd.OpCalls(self._on_op), passes_intercepted(self._kernels.functions, self._on_forward, None):
             yield
 
     def _finish(self, output: object) -> None:
@@ -62,11 +59,11 @@ class Backwards:
         edges = {*map(_edge, roots), *(edge for node in reached for edge in node.next_functions)}
         for outputs, recorded in self._applied:
             self._try(recorded, functools.partial(_is_among, outputs, edges))
-        for function, recorded in self._functions.applied:
+        for function, recorded in self._functions:
             numbers = {number for node, number in edges if autograd.function_of_node(node) is function}
             self._try(recorded, functools.partial(_has_number, numbers))
         self._applied.clear()
-        self._functions.applied.clear()
+        self._functions.clear()
         needed = [missing for nodes, missing in self._suspects if not nodes or reached.intersection(nodes)]
         for missing in dict.fromkeys(needed):
             self._emit(missing)
@@ -95,6 +92,22 @@ class Backwards:
             recorded = RecordedCall(op.name(), functools.partial(dispatch.call, op), before, describe, [op.name()])
             self._applied.append((list(map(_edge, tensors_in(result).values())), recorded))
         return result
+
+    def _on_forward(self, function: Any, arguments: Arguments, proceed: Proceed) -> Any:
+        known, name = self._kernels.functions[function], function.__qualname__
+        wants = any(tensor.requires_grad for tensor in labelled_tensors(arguments).values())
+        if self._is_experimenting or not wants or not self._signatures.admits(name, arguments):
+            return proceed(arguments)
+        if known.communicates:
+            self._emit(Unchecked(f"the backward of `{name}`", "it communicates with other ranks"))
+        elif (before := snapshot(arguments)) is None:
+            self._emit(too_large(name))
+        else:
+            kind, inside = KernelKind.AUTOGRAD_FUNCTION, [*known.ops, *(f"{name}.{part}" for part in known.launching)]
+            describe = functools.partial(described_pass, function, kind, before, known.stack, self._describer)
+            recorded = RecordedCall(name, lambda given: function.apply(*given.values()), before, describe, inside)
+            self._functions.append((function, recorded))
+        return proceed(arguments)
 
     def _suspect(self, op: Overload, arguments: Arguments, result: object) -> None:
         nodes = [tensor.grad_fn for tensor in tensors_in(result).values() if tensor.grad_fn]
@@ -125,8 +138,7 @@ class Backwards:
     def _experimenting(self) -> Iterator[None]:
         self._is_experimenting = True
         try:
-            with self._functions.paused():
-                yield
+            yield
         except Exception as error:  # the target must not swallow it or be blamed for it
             raise OwnError from error
         finally:
@@ -155,72 +167,3 @@ def _gap(op: Overload, arguments: Arguments) -> Gap:
     )
     is_seen_into = any(isinstance(verdict, AssertionError) for verdict in verdicts.values())
     return Gap.DROPPED_WHEN_COMPILED if is_seen_into else Gap.DROPPED
-
-
-class FunctionRecorder:
-    def __init__(self, describer: Describer, emit: Emit) -> None:
-        self._describer, self._emit, self._signatures = describer, emit, Signatures(MOST_DIFFERENTIATED)
-        self.applied: list[tuple[type, RecordedCall]] = []
-        self._is_paused = False
-        self._with_ops: set[str] = set()
-
-    @property
-    def capped(self) -> list[str]:
-        return [name for name in self._signatures.capped if name in self._with_ops]
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Record calls by replacing each `forward`, since `apply` is native and often bound at import."""
-        forwards = {function: function.forward for function in _subclasses(torch.autograd.Function)}
-        with contextlib.ExitStack() as stack:
-            for function, forward in forwards.items():
-                if inspect.isfunction(forward) and not function.__module__.startswith("torch."):
-                    stack.enter_context(mock.patch.object(function, "forward", self._recording(function, forward)))
-            yield
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self._is_paused = self._is_paused, True
-        try:
-            yield
-        finally:
-            self._is_paused = before
-
-    def _recording(self, function: Any, forward: Callable[..., Any]) -> object:
-        takes_context = function.setup_context is torch.autograd.Function.setup_context
-        parameters = inspect.signature(forward).parameters.values()
-        names = [param.name for param in parameters if param.kind is param.POSITIONAL_OR_KEYWORD][takes_context:]
-
-        @functools.wraps(forward)
-        def record(*args: Any, **kwargs: Any) -> Any:
-            given = enumerate(args[takes_context:])
-            arguments = {names[at] if at < len(names) else f"args[{at}]": value for at, value in given}
-            if kwargs or self._is_paused or not self._signatures.admits(function.__qualname__, arguments):
-                return forward(*args, **kwargs)
-            before, name = snapshot(arguments), function.__qualname__
-            with OpCounter() as counter:
-                result = forward(*args)
-            if counter.ops and before is None:
-                self._emit(too_large(name))
-            elif counter.ops and before is not None:
-                self._with_ops.add(name)
-                stack = self._describer.stack_beneath(exercise.__code__)
-                describe = functools.partial(self._describe, function, before, stack)
-                recorded = RecordedCall(
-                    name, lambda given: function.apply(*given.values()), before, describe, counter.ops
-                )
-                self.applied.append((function, recorded))
-            return result
-
-        return staticmethod(record)
-
-    def _describe(self, function: Any, arguments: dict[str, Any], stack: tuple[Frame, ...]) -> OpCall:
-        forward, backward = map(self._describer.definition, (function.forward, function.backward))
-        op = Op(function.__qualname__, definition=forward, backward=backward, module=function.__module__)
-        return OpCall(op, stack, as_arguments(arguments, ()), Variation())
-
-
-def _subclasses(kind: Any) -> Iterator[Any]:
-    for subclass in kind.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)

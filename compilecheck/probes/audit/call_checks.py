@@ -1,6 +1,5 @@
-"""Checks one call of an op by replaying it twice, on memory that is filled with different bytes."""
+"""Checks one call of a kernel by replaying it twice, on memory that is filled with different bytes."""
 
-import dataclasses
 import enum
 import re
 from collections.abc import Iterator
@@ -9,18 +8,31 @@ from pathlib import Path
 import torch
 
 from ..._torch import dispatch
+from ..._torch.triton_launches import Launch, launches_seen
 from ...kernels import memory
-from ...kernels.call import KernelCall, Run
+from ...kernels.call import CustomOpCall, KernelCall, Run
 from ...kernels.memory import ONES, ZEROS
+from ...kernels.passes import ForwardCall
 from ...kernels.sizes import SizeChange, SizeEqualities
-from ...model.audit import Aliased, ChecksSizes, ComputesNothing, Examined, LayoutMattered, Overran, Unwritten
+from ...model.audit import (
+    Aliased,
+    ChecksSizes,
+    ComputesNothing,
+    Examined,
+    LayoutMattered,
+    Overran,
+    ReadOutside,
+    Unwritten,
+)
+from ...model.code import Frame
 from ...model.events import Event, Unchecked
 from ...model.kernels import Alias, Label, Part, Sharing, Varied
 from ...values.compare import Difference, first_difference
 from ...values.tensors import is_plain, pieces, unravel
 from ...values.walk import tensors_in
+from ..target.describe import Describer
 from ..target.exercise import summary
-from . import schema
+from . import offsets, schema
 from .watcher import ExampleCall, OpHistory
 
 _SEEDS = re.compile("seed|philox|rng|generator", re.IGNORECASE)
@@ -39,8 +51,8 @@ class _Cause(enum.Enum):
 
 
 class CallChecks:
-    def __init__(self, call: KernelCall, history: OpHistory, describe: schema.Describe) -> None:
-        self._call, self._history, self._describe = call, history, describe
+    def __init__(self, call: KernelCall, history: OpHistory, describe: schema.Describe, describer: Describer) -> None:
+        self._call, self._history, self._describe, self._describer = call, history, describe, describer
         self._is_example = call.variation.kind is Varied.NOTHING
 
     def events(self, place: int, is_reshaped: bool) -> Iterator[Event]:
@@ -64,8 +76,8 @@ class CallChecks:
             yield ComputesNothing(call.name)
             return
         self._update_history(place)
-        if size_change:
-            yield from self._with_unequal_sizes(size_change, example_call)
+        if size_change or call.variation.kind is Varied.DTYPE:
+            yield from self._only_the_fake(size_change, example_call)
         else:
             yield Examined(call.name, call.variation)
             yield from self._in_full()
@@ -96,31 +108,53 @@ class CallChecks:
     def _is_usual_layout(self, label: Label) -> bool:
         return self._history.is_usual_layout(label, self._call.tensors[label])
 
-    def _with_unequal_sizes(self, size_change: SizeChange, example_call: ExampleCall | None) -> Iterator[Event]:
-        """Check only the fake, and only after a clean run, since the op may never have been meant for these sizes."""
+    def _only_the_fake(self, size_change: SizeChange, example_call: ExampleCall | None) -> Iterator[Event]:
+        """Check the fake after a clean run. The kernel may never have been meant for these sizes or this dtype."""
         is_doubtful = size_change is SizeChange.BETWEEN
         if is_doubtful and (example_call is None or example_call.output_shapes == self._output_shapes()):
             return  # the kernel has not looked at the size that changed
-        if not self._overran and self._cause is _Cause.NONE:
+        floats = {tensor.dtype for tensor in self._call.tensors.values() if tensor.is_floating_point()}
+        if self._call.variation.kind is Varied.DTYPE and len(floats) > 1:
+            return  # whoever changes the dtype of the inputs changes that of the weights too
+        if isinstance(self._call, CustomOpCall) and not self._overran and self._cause is _Cause.NONE:
             yield from schema.fake_mismatches(self._call, self._describe, self._first, doubtful=is_doubtful)
 
     def _in_full(self) -> Iterator[Event]:
         call, first, second = self._call, self._first, self._second
         is_reshaped = call.variation.kind is Varied.SHAPE
         if is_reshaped and len(call.tensors) > 1 and self._cause is _Cause.SURROUNDINGS:
-            return  # one argument no longer fits another
+            yield self._read_outside(may_not_fit=True)
+            return
         runs = [first] if second is first else [first, second]
-        yield from schema.undeclared_writes(call, self._describe, *runs)
-        yield from schema.undeclared_aliases(call, self._describe, *runs)
-        yield from schema.fake_mismatches(call, self._describe, first)
+        if isinstance(call, CustomOpCall):
+            yield from schema.undeclared_writes(call, self._describe, *runs)
+            yield from schema.undeclared_aliases(call, self._describe, *runs)
+            yield from schema.fake_mismatches(call, self._describe, first)
+        elif isinstance(call, ForwardCall):
+            yield from schema.unmarked_writes(call, self._describe, first)
         if misread := self._ignored_strides():
             yield misread
             return  # any stray read or write follows from it
         for label, spelling, damage in max(second.overruns, first.overruns, key=len):
-            yield Overran(self._describe(call), label, spelling, damage.before, damage.after)
+            yield Overran(
+                self._describe(call), label, spelling, damage.before, damage.after, self._stray(is_store=True)
+            )
         yield from self._unwritten()
         if self._is_example:
             yield from self._gaps()
+
+    def _stray(self, *, is_store: bool) -> Frame | None:
+        launches: list[Launch] = []
+        with launches_seen(launches.append):
+            self._call.attempt(ZEROS)
+        return offsets.stray_access(launches, self._describer, is_store=is_store)
+
+    def _read_outside(self, *, may_not_fit: bool = False) -> ReadOutside:
+        found = self._differ(self._first, self._second)
+        assert found
+        return ReadOutside(
+            self._describe(self._call), found.what, found.detail, self._stray(is_store=False), may_not_fit
+        )
 
     def _gaps(self) -> Iterator[Unchecked]:
         name = self._call.name
@@ -148,7 +182,7 @@ class CallChecks:
 
     def _ignored_strides(self) -> LayoutMattered | None:
         call = self._call
-        strided = [label for label, tensor in call.tensors.items() if not tensor.is_contiguous()]
+        strided = call.strided
         if not strided or (plain := call.contiguous().attempt(ZEROS)) is None:
             return None  # an op that refuses contiguous tensors does look at strides
         if not (detail := self._symptom(plain, self._first)):
@@ -160,7 +194,9 @@ class CallChecks:
                 break
         label = strided[0]
         strides = tuple(call.tensors[label].stride())
-        return LayoutMattered(self._describe(call), label, strides, detail, self._is_usual_layout(label))
+        offset = call.tensors[label].storage_offset() if call.variation.kind is Varied.OFFSET else 0
+        is_usual = not offset and self._is_usual_layout(label)
+        return LayoutMattered(self._describe(call), label, strides, detail, is_usual, offset)
 
     def _symptom(self, plain: Run, strided: Run) -> str | None:
         if strided.overruns and not plain.overruns:
@@ -169,7 +205,11 @@ class CallChecks:
             is_astray = self._cause is _Cause.SURROUNDINGS and strided is self._first
             return "its result depends on memory that is no part of its arguments" if is_astray else None
         loose = self._call.tolerance.loosened()
+        # Without a schema, a write may only be the reuse of a tensor that happened to need no copy.
+        is_op = isinstance(self._call, CustomOpCall)
         for label, expected in plain.values.items():
+            if label in plain.arguments and not is_op and label not in strided.written:
+                continue
             found = first_difference({label: expected}, {label: strided.values.get(label, expected)}, loose)
             is_discrete = isinstance(expected, torch.Tensor) and not expected.is_floating_point()
             if found and not (is_discrete and found.elements < _LEAST_SHARE_OF_INTEGERS * expected.numel()):
@@ -179,26 +219,23 @@ class CallChecks:
 
     def _is_random(self) -> bool:
         call = self._call
-        is_seeded = dispatch.has_tag(call.kernel, "nondeterministic_seeded") or any(map(_SEEDS.search, call.arguments))
+        is_seeded = call.has_tag("nondeterministic_seeded") or any(map(_SEEDS.search, call.arguments))
         return is_seeded or self._first.drew_random_numbers
 
-    def _unwritten(self) -> Iterator[Unwritten]:
+    def _unwritten(self) -> Iterator[Event]:
         call, untouched = self._call, self._untouched()
         for label, (count, index) in untouched.items():
             total = self._first.values[label].numel()
             place = f", the first at {list(index)}" if count < total else ""
             detail = f"{count:,} of {total:,} elements still hold that byte{place}"
-            is_padding = count < total and self._may_be_padded(label)
+            is_padding = (count < total or call.variation.kind is Varied.VALUES) and self._may_be_padded(label)
             yield Unwritten(self._describe(call), label, detail, label in call.blank, may_be_padding=is_padding)
         if untouched or self._cause in (_Cause.NONE, _Cause.CHANCE):
             return
-        found = self._differ(self._first, self._second)
-        assert found
-        computed = Unwritten(self._describe(call), found.what, found.detail, found.what in call.blank, is_computed=True)
         if self._cause is _Cause.SURROUNDINGS:
-            beyond = str(next(iter(call.tensors))) if len(call.tensors) == 1 else "its arguments"
-            computed = dataclasses.replace(computed, beyond=beyond)
-        yield computed
+            yield self._read_outside()
+        elif found := self._differ(self._first, self._second):
+            yield Unwritten(self._describe(call), found.what, found.detail, found.what in call.blank, is_computed=True)
 
     def _untouched(self) -> dict[Label, tuple[int, tuple[int, ...]]]:
         """Return for each output how many elements kept the fill byte in both runs, and the index of the first."""

@@ -1,21 +1,21 @@
-"""Checks the gradients of one call of an op, or of an `autograd.Function` that calls ops."""
+"""Checks the gradients of one call of an op, or of an `autograd.Function`."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ...kernels import randomness
 from ...kernels.call import labelled_tensors
-from ...kernels.layouts import interleaved, transposed
+from ...kernels.layouts import expanded, interleaved, transposed
 from ...model.audit import GradientDiffered, GradientLayoutMattered, OpCall
 from ...model.events import Event, Unchecked
 from ...model.kernels import Label
 from ...model.request import format_size
 from ...values.compare import first_difference
-from ...values.copying import map_tensors
+from ...values.copying import like, map_tensors
 from ...values.tensors import is_plain
 from ...values.tolerance import Tolerance
 from ...values.walk import tensors_in
@@ -27,6 +27,8 @@ MOST_DIFFERENTIATED = 2
 """This many distinct calls of each op or function are differentiated."""
 _MOST_INPUTS = 6
 _LARGEST = 256 * 2**20
+_WIDENED_SHARE, _TF32_SHARE = 0.02, 0.01
+"""A backward may round to half precision or to TF32 inside, and be off by this share of a typical gradient."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class RecordedCall:
     arguments: Mapping[str, Any]
     describe: Callable[[], OpCall]
     ops: Collection[str]
-    """These are the custom ops that it runs."""
+    """These are the kernels that it runs. It has none if it consists of torch's own operations."""
 
 
 def snapshot(arguments: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -61,7 +63,7 @@ class Derivatives:
         """Take `is_used` to tell which outputs get a gradient in the target. A backward may ignore saved statistics."""
         self._name, self._function, self._describe = recorded.name, recorded.function, recorded.describe
         self._arguments = arguments = recorded.arguments
-        self._is_used = is_used
+        self._recorded, self._is_used, self._is_widened = recorded, is_used, False
         needed = {label: arg for label, arg in labelled_tensors(arguments).items() if arg.requires_grad and arg.numel()}
         self._inputs, self._has_more = dict(list(needed.items())[:_MOST_INPUTS]), len(needed) > _MOST_INPUTS
 
@@ -78,8 +80,30 @@ class Derivatives:
         if self._gradients and self._has_more:
             yield Unchecked(f"further gradients of `{self._name}`", f"only {_MOST_INPUTS} arguments are differentiated")
         if self._gradients:
-            yield from self._with_strided_gradients()
-            yield from self._against_slopes()
+            yield from self._with_strided_gradients() if self._recorded.ops else ()
+            yield from (self._widened() or self)._against_slopes()
+
+    def _widened(self) -> "Derivatives | None":
+        """Return the same call in float32, if it is in half precision and the kernel computes the same that way.
+
+        Finite differences in half precision show only gross errors.
+        """
+        halves = (torch.float16, torch.bfloat16)
+        if not any(tensor.dtype in halves for tensor in self._inputs.values()):
+            return None
+
+        def widen(tensor: torch.Tensor) -> torch.Tensor:
+            return like(tensor, tensor.detach().float()) if tensor.dtype in halves else tensor
+
+        wide = Derivatives(replace(self._recorded, arguments=map_tensors(widen, dict(self._arguments))), self._is_used)
+        try:
+            wide._gradients, wide._is_widened = wide._backward(lambda gradient: gradient), True
+            expected, actual = ([*call._call({}), *call._gradients.values()] for call in (self, wide))
+            narrowed = [got if got is None else got.to(wanted) for wanted, got in zip(expected, actual, strict=True)]
+        except Exception:  # a kernel may refuse a dtype in any way
+            return None
+        tolerance = Tolerance.estimated(self._inputs.values())
+        return None if first_difference(dict(enumerate(expected)), dict(enumerate(narrowed)), tolerance) else wide
 
     def _call(self, replacements: Mapping[int, torch.Tensor]) -> list[torch.Tensor]:
         """Call the function on copies, since it may write to its arguments, with the same random numbers each time."""
@@ -104,16 +128,21 @@ class Derivatives:
         return dict(zip(self._inputs, gradients, strict=True))
 
     def _with_strided_gradients(self) -> Iterator[Event]:
-        expected = self._gradients
         tolerance = Tolerance.estimated([*self._weights, *self._inputs.values()]).loosened()
-        for lay_out in (transposed, interleaved):
+        for lay_out in (transposed, interleaved, expanded):
+
+            def packed(gradient: torch.Tensor, lay_out: Any = lay_out) -> torch.Tensor:
+                return lay_out(gradient).contiguous()
+
             try:
+                expected = self._backward(packed) if lay_out is expanded else self._gradients
                 found = first_difference(expected, self._backward(lay_out), tolerance)
-                is_steady = found and not first_difference(expected, self._backward(lambda same: same), tolerance)
+                is_steady = found and not first_difference(expected, self._backward(packed), tolerance)
             except Exception:
                 continue  # a backward may refuse a strided gradient in any way
             if found and is_steady:
-                yield GradientLayoutMattered(self._describe(), tuple(self._places), found.what, found.detail)
+                is_launch = f"{self._name}.backward" in self._recorded.ops
+                yield GradientLayoutMattered(self._describe(), tuple(self._places), found.what, found.detail, is_launch)
                 return
 
     def _against_slopes(self) -> Iterator[Event]:
@@ -130,7 +159,8 @@ class Derivatives:
                 except Exception:  # it refuses these values
                     return [torch.full_like(weight, torch.nan) for weight in self._weights]
 
-            samples = Slopes(forward, tensor, self._weights).samples(gradient) if tensor.itemsize > 1 else []
+            share = _WIDENED_SHARE if self._is_widened else _TF32_SHARE * tensor.is_cuda
+            samples = Slopes(forward, tensor, self._weights).samples(gradient, share) if tensor.itemsize > 1 else []
             wrong = [sample for sample in samples if sample.is_wrong]
             if not samples and gradient is not None:
                 yield self._unchecked("rounding, kinks or noise drown out its finite differences")
@@ -138,6 +168,8 @@ class Derivatives:
                 worst = max(wrong, key=lambda sample: abs(sample.given - sample.measured))
                 is_flat = 2 * sum(not sample.measured for sample in wrong) > len(wrong)
                 is_substitute = is_flat or self._is_made_up(tensor, gradient) or self._ignores_an_output()
+                if is_substitute and not self._recorded.ops:
+                    continue  # its author has written that out in torch's own operations
                 yield GradientDiffered(
                     self._describe(), tuple(self._places), label, worst.index, worst.given, worst.measured, worst.step,
                     len(wrong), len(samples), is_substitute,

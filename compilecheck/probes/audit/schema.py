@@ -7,13 +7,14 @@ import torch
 
 from ..._torch import dispatch
 from ..._torch.dispatch import FakeOutput
-from ...kernels.call import KernelCall, Run, labelled_outputs
+from ...kernels.call import CustomOpCall, KernelCall, Run, labelled_outputs
 from ...kernels.layouts import LARGEST_VARIED
-from ...kernels.memory import ZEROS
+from ...kernels.memory import ZEROS, Allocations
+from ...kernels.passes import ForwardCall
 from ...kernels.variations import MOST_FLAGS, flags_of, with_flipped_flags, with_larger_values
 from ...model.audit import Aliased, FakeDiffered, FakeRaised, Mutated, OpCall
 from ...model.events import Event, Unchecked
-from ...model.kernels import Label, Part
+from ...model.kernels import Label, Part, Variation, Varied
 from ...model.request import format_size
 from ...values.compare import first_difference
 from ...values.spelling import spell_tensor
@@ -31,6 +32,14 @@ def undeclared_writes(call: KernelCall, describe: Describe, *runs: Run) -> Itera
             after = next(run.arguments[label] for run in runs if label in run.written)
             change = first_difference({label: before}, {label: after}, EXACT)
             yield Mutated(describe(call), label, change.detail if change else "its bits differ")
+
+
+def unmarked_writes(call: ForwardCall, describe: Describe, run: Run) -> Iterator[Mutated]:
+    """Yield each argument that needs a gradient, and that a forward writes without `mark_dirty`."""
+    written = [label for label in run.written if label.parameter in call.wants]
+    for label in sorted(set(written) - call.marked_dirty(Allocations(ZEROS, guard=True))) if written else ():
+        change = first_difference({label: call.tensors[label]}, {label: run.arguments[label]}, EXACT)
+        yield Mutated(describe(call), label, change.detail if change else "its bits differ")
 
 
 def undeclared_aliases(call: KernelCall, describe: Describe, *runs: Run) -> Iterator[Aliased]:
@@ -56,6 +65,9 @@ def fake_mismatches(call: KernelCall, describe: Describe, run: Run, *, doubtful:
 
 def with_other_arguments(call: KernelCall, describe: Describe) -> Iterator[Event]:
     """Vary the op's own arguments, to find writes and aliases that the target's calls happen not to show."""
+    if not isinstance(call, CustomOpCall):
+        return
+    yield from _fake_on_symbolic_sizes(call, describe)
     for other in with_flipped_flags(call):
         if (run := other.attempt(ZEROS)) and not run.overruns:
             yield from undeclared_writes(other, describe, run)
@@ -68,6 +80,19 @@ def with_other_arguments(call: KernelCall, describe: Describe) -> Iterator[Event
         yield from undeclared_writes(other, describe, run)
     if len(flags_of(call)) > MOST_FLAGS:
         yield Unchecked(f"further flags of `{call.name}`", f"only {MOST_FLAGS} are flipped")
+
+
+def _fake_on_symbolic_sizes(call: KernelCall, describe: Describe) -> Iterator[Event]:
+    """Yield an event if the fake works on plain sizes and raises on symbolic ones, which a second shape brings."""
+    errors = []
+    for is_symbolic in (False, True):
+        try:
+            dispatch.run_fake(call.kernel, call.arguments, is_symbolic=is_symbolic)
+        except Exception as error:  # the user's fake may raise anything
+            errors.append((is_symbolic, error))
+    if errors and errors[0][0]:
+        symbolic = call.varied(call.arguments, Variation(Varied.SHAPE, "symbolic sizes", from_caller=False))
+        yield FakeRaised(describe(symbolic), summary(errors[0][1]), is_deliberate=False)
 
 
 def _mismatch(real: Any, fake: Any) -> tuple[str, str, str] | None:

@@ -9,6 +9,7 @@ import torch
 
 from ..._torch.dispatch import TorchDispatchMode
 from ...kernels.memory import Guarded, copy_into
+from ...kernels.randomness import GRADIENT_SEED
 from ...values.tolerance import Tolerance
 
 _NEW = ("empty", "new_empty", "zeros", "new_zeros", "ones", "new_ones", "full", "new_full", "clone")
@@ -23,10 +24,12 @@ class Bands(TorchDispatchMode):  # type: ignore[misc]
         self.blocks: list[Guarded] = []
 
     def guarded(self, tensor: Any, is_blank: bool = False) -> Any:
+        if isinstance(tensor, list):
+            return list(map(self.guarded, tensor))
         if not torch.is_tensor(tensor) or not tensor.numel():
             return tensor
         self.blocks.append(block := Guarded([tensor], self.byte))
-        return block.views[0] if is_blank else copy_into(block.views[0], tensor)
+        return block.views[0] if is_blank else copy_into(block.views[0], tensor.detach())
 
     def around(self, args: dict[str, Any]) -> dict[str, Any]:
         return {name: self.guarded(value) for name, value in args.items()}
@@ -40,6 +43,8 @@ class Bands(TorchDispatchMode):  # type: ignore[misc]
         torch.manual_seed(0)
         try:
             with self, torch.no_grad():
+                if not hasattr(op, "redispatch"):
+                    return op(**args)
                 return op.redispatch(torch.DispatchKeySet(getattr(torch.DispatchKey, device.upper())), **args)
         except Exception as error:
             print("It refuses these arguments, which is fine:", error)
@@ -89,7 +94,7 @@ def differentiable(op: Any, args: dict[str, Any], places: Sequence[int]) -> list
 
 
 def weights_for(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(GRADIENT_SEED)
     return [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
 
 

@@ -1,6 +1,7 @@
 """Compares a backward pass with finite differences, allowing for rounding, kinks and noise."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ _MOST_SAMPLES = 12
 _SEARCHES = 4
 _MOST_ELEMENTS_RUN = 2**24
 """Larger tensors get fewer samples and no searches, since each costs several calls."""
+_LONGEST_CALL = 0.02
+"""So do calls that take longer than this many seconds, as those in Triton's interpreter do."""
 
 Index = tuple[int, ...]
 Forward = Callable[[torch.Tensor], Sequence[torch.Tensor]]
@@ -43,10 +46,15 @@ class Slopes:
         self._spread = largest(self._tensor - self._tensor.flatten()[0]) or math.inf
         loudest = max(largest(out) * largest(weight) for out, weight in zip(self._centre, weights, strict=True))
         self._one_rounding = loudest * self._epsilon
+        began = time.perf_counter()
         self._jitter = 4 * self._change(forward(self._tensor))[2]  # with atomics, two calls already disagree
+        self._is_slow = time.perf_counter() - began > _LONGEST_CALL
 
-    def samples(self, gradient: torch.Tensor | None) -> list[Sample]:
-        """Return the samples that are clear enough to show whether the gradient is right."""
+    def samples(self, gradient: torch.Tensor | None, share: float = 0.0) -> list[Sample]:
+        """Return the samples that are clear enough to judge. Each may be off by a `share` of a typical gradient."""
+        self._slack = (
+            0.0 if gradient is None else share * float(gradient.float().nan_to_num(0, 0, 0).square().mean()) ** 0.5
+        )
         indices = self._indices(gradient)
         samples: list[Sample] = []
         for index in indices:
@@ -69,6 +77,7 @@ class Slopes:
     def _indices(self, gradient: torch.Tensor | None) -> list[Index]:
         tensor = self._tensor
         affordable = _MOST_ELEMENTS_RUN // (tensor.numel() + sum(output.numel() for output in self._centre))
+        affordable = min(affordable, _MOST_SAMPLES // 2) if self._is_slow else affordable
         drawn = torch.randint(tensor.numel(), (4 * _MOST_SAMPLES,), generator=self._generator, device="cpu").tolist()
         ends = [0, tensor.numel() - 1, int(tensor.argmax()), int(tensor.argmin())]
         if gradient is not None:  # which may be zero almost everywhere
@@ -125,9 +134,9 @@ class Slopes:
         if len(slopes) < 4:
             return None
         low, high = min(slopes), max(slopes)
-        if high - low > 0.25 * max(abs(low), abs(high)):
+        if high - low > max(0.25 * abs(low), 0.25 * abs(high), 0.05 * abs(given)):
             return None  # a kink, a jump or noise
-        margin = (high - low) / 2 + noise + 0.01 * max(abs(low), abs(high))
+        margin = (high - low) / 2 + noise + self._slack + 0.01 * max(abs(low), abs(high))
         return Sample(index, given, sum(slopes[-2:]) / 2, step, not low - margin <= given <= high + margin)
 
     def _moved(self, index: Index, value: float) -> torch.Tensor:

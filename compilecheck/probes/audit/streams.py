@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..._torch import dispatch, gpu
+from ..._torch import gpu
 from ..._torch.dispatch import Arguments
 from ...kernels import memory, randomness
 from ...kernels.call import KernelCall, Run, labelled_outputs, labelled_tensors
@@ -77,7 +77,7 @@ def in_a_cuda_graph(call: KernelCall, describe: Describe) -> Iterator[Event]:
     if not all(tensor.is_cuda for tensor in call.tensors.values()):
         yield Unchecked(what, "it takes a tensor on the CPU, which a graph cannot follow")
         return
-    if dispatch.has_tag(call.kernel, "cudagraph_unsafe"):
+    if call.has_tag("cudagraph_unsafe"):
         return
     renewed = dict(with_new_values(Call((), call.arguments)).kwargs)
     renewed |= {name: value for name, value in call.arguments.items() if Label(Part.ARGUMENT, name) in call.blank}

@@ -1,20 +1,29 @@
-"""Chooses which calls of the target's ops to experiment on, and keeps what is known of each op."""
+"""Chooses which calls of the target's kernels to experiment on, and keeps what is known of each kernel."""
 
+import contextlib
+import inspect
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import CellType, FrameType, FunctionType
 from typing import Any
 
 import torch
 
+from ..._torch import dispatch
+from ..._torch.dispatch import Arguments
 from ...kernels import memory
-from ...kernels.call import KernelCall
+from ...kernels.call import FunctionCall, KernelCall, labelled_tensors
 from ...kernels.intercept import OpInterceptor, Signatures
 from ...kernels.memory import ZEROS, Allocations, Communicates
+from ...kernels.passes import BackwardCall, ForwardCall, Proceed, is_kept, passes_intercepted
 from ...kernels.sizes import SizeEqualities
 from ...model.kernels import Label, Variation
+from ...values.copying import map_tensors
 from ...values.tensors import is_plain
 from ..target.exercise import OwnError
+from .discovery import Kernels
 
 
 @dataclass(frozen=True)
@@ -49,13 +58,21 @@ class OpHistory:
 OpHistories = defaultdict[str, OpHistory]
 
 
+def _place(tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
+    return tensor.data_ptr(), tensor.stride()
+
+
 def _order(tensor: torch.Tensor) -> tuple[int, ...]:
     order = tuple(tensor.dim_order())
     return order if tensor.permute(order).is_contiguous() else ()
 
 
+class WouldOverrun(BaseException):
+    """Ends a run before a kernel writes outside its tensors. Only an op's call can be moved between guard bands."""
+
+
 class Watcher(OpInterceptor):
-    """Hands each new call to `experiment`, with the number of that op's earlier calls."""
+    """Hands each new call to `experiment`, with the number of that kernel's earlier calls."""
 
     def __init__(
         self,
@@ -67,6 +84,63 @@ class Watcher(OpInterceptor):
         super().__init__(self._consider, variation)
         self._signatures, self._histories, self._experiment = signatures, histories, experiment
         self._counts: Counter[str] = Counter()
+        self._kernels, self._is_busy = Kernels(), False
+        self._given: set[tuple[int, tuple[int, ...]]] = set()
+        """Holds the address and the strides of each tensor that a forward was given."""
+
+    @contextlib.contextmanager
+    def with_others(self, kernels: Kernels) -> Iterator[None]:
+        """Watch the kernels that are no ops too."""
+        self._kernels, earlier = kernels, sys.gettrace()
+        launching = [function for function, known in kernels.functions.items() if known.launching]
+        with self, passes_intercepted(launching, self._on_forward, self._on_backward):
+            sys.settrace(self._on_frame if kernels.launchers else earlier)
+            try:
+                yield
+            finally:
+                sys.settrace(earlier)
+
+    def _on_frame(self, frame: FrameType, *_: object) -> None:
+        if (code := frame.f_code) in self._kernels.launchers:
+            variables = frame.f_locals
+            cells = tuple(CellType(variables.get(name)) for name in code.co_freevars)
+            function = FunctionType(code, frame.f_globals, closure=cells)
+            function.__qualname__ = self._kernels.launchers[code]
+            arguments = {name: variables[name] for name in inspect.signature(function).parameters}
+            self._consider_other(FunctionCall(function, arguments, self._variation))
+
+    def _on_forward(self, function: Any, arguments: Arguments, proceed: Proceed) -> Any:
+        self._given.update(map(_place, filter(is_plain, labelled_tensors(arguments).values())))
+        if "forward" in self._kernels.functions[function].launching:
+            wants = frozenset(name for name, value in arguments.items() if getattr(value, "requires_grad", 0) is True)
+            self._consider_other(ForwardCall(function, arguments, self._variation, wants))
+        return proceed(arguments)
+
+    def _on_backward(self, function: Any, arguments: Arguments, proceed: Proceed) -> Any:
+        if "backward" in self._kernels.functions[function].launching:
+            tensors = ((label, tensor) for label, tensor in labelled_tensors(arguments).items() if is_plain(tensor))
+            given = frozenset(label for label, arg in tensors if not is_kept(label) or _place(arg) in self._given)
+            self._consider_other(BackwardCall(function, arguments, self._variation, given))
+        return proceed(arguments)
+
+    def _consider_other(self, call: KernelCall) -> None:
+        if self._is_busy:
+            return
+        with dispatch.unobserved():
+            call = call.varied(map_tensors(torch.Tensor.detach, dict(call.arguments)), call.variation)
+            self._consider(call)
+            history = self._histories[call.name]
+            with self._busy():
+                if history.overruns and not history.skipped and (run := call.attempt(ZEROS)) and run.overruns:
+                    raise WouldOverrun
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        earlier, self._is_busy = self._is_busy, True
+        try:
+            yield
+        finally:
+            self._is_busy = earlier
 
     def _consider(self, call: KernelCall) -> None:
         history = self._histories[call.name]
@@ -75,13 +149,18 @@ class Watcher(OpInterceptor):
             history.skipped = "it takes a sparse, nested, quantized, meta or subclassed tensor"
         elif not history.skipped and self._signatures.admits(call.name, call.arguments):
             try:
-                self._experiment(call, self._counts[call.name] - 1)
+                with self._busy():
+                    self._experiment(call, self._counts[call.name] - 1)
             except Communicates:
                 history.skipped = "it communicates with other ranks"
             except Exception as error:  # the target must not swallow it or be blamed for it
                 raise OwnError from error
 
     def proceed(self, call: KernelCall) -> Any:
+        with self._busy():  # what an op launches is part of that op
+            return self._proceed(call)
+
+    def _proceed(self, call: KernelCall) -> Any:
         history = self._histories[call.name]
         if not history.overruns or history.skipped or call.may_alias:
             return call.launch(Allocations(ZEROS), call.arguments)  # what it leaves unwritten is the same in every run

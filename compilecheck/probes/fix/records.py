@@ -20,7 +20,7 @@ from ...model.request import CompileOptions, ReplayTask, TraceRecordedTask
 from ...values import compare
 from ...values.copying import map_tensors
 from ...values.tensors import bits, is_plain, readable
-from ..audit.needs import OpCounter
+from ..audit.discovery import OpCounter
 from ..target.calls import MOST_CALLS_EXPLORED, Call
 from ..target.exercise import exercise, summary
 from ..target.observation import Observation, differences

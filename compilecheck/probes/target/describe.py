@@ -191,6 +191,10 @@ def is_distributed() -> bool:
     return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
+def has_other_ranks() -> bool:
+    return is_distributed() and bool(torch.distributed.get_world_size() > 1)
+
+
 def survives_fork() -> bool:
     """Return whether a fork can go on. It has no CUDA context, and none of a process group's threads."""
     return sys.platform == "linux" and not torch.cuda.is_initialized() and not is_distributed()

@@ -17,7 +17,7 @@ def roots_of(output: object) -> list[torch.Tensor]:
 
 
 def incoming_gradients(roots: list[torch.Tensor]) -> list[torch.Tensor]:
-    generator = torch.Generator().manual_seed(randomness.SEED)
+    generator = torch.Generator().manual_seed(randomness.GRADIENT_SEED)
     return [
         torch.randn(root.shape, generator=generator, device="cpu").to(root.device, root.dtype)
         if is_plain(root)

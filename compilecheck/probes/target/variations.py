@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from ...kernels.layouts import LARGEST_VARIED, TILE, interleaved, padded, resized, transposed
+from ...kernels.layouts import LARGEST_VARIED, TILE, expanded, interleaved, padded, resized, shifted, transposed
 from ...kernels.memory import may_be_index
 from ...kernels.sizes import sizes_fixed_by_indices
 from ...model.events import Unchecked
@@ -22,6 +23,9 @@ from .subject import Subject
 _MOST_SIZES = 4
 _MOST_SINGLED_OUT = 4
 _MOST_NAMED = 3
+_PAST_BLOCKS = (1025, 129)
+IGNORED_LABEL = -100
+_OTHER_DTYPES = {torch.float32: torch.bfloat16, torch.bfloat16: torch.float16, torch.int64: torch.int32}
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 Shapes = Mapping[str, tuple[int, ...]]
@@ -34,6 +38,7 @@ class Variant:
     risky: bool = True
     """A kernel that mishandles it could reach past the guard bands."""
     lay_out: Convert = lambda gradient: gradient
+    has_ties: bool = False
 
 
 LAYOUTS: dict[str, Convert] = {
@@ -41,6 +46,13 @@ LAYOUTS: dict[str, Convert] = {
     "as every second element of a wider tensor": interleaved,
     "as the first columns of a wider tensor": padded,
 }
+
+_VALUES: dict[str, tuple[Convert, bool]] = {
+    "much larger values in the inputs": (lambda tensor: tensor * 64, False),
+    "negative values in the inputs": (lambda tensor: -tensor.abs(), False),
+    "zeros and ties in the inputs": (torch.round, True),
+}
+"""Each has the change, and whether it makes ties."""
 
 
 def with_new_values(call: Call, round_: int = 0) -> Call:
@@ -74,6 +86,51 @@ class InputVariations:
 
     def all(self) -> list[Variant]:
         return [] if self.are_too_large else [*self._layouts(), *self._values(), *self._flags(), *self._reshapings()]
+
+    def for_the_audit(self, has_ignored_label: bool) -> list[Variant]:
+        """Return `all`, and variants that may hang or be refused too often to be worth recording for `fix`."""
+        if self.are_too_large:
+            return []
+        more = (*self._offsets(), *self._special_values(has_ignored_label), *self._dtypes(), *self._far_larger())
+        return [*self.all(), *more]
+
+    def _variant(self, kind: Varied, words: str, convert: Convert, **options: Any) -> Variant:
+        make = functools.partial(self._made, self._base, convert)
+        return Variant(self._described(kind, words, self._base), make, **options)
+
+    def _offsets(self) -> Iterator[Variant]:
+        yield self._variant(Varied.OFFSET, "inputs that start inside their storage", shifted, risky=self.is_cut_down)
+        if any(tensor.requires_grad for tensor in (*self._tensors.values(), *self._subject.kept_tensors)):
+            words = "an expanded gradient, as after `sum()`"
+            yield self._variant(Varied.LAYOUT, words, torch.clone, lay_out=expanded, risky=self.is_cut_down)
+
+    def _special_values(self, has_ignored_label: bool) -> Iterator[Variant]:
+        for words, (change, has_ties) in _VALUES.items() if has_floats(self._subject, self._call) else ():
+
+            def convert(tensor: torch.Tensor, change: Convert = change) -> torch.Tensor:
+                return change(tensor) if _is_float(tensor) else tensor
+
+            yield self._variant(Varied.VALUES, words, convert, has_ties=has_ties)
+        if has_ignored_label and any(map(_may_be_labels, self._tensors.values())):
+            yield self._variant(Varied.VALUES, f"a label of {IGNORED_LABEL}", _with_ignored_label)
+
+    def _dtypes(self) -> Iterator[Variant]:
+        present = {tensor.dtype for tensor in self._tensors.values()}
+        for old, new in _OTHER_DTYPES.items():
+            if old in present:
+
+                def convert(tensor: torch.Tensor, old: torch.dtype = old, new: torch.dtype = new) -> torch.Tensor:
+                    return tensor.to(new) if tensor.dtype == old else tensor
+
+                yield self._variant(Varied.DTYPE, f"inputs in {new}", convert, has_ties=new.itemsize == 2)
+
+    def _far_larger(self) -> Iterator[Variant]:
+        """Yield sizes just past the blocks that kernels commonly have, which a small example never fills."""
+        for size, larger in zip(
+            (size for size in self._sizes() if size not in self._kept_sizes), _PAST_BLOCKS, strict=False
+        ):
+            if size < larger and self._bytes(shapes := _replaced(self._base, {size: larger})) <= LARGEST_VARIED:
+                yield Variant(self._described(Varied.SHAPE, "", shapes, size), functools.partial(self._made, shapes))
 
     def gaps(self) -> Iterator[Unchecked]:
         if self.are_too_large:
@@ -194,6 +251,32 @@ class InputVariations:
             grown[axis] += 1
             yield {other: tuple(grown) if shape == base[name] else shape for other, shape in base.items()}, None
             yield {**base, name: tuple(grown)}, None
+
+
+def smaller_calls(subject: Subject, call: Call) -> Iterator[Call]:
+    """Yield the call with one size cut down, the smallest first. With indices among the inputs there is none."""
+    tensors = [value for _, value in subject.named_inputs(call) if isinstance(value, torch.Tensor) and is_plain(value)]
+    if any(map(may_be_index, tensors)):
+        return
+    for size in sorted({size for tensor in tensors for size in tensor.shape}, reverse=True):
+        for smaller in (smaller for smaller in (1, *(2**power + 1 for power in range(12))) if smaller < size):
+
+            def cut(tensor: torch.Tensor, size: int = size, smaller: int = smaller) -> torch.Tensor:
+                shape = tuple(smaller if length == size else length for length in tensor.shape)
+                return like(tensor, resized(tensor.detach(), shape)) if is_plain(tensor) else tensor
+
+            yield _converted(call, cut)
+
+
+def _may_be_labels(tensor: torch.Tensor) -> bool:
+    return tensor.dtype is torch.int64 and tensor.numel() > 1
+
+
+def _with_ignored_label(tensor: torch.Tensor) -> torch.Tensor:
+    twin = tensor.clone()
+    if _may_be_labels(tensor):
+        twin[(-1,) * tensor.dim()] = IGNORED_LABEL
+    return twin
 
 
 def _replaced(shapes: Shapes, sizes: Mapping[int, int]) -> Shapes:

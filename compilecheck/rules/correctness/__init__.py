@@ -6,10 +6,14 @@ from ...model.events import Event
 from ...model.report import Finding
 from . import (
     assumes_contiguous,
+    backward_mutation,
     dangling_pointer,
     fake_mismatch,
+    index_overflow,
     missing_backward,
+    out_of_bounds_read,
     out_of_bounds_write,
+    reference_mismatch,
     scalar_type,
     undeclared_alias,
     undeclared_mutation,
@@ -22,7 +26,8 @@ from .verdict import Verdict
 
 _MODULES = (
     dangling_pointer, out_of_bounds_write, undeclared_mutation, undeclared_alias, fake_mismatch, assumes_contiguous,
-    uninitialized_output, missing_backward, wrong_gradient, wrong_stream, scalar_type, wrong_result,
+    out_of_bounds_read, uninitialized_output, index_overflow, missing_backward, backward_mutation, wrong_gradient,
+    wrong_stream, scalar_type, wrong_result, reference_mismatch,
 )  # fmt: skip
 """Causes come before their symptoms."""
 RULES = tuple(module.RULE for module in _MODULES)

@@ -1,22 +1,23 @@
 from collections.abc import Sequence
 
-from ...model.audit import LayoutMattered
+from ...model.audit import GradientLayoutMattered, KernelKind, LayoutMattered
 from ...model.events import Event, each
 from ..rule import Family, Rule, Strategy
 from .verdict import Verdict, expression_for, on_op, one_for_each_op
+from .wrong_gradient import for_layout
 
 RULE = Rule(
     id="assumes-contiguous",
     family=Family.CORRECTNESS,
     strategies=(Strategy.MAKE_CONTIGUOUS,),
-    summary="A custom op gives another result for the same values in another memory layout.",
+    summary="A kernel gives another result for the same values in another memory layout.",
     why="""
         A kernel that walks from `data_ptr()` reads the wrong elements of a transposed or sliced tensor, and nothing
         raises. Such tensors come from `.T`, `chunk()` and `channels_last`, and as gradients.
 
         It is the target's inputs that are varied, so a `contiguous()` or a check in the caller counts.
     """,
-    remedy="Call `contiguous()` inside the op, pass the strides to the kernel, or raise for other layouts.",
+    remedy="Call `contiguous()` before the launch, pass the strides to the kernel, or raise for other layouts.",
     bad="""
         import ctypes
         import torch
@@ -62,16 +63,35 @@ except Exception as error:
 else:
     assert_same(tensors_in([actual, strided]), tensors_in([expected, packed]))
 """
+_OFFSET_SCRIPT = """
+shifted = arguments()
+{shifted} = torch.stack([torch.zeros_like({shifted}), {shifted}])[1]
+assert_same(op(**shifted), op(**arguments()))
+"""
 _REQUIRED = "The example passes this layout too. If it is the one that the kernel needs, have it refuse the others."
 
 
 def verdicts(events: Sequence[Event]) -> list[Verdict]:
-    return one_for_each_op(map(_verdict, each(events, LayoutMattered)))
+    gradients = (seen for seen in each(events, GradientLayoutMattered) if seen.is_launch)
+    return one_for_each_op(
+        [*map(_verdict, each(events, LayoutMattered)), *(for_layout(RULE, seen) for seen in gradients)]
+    )
 
 
 def _verdict(seen: LayoutMattered) -> Verdict:
     name = seen.argument.parameter
-    if name in seen.call.op.mutates:
+    if seen.offset:
+        return on_op(
+            RULE,
+            seen.call,
+            problem=f"ignores the storage offset of {seen.argument}",
+            observed=f"{seen.argument} starts at element {seen.offset}. Compared with a copy, {seen.detail}.",
+            remedy="Take the address from the tensor's own `data_ptr()`, and not from its storage.",
+            script=_OFFSET_SCRIPT.format(shifted=expression_for(seen.argument, arguments="shifted")),
+        )
+    if seen.call.op.kind is not KernelKind.OP:
+        remedy = f"Make {seen.argument} contiguous before the launch, or pass its strides to the kernel."
+    elif name in seen.call.op.mutates:
         remedy = f"Raise unless `{name}.is_contiguous()`, or work on a contiguous copy and `copy_` it back."
     else:
         remedy = f"Begin the op with `{name} = {name}.contiguous()`, or pass the strides to the kernel."

@@ -9,12 +9,12 @@ from .verdict import Verdict, on_op, one_for_each_op, size_caveat
 RULE = Rule(
     id="out-of-bounds-write",
     family=Family.CORRECTNESS,
-    summary="A custom op writes outside a tensor.",
+    summary="A kernel writes outside a tensor.",
     why="""
         Allocators round sizes up, so a short overrun goes unnoticed until another tensor happens to lie there. The
         damage then shows somewhere else entirely.
 
-        The op is run with a band of known bytes on each side of its arguments and of the tensors that it allocates.
+        The kernel is run with a band of known bytes on each side of its arguments and of the tensors that it allocates.
     """,
     remedy="Mask or bound the last stores, or allocate as much as the kernel writes.",
     bad="""
@@ -80,4 +80,5 @@ def _verdict(seen: Overran, caveat: str | None) -> Verdict:
         remedy="Bound the kernel's stores by the tensor's size, or allocate as much as it writes.",
         script=_SCRIPT,
         caveat=caveat,
+        at=seen.store,
     )

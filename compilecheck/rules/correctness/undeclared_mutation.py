@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from ...model.audit import Mutated, Op
+from ...model.audit import KernelKind, Mutated, Op
 from ...model.events import Event, each
 from ...model.phrases import as_tuple
 from ..rule import Family, Rule, Strategy
@@ -56,6 +56,14 @@ if {name!r} not in declared:
     torch.testing.assert_close({after}, {before}, rtol=0, atol=0, equal_nan=True)
 """
 
+_FORWARD_SCRIPT = """
+args = arguments()
+before = args[{name!r}]
+args[{name!r}] = given = before.clone()
+op(**args)
+assert given._version or torch.equal(given, before), "it was written, and autograd was not told"
+"""
+
 
 def verdicts(events: Sequence[Event]) -> list[Verdict]:
     seen = each(events, Mutated)
@@ -65,6 +73,8 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
 
 
 def _verdict(seen: Mutated, of_op: list[Mutated]) -> Verdict:
+    if seen.call.op.kind is KernelKind.FORWARD:
+        return _for_forward(seen)
     call, written = seen.call, {event.argument.parameter for event in of_op}
     undeclared = [arg.name for arg in call.arguments if arg.name in written]
     return on_op(
@@ -80,6 +90,19 @@ def _verdict(seen: Mutated, of_op: list[Mutated]) -> Verdict:
             after=expression_for(seen.argument),
             before=expression_for(seen.argument, arguments="before"),
         ),
+    )
+
+
+def _for_forward(seen: Mutated) -> Verdict:
+    name = seen.argument.parameter
+    return on_op(
+        RULE,
+        seen.call,
+        problem=f"writes to {seen.argument} without `mark_dirty`",
+        observed=f"After the call, in {seen.argument}, {seen.detail}.",
+        remedy=f"Work on a clone, or call `ctx.mark_dirty({name})` and return it.",
+        script=_FORWARD_SCRIPT.format(name=name),
+        caveat="It is harmless for as long as nothing else reads that tensor, or has saved it for its backward.",
     )
 
 

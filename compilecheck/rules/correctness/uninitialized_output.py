@@ -10,13 +10,13 @@ from .verdict import Verdict, expression_for, on_op, one_for_each_op, size_cavea
 RULE = Rule(
     id="uninitialized-output",
     family=Family.CORRECTNESS,
-    summary="Part of a custom op's output is whatever its memory held before.",
+    summary="Part of a kernel's output is whatever its memory held before.",
     why="""
         Memory from `empty` is often zero, or last call's answer, in a small test. Compiled code reuses buffers
         differently, so the same kernel then returns garbage. The usual causes are a tail that fills no whole block,
         and a sum that starts from `empty`.
 
-        The op is run with new memory filled by two different bytes. It is a warning if the part may be padding, and
+        The kernel is run with new memory filled by two different bytes. It is a warning if the part may be padding, and
         a note if it never reaches the target's result.
     """,
     remedy="Write every element, start sums from `zeros`, or raise for sizes that the kernel cannot take.",
@@ -71,10 +71,7 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
 
 def _verdict(seen: Unwritten, caveat: str | None) -> Verdict:
     output = expression_for(seen.output)
-    memory = "The memory around its arguments" if seen.beyond else "New memory"
-    if seen.beyond:
-        problem, remedy = f"reads outside {seen.beyond}", "Mask the loads at the end of the tensor."
-    elif seen.is_computed:
+    if seen.is_computed:
         problem = f"computes {seen.output} from memory that was never written"
         remedy = "Allocate what the kernel adds to, or reads, with `zeros` instead of `empty`."
     else:
@@ -91,7 +88,7 @@ def _verdict(seen: Unwritten, caveat: str | None) -> Verdict:
         RULE,
         seen.call,
         problem=problem,
-        observed=f"{memory} was filled with 0x00, then with 0xFF. In {seen.output}, {seen.detail}.",
+        observed=f"New memory was filled with 0x00, then with 0xFF. In {seen.output}, {seen.detail}.",
         remedy=remedy,
         script=_SCRIPT.format(output=output, refill=f"\n    bands.fill({output})" if seen.is_argument else ""),
         caveat=caveat,

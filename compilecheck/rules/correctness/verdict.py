@@ -14,6 +14,7 @@ from ..rule import Rule
 
 _MOST_ARGUMENTS_SHOWN = 8
 UNREACHED = "Your target may never call it this way, but any other caller can."
+_OTHER_DTYPE = "No example has this dtype. If the kernel is not meant for it, have it raise."
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ def on_op(
 ) -> Verdict:
     """Return a verdict on an op, to be fixed `at` that frame. A `caveat`, why it may be harmless, makes a warning."""
     caveat = caveat or (None if call.variation.from_caller else UNREACHED)
+    caveat = caveat or (_OTHER_DTYPE if call.variation.kind is Varied.DTYPE else None)
     finding = Finding(
         rule.id,
         severity or (Severity.WARNING if caveat else rule.severity),
@@ -74,9 +76,9 @@ def one_for_each_op(verdicts: Iterable[Verdict]) -> list[Verdict]:
     chosen: dict[str, Verdict] = {}
     for verdict in verdicts:
         assert verdict.op
-        earlier = chosen.get(verdict.op.name)
+        earlier = chosen.get(verdict.op.whole_name)
         if earlier is None or not earlier.finding.severity.reaches(verdict.finding.severity):
-            chosen[verdict.op.name] = verdict
+            chosen[verdict.op.whole_name] = verdict
     return list(chosen.values())
 
 

@@ -8,12 +8,12 @@ from .verdict import Verdict, expression_for, on_op, one_for_each_op
 RULE = Rule(
     id="wrong-gradient",
     family=Family.CORRECTNESS,
-    summary="A custom op's backward is not the derivative of its forward.",
+    summary="A kernel's backward is not the derivative of its forward.",
     why="""
         Compiled and uncompiled runs share the backward, so they agree, and the model merely trains worse.
 
         The backward is compared with finite differences at three step sizes, and with itself for an incoming gradient
-        that is not contiguous. The same goes for an `autograd.Function` that calls custom ops. A straight-through,
+        that is not contiguous. That goes for custom ops and for `autograd.Function`s. A straight-through,
         reversed or absent gradient may be deliberate, and is a warning.
     """,
     remedy="Correct the formula, and make the incoming gradient contiguous before a kernel reads it.",
@@ -77,20 +77,24 @@ def sliced(weight):
 def transposed(weight):
     return weight.mT.contiguous().mT if weight.dim() > 1 else weight
 
+def expanded(weight):
+    return weight.as_strided(weight.shape, [0] * weight.dim())
+
 gradients = []
-for lay_out in (torch.clone, sliced, transposed):
+for lay_out in (torch.clone, torch.clone, lambda weight: expanded(weight).contiguous(), sliced, transposed, expanded):
     args = arguments()
     outputs = differentiable(op, args, {outputs})
     torch.autograd.backward(outputs, [lay_out(weight) for weight in weights_for(outputs)])
     gradients.append({argument}.grad)
-assert_same(gradients[1:], gradients[:1] * 2)
+assert_same(gradients[3:], gradients[:3])
 """
 _SUBSTITUTE = "It may be deliberate, as a straight-through, reversed or stopped gradient is."
 
 
 def verdicts(events: Sequence[Event]) -> list[Verdict]:
-    slopes, layouts = each(events, GradientDiffered), each(events, GradientLayoutMattered)
-    return one_for_each_op([*map(_for_slope, slopes), *map(_for_layout, layouts)])
+    slopes = each(events, GradientDiffered)
+    layouts = (seen for seen in each(events, GradientLayoutMattered) if not seen.is_launch)
+    return one_for_each_op([*map(_for_slope, slopes), *(for_layout(RULE, seen) for seen in layouts)])
 
 
 def _for_slope(seen: GradientDiffered) -> Verdict:
@@ -115,12 +119,12 @@ def _for_slope(seen: GradientDiffered) -> Verdict:
     )
 
 
-def _for_layout(seen: GradientLayoutMattered) -> Verdict:
+def for_layout(rule: Rule, seen: GradientLayoutMattered) -> Verdict:
     return on_op(
-        RULE,
+        rule,
         seen.call,
         problem="has a backward that ignores the strides of its incoming gradient",
-        observed=f"With the same gradient transposed or sliced, in the gradient of {seen.argument}, {seen.detail}.",
+        observed=f"With that gradient in another layout, in the gradient of {seen.argument}, {seen.detail}.",
         remedy="Begin the backward with `grad = grad.contiguous()`. After a `sum()`, for one, it arrives expanded.",
         script=_LAYOUT.format(argument=expression_for(seen.argument), outputs=seen.outputs),
         at=seen.call.op.backward,

@@ -6,9 +6,11 @@ from ...model.audit import (
     Diverged,
     Divergence,
     FakeDiffered,
+    KernelKind,
     Merged,
     Mutated,
     OpCall,
+    ReadOutside,
     ReplayDiffered,
     StreamIgnored,
     Unwritten,
@@ -69,7 +71,7 @@ import torch._inductor.config
 
 torch._inductor.config.fallback_random = True
 twin = copy.deepcopy(target) if isinstance(target, torch.nn.Module) else target
-compiled = torch.compile(twin, backend={backend!r}, fullgraph=True)
+compiled = torch.compile(twin, backend={backend!r}, fullgraph={fullgraph})
 calls = list(enumerate({calls}))
 actual, expected = ([outcome(call, function, make(), seed) for seed, make in calls] for function in (compiled, target))
 assert_same(actual, expected)
@@ -102,7 +104,8 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
 def is_garbage(events: Sequence[Event]) -> bool:
     """Return whether the example's result holds uninitialized memory, on which two runs agree only by luck."""
     unwritten = (event for event in each(events, Unwritten) if event.call.variation.kind is Varied.NOTHING)
-    return any(event.reaches_result for event in unwritten) or bool(each(events, ComputesNothing))
+    is_astray = any(event.call.variation.kind is Varied.NOTHING for event in each(events, ReadOutside))
+    return is_astray or any(event.reaches_result for event in unwritten) or bool(each(events, ComputesNothing))
 
 
 def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict:
@@ -112,6 +115,8 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
     if first.occasion is not Occasion.EXAMPLE:
         evidence = [OCCASIONS[first.occasion]]
         remedy = _STALE if first.occasion is Occasion.OTHER_VALUES else remedy
+    if has_breaks := first.occasion is Occasion.WITH_BREAKS:
+        remedy = "Remove the graph breaks. Code that Dynamo splits at a break can lose a write or free a tensor early."
     if diverged:
         evidence.append(_describe_divergence(diverged))
         remedy = _DROPPED if diverged.divergence is Divergence.DROPPED else remedy
@@ -131,7 +136,7 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
         evidence=tuple(evidence),
     )
     calls = "(arguments, later_arguments)" if len(first.calls) > 1 else "(arguments, arguments)"
-    return Verdict(finding, _SCRIPT.format(backend=first.backend, calls=calls), first.calls)
+    return Verdict(finding, _SCRIPT.format(backend=first.backend, calls=calls, fullgraph=not has_breaks), first.calls)
 
 
 def _for_merged(merged: Merged) -> Verdict:
@@ -151,7 +156,8 @@ def _for_merged(merged: Merged) -> Verdict:
 
 def _misdeclared(events: Sequence[Event]) -> OpCall | None:
     calls = (event.call for event in events if isinstance(event, Mutated | Aliased | FakeDiffered))
-    return next((call for call in calls if call.variation.kind is Varied.NOTHING), None)
+    of_ops = (call for call in calls if call.op.kind is KernelKind.OP)
+    return next((call for call in of_ops if call.variation.kind is Varied.NOTHING), None)
 
 
 def _describe_divergence(diverged: Diverged) -> str:

@@ -86,7 +86,7 @@ _BUFFERS = {}
 
 @op()
 def _pooled(x: Tensor) -> Tensor:
-    return _BUFFERS.setdefault(x.shape, fresh(x)).copy_(x)
+    return _BUFFERS.setdefault((x.shape, x.dtype), fresh(x)).copy_(x)
 
 
 @CASES.add(expect=ALIAS, says="the same memory on each call")
@@ -264,7 +264,7 @@ def _total(x: Tensor) -> Tensor:
     return torch.tensor(raw(x, -(-x.numel() // 8) * 8).sum())
 
 
-@CASES.add(expect=UNWRITTEN, says="reads outside `x`")
+@CASES.add(expect="error[out-of-bounds-read]", says="reads outside its arguments")
 def unmasked_load(x):
     return _total(x)
 
@@ -425,8 +425,8 @@ def value_fixed_while_tracing(x):
 
 @CASES.add(expect="error[ctypes] error[dangling-pointer]", says="after a graph break has freed its tensor")
 def read_after_a_break(x):
-    y, out = x.sin(), fresh(x)
-    ctypes.memmove(out.data_ptr(), y.data_ptr(), 256)
+    y, out = x.sin().contiguous(), fresh(x)
+    ctypes.memmove(out.data_ptr(), y.data_ptr(), out.nbytes)
     return out
 
 
@@ -439,7 +439,7 @@ def write_after_a_break(x):
 
 @CASES.add(expect="error[ctypes]")
 def views_of_a_base_that_lives_on(x):
-    out = fresh(x)
+    x, out = x.contiguous(), fresh(x)
     for row in range(len(x)):
         source, target = x[row], out[row]
         ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)

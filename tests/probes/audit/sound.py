@@ -70,7 +70,7 @@ _SHUFFLER = random.Random(0)
 def _sum_in_any_order(x: Tensor) -> Tensor:
     values = x.flatten().tolist()
     _SHUFFLER.shuffle(values)
-    return torch.tensor(np.cumsum(values, dtype=np.float32)[-1])
+    return torch.tensor(np.cumsum(values, dtype=np.float32)[-1]).to(x.dtype)
 
 
 with_backward(_sum_in_any_order, lambda grad, x: grad.expand(x.shape))
@@ -119,7 +119,7 @@ def float64(x):
 
 @op()
 def _coarse_inside(x: Tensor) -> Tensor:
-    return (x.bfloat16() * 3).tanh().float().contiguous()
+    return (x.bfloat16() * 3).tanh().to(x.dtype).contiguous()
 
 
 with_backward(_coarse_inside, lambda grad, x: grad * 3 * (1 - (3 * x).tanh() ** 2))
@@ -379,8 +379,8 @@ def our_own_wrapper(x):
 
 @CASES.add(expect="error[ctypes]")
 def tensors_outlive_the_launch(x):
-    y, out = x.sin(), fresh(x)
-    ctypes.memmove(out.data_ptr(), y.data_ptr(), 256)
+    y, out = x.sin().contiguous(), fresh(x)
+    ctypes.memmove(out.data_ptr(), y.data_ptr(), out.nbytes)
     return out + y
 
 
@@ -394,9 +394,9 @@ def address_that_is_only_looked_at(x):
 
 @CASES.add(expect="error[ctypes]")
 def memory_outlives_the_tensor(x):
-    y, out = x.sin(), fresh(x)
+    y, out = x.sin().contiguous(), fresh(x)
     other = y.detach()
-    ctypes.memmove(out.data_ptr(), y.view(-1).data_ptr(), 256)
+    ctypes.memmove(out.data_ptr(), y.view(-1).data_ptr(), out.nbytes)
     return out + other
 
 

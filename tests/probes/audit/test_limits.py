@@ -10,8 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from compilecheck import check
+from compilecheck.commands import live_audit
 
-from . import faulty
+from ... import warm
+from ...support import ROOT
+from . import faulty, kernels
 from .kit import floats, fresh, op
 
 pytestmark = pytest.mark.fork
@@ -88,7 +91,7 @@ def _fragile(x: Tensor) -> Tensor:
 @pytest.mark.skipif(torch.cuda.is_available(), reason="`check` cannot fork once CUDA has started")
 def test_a_crash_on_another_shape_ends_only_that_trial():
     report = check(lambda x: _fragile(x), (floats(4, 16),), backends="eager")
-    assert gaps(report)["the ops with `x` as f32[4,17]"] == "the process was killed by SIGABRT"
+    assert gaps(report)["the kernels with `x` as f32[4,17]"] == "the process was killed by SIGABRT"
     assert [finding.rule for finding in report.findings] == ["uninitialized-output"]
 
 
@@ -170,3 +173,36 @@ def test_gradients_beyond_the_caps_are_listed_as_not_checked(load):
     report = check(module.fn, (torch.randn(4, requires_grad=True),), backends=["eager"])
     reasons = {gap.reason for gap in report.result.not_checked}
     assert {"only 6 arguments are differentiated", "only 2 distinct calls are differentiated"} <= reasons
+
+
+def test_without_a_fork_the_risky_trials_run_in_a_new_process(monkeypatch):
+    monkeypatch.setattr(live_audit, "survives_fork", lambda: False)
+    report = check(kernels.out_of_bounds_write, torch.randn(4, 8), backends="eager")
+    assert "out-of-bounds-write" in [finding.rule for finding in report.findings]
+    report = check(lambda x: kernels.out_of_bounds_write(x), torch.randn(4, 8), backends="eager")
+    assert "they need a process of their own, as `trace` has" in gaps(report).values()
+
+
+TWO_RANKS = """
+import os, sys, torch, compilecheck
+import torch.distributed as dist
+from tests.probes.audit import kernels
+
+rank = int(bool(child := os.fork()))
+dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+
+def fn(x):
+    dist.all_reduce(total := x.detach().sum())
+    return kernels.WrongFactor.apply(x) * total
+
+report = compilecheck.check(fn, torch.randn(4 + rank, 8, requires_grad=True), backends="eager")
+print("wrong-gradient" in [finding.rule for finding in report.findings], flush=True)
+dist.destroy_process_group()
+sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+def test_each_of_two_ranks_audits_its_kernels(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    done = warm.python("-c", TWO_RANKS, tmp_path / "store")
+    assert done.stdout.split() == ["True", "True"], done.stderr
