@@ -10,7 +10,7 @@ import torch
 
 from .._torch.adapting import ops, runtime
 from .._torch.adapting.calls import TracedCall
-from .._torch.adapting.templates import filled, leaves_of, template_of
+from .._torch.adapting.templates import filler, leaves_of, template_of
 from .._torch.wrapping.real_calls import Modes
 from ..kernels import randomness
 from ..model.errors import CannotAdapt
@@ -18,6 +18,7 @@ from ..ops.keys.state import State
 from .callee import Callee, is_constant
 from .kernel import Kernel
 from .learning import learn
+from .program_state import functions_of, globals_named
 
 
 class Adapter:
@@ -29,7 +30,7 @@ class Adapter:
             raise refusal
         template, fakes = call.lower(), call.fakes
         wants = tuple(fake.requires_grad for fake in fakes)
-        callee = Callee(call.name, call.function, template, tuple(call.modules), wants, Modes.now())
+        callee = Callee(call.name, call.function, template, tuple(call.modules), wants, call.inputs, Modes.now())
         _refuse_pending_writes(call, callee)
         if not fakes:
             return _as_constant(call, callee)
@@ -72,6 +73,9 @@ def _as_op(call: TracedCall, kernel: Kernel) -> Any:
     tensors = [results.pop(0) if index is None else written[index] for index in plan.sources]
     reason = "a result shares memory with another tensor, and later code writes to one of the two"
     call.refuse_if_written([[*call.tensors, *tensors][at] for at in plan.aliased], CannotAdapt(call.name, reason))
+    if kernel.globals_written:
+        refusal = CannotAdapt(call.name, "it writes to a global that the compiled code reads")
+        call.refuse_at_the_end(lambda: not call.trace.reads().keys().isdisjoint(kernel.globals_written), refusal)
     return call.lifted(plan.result, tensors)
 
 
@@ -92,7 +96,7 @@ def _as_constant(call: TracedCall, callee: Callee) -> Any:
     function = _with_its_cache(callee.function)
 
     def result() -> Any:
-        args, kwargs = filled(callee.template, (), sizes)
+        args, kwargs = filler(callee.template)((), sizes)
         return template_of(callee.modes.call(lambda: function(*args, **kwargs)), [])
 
     def holds(_: object) -> bool:
@@ -123,12 +127,15 @@ def _refuse_pending_writes(call: TracedCall, callee: Callee) -> None:
     """The op sees the real objects, and Dynamo applies what traced code assigns only after the graph has run."""
     if not (writes := call.trace.pending_writes()):
         return
-    function = callee.function
-    code = (function.forward, function.backward) if callee.is_autograd_function else (function,)
     arguments = {id(tensor) for module, _ in callee.modules for tensor in _tensors_of(module.get())}
-    if changed := [
-        place for place in State().add((*callee.objects, *code)).touches(writes) if place[0] not in arguments
-    ]:
+    changed = [
+        place
+        for place in State().add((*callee.objects, *functions_of(callee))).touches(writes)
+        if place[0] not in arguments
+    ]
+    for scope, name in globals_named(callee):
+        changed += (place for place in writes if place == (id(scope), name) or place[0] == id(scope[name]))
+    if changed:
         raise CannotAdapt(call.name, f"it may read `{writes[changed[0]]}`, which the compiled code changes before it")
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from .._torch.adapting import runtime
-from .._torch.adapting.templates import Held, Nested, filled, leaves_of
+from .._torch.adapting.templates import Filler, Held, Nested, filler, leaves_of
 from .._torch.wrapping.real_calls import Modes
+from ..model.errors import CannotAdapt
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, enum.Enum)
 
@@ -30,13 +31,15 @@ class Callee:
     modules: tuple[tuple[Held, Nested], ...]
     wants: tuple[bool, ...]
     """For each tensor, whether it requires a gradient."""
+    inputs: tuple[bool, ...]
+    """For each tensor, whether it is one of the program's own, and not one that the graph computes."""
     modes: Modes
 
     @functools.cached_property
     def identity(self) -> Hashable:
         """It is equal for two callees that can stand in for each other. 1, 1.0 and True are equal, and cannot."""
         objects = tuple(leaf if type(leaf) is Held else id(leaf) for leaf in self._objects)
-        return self.function, repr(self.template), objects, self.wants, self.modes
+        return self.function, repr(self.template), objects, self.wants, self.inputs, self.modes
 
     @property
     def is_alive(self) -> bool:
@@ -59,36 +62,60 @@ class Callee:
     def _autocast(self) -> list[tuple[str, torch.dtype]]:
         return [(device, dtype) for device, is_enabled, dtype in self.modes.autocast if is_enabled]
 
+    @functools.cached_property
+    def _fill(self) -> Filler:
+        return filler(self.template)
+
     def call(self, tensors: Sequence[torch.Tensor], integers: Sequence[int], function: Callable[..., Any]) -> Any:
         """Call a function with the callee's arguments, and under its autocast. The caller sets the grad mode."""
-        args, kwargs = filled(self.template, tensors, integers)
+        args, kwargs = self._fill(tensors, integers)
         if not (self._autocast or self.modules):
             return function(*args, **kwargs)
+        states = [(module.get(), filler(state)(tensors, ())) for module, state in self.modules]
+        before = [dict(state) for _, state in states]
         with contextlib.ExitStack() as stack:
             for device, dtype in self._autocast:
                 stack.enter_context(torch.autocast(device, dtype))
-            for module, state in self.modules:
-                stack.enter_context(runtime.with_tensors(module.get(), filled(state, tensors)))
-            return function(*args, **kwargs)
+            for module, state in states:
+                stack.enter_context(runtime.with_tensors(module, state))
+            result = function(*args, **kwargs)
+        for (_, state), given in zip(states, before, strict=True):
+            if name := next((name for name in given if state[name] is not given[name]), None):
+                raise CannotAdapt(self.name, f"it assigns `{name}`, which compiled code would not see. Use `copy_`")
+        return result
 
     @property
     def is_autograd_function(self) -> bool:
         return isinstance(self.function, type)
 
-    @property
+    @functools.cached_property
     def entry(self) -> Callable[..., Any]:
         entry: Callable[..., Any] = self.function.apply if self.is_autograd_function else self.function
         return entry
 
-    def attached(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Return new tensors on the same memory, which require gradients where the caller's did.
+    def attached(self, own: Sequence[torch.Tensor], given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Return tensors on the memory of `own` that require gradients where the caller's did.
 
-        Libraries read that flag to decide which gradients to compute, and key their caches on a tensor's identity.
+        Libraries read that flag, a weight's attributes and its identity. So the program's own tensors stay themselves.
         """
-        if not (self.records and torch.is_grad_enabled()):
-            return [tensor.data.requires_grad_(wants) for tensor, wants in zip(tensors, self.wants, strict=True)]
-        pairs = zip(tensors, self.wants, strict=True)
-        return [_Input.apply(ANCHOR, [tensor]) if wants else tensor.data for tensor, wants in pairs]
+        records, attached = self.records and torch.is_grad_enabled(), list[torch.Tensor]()
+        for tensor, original, wants, is_input in zip(own, given, self.wants, self.inputs, strict=True):
+            is_itself = is_input and tensor is original and tensor.requires_grad == wants and tensor.is_leaf
+            # Weights may have been tied since the compile, and each argument has to get only its own gradient.
+            if not is_itself or (records and any(tensor is earlier for earlier in attached)):
+                tensor = _Input.apply(ANCHOR, [tensor]) if wants and records else tensor.data.requires_grad_(wants)
+                tensor = runtime.marked_like(original, tensor) if is_input else tensor
+            attached.append(tensor)
+        return attached
+
+    def require_no_other_leaves(self, results: Sequence[torch.Tensor], arguments: Sequence[torch.Tensor]) -> None:
+        nodes = list(dict.fromkeys(tensor.grad_fn for tensor in results if tensor.grad_fn))
+        seen, known = set(nodes), {id(ANCHOR), *map(id, arguments)}
+        for node in nodes:  # it grows as it goes
+            nodes += (fresh := [parent for parent, _ in node.next_functions if parent and parent not in seen])
+            seen.update(fresh)
+            if type(node).__name__ == "AccumulateGrad" and id(node.variable) not in known:
+                raise CannotAdapt(self.name, "it uses a tensor that requires a gradient, and is no argument")
 
 
 with torch.inference_mode(False):

@@ -1,7 +1,8 @@
 """Runs adapted code as an op, and checks each call against the plan that its graph was built for."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -9,7 +10,8 @@ import torch
 
 from .._torch.adapting import ops, runtime
 from .._torch.adapting.ops import Tensors
-from .._torch.adapting.templates import template_of
+from .._torch.adapting.templates import reader
+from .._torch.wrapping.trace import Place
 from ..model.errors import CannotAdapt
 from ..model.report import Adapted, Mechanism, Obstacle
 from ..values.tensors import same_bytes
@@ -87,9 +89,12 @@ class Kernel:
     saved: tuple[Output, ...] = ()
     """What the op returns only for its backward."""
     key = ""
+    globals_written: Collection[Place] = ()
 
     def __init__(self, callee: Callee, plan: Plan) -> None:
         self.callee, self.plan, self.obstacle = callee, plan, plan.obstacle
+        self._read_result, self._returns_arguments = reader(plan.result), any(at is not None for at in plan.sources)
+        self._differentiable = [at for at, layout in enumerate(plan.inputs) if layout.is_differentiable]
         self._is_static = all(output.static_shape is not None for output in plan.outputs)
 
     @property
@@ -118,7 +123,7 @@ class Kernel:
     def _forward(self, tensors: Tensors, integers: list[int]) -> Tensors:
         own = self._own(tensors, keeps_them=False)
         with torch.set_grad_enabled(self.callee.modes.grad):
-            attached = self.callee.attached(own)
+            attached = self.callee.attached(own, tensors)
             results = self._checked(
                 self.callee.call(attached, integers, self.callee.entry), attached, tensors, integers
             )
@@ -130,14 +135,13 @@ class Kernel:
     def _own(self, tensors: Tensors, *, keeps_them: bool) -> Tensors:
         """Return the tensors for the code to run on. It gets a copy of each that it writes, or might keep.
 
-        Compiled code reuses the memory of all but parameters. On the CPU a copy also shows an unforeseen write cheaply.
+        Compiled code reuses the memory of what it computes. On the CPU a copy also shows an unforeseen write cheaply.
         """
-        return [
-            runtime.copy_of(tensor)
-            if index in self.plan.written or ((keeps_them or tensor.is_cpu) and type(tensor) is not torch.nn.Parameter)
-            else tensor
-            for index, tensor in enumerate(tensors)
-        ]
+        own, inputs = list(tensors), self.callee.inputs
+        for index, tensor in enumerate(tensors):
+            if index in self.plan.written or (not inputs[index] and (keeps_them or tensor.is_cpu)):
+                own[index] = runtime.copy_of(tensor)
+        return own
 
     def _require_unwritten(self, tensors: Tensors, own: Tensors) -> None:
         for index, (tensor, copy) in enumerate(zip(tensors, own, strict=True)):
@@ -147,18 +151,18 @@ class Kernel:
     def _checked(self, result: object, attached: Tensors, tensors: Tensors, integers: list[int]) -> Tensors:
         """Return the new tensors in the result, after checking that they are what the graph expects."""
         plan, returned = self.plan, Tensors()
-        if template_of(result, returned) != plan.result:
+        if not self._read_result(result, returned):
             self.refuse("its result has another structure, or other Python values, than when it was compiled")
-        if any(
-            index is not None and tensor is not attached[index]
-            for tensor, index in zip(returned, plan.sources, strict=True)
-        ):
-            self.refuse("it returned a new tensor, and returned its argument when it was compiled")
-        results = [tensor for tensor, index in zip(returned, plan.sources, strict=True) if index is None]
+        results = returned
+        if self._returns_arguments:
+            pairs = list(zip(returned, plan.sources, strict=True))
+            if any(index is not None and tensor is not attached[index] for tensor, index in pairs):
+                self.refuse("it returned a new tensor, and returned its argument when it was compiled")
+            results = [tensor for tensor, index in pairs if index is None]
         sizes = () if self._is_static else sizes_of(tensors, integers)
         for tensor, output in zip(results, plan.outputs, strict=True):
             self._require_like(tensor, output, sizes)
-            if tensor.grad_fn and not output.is_differentiable:
+            if tensor.requires_grad and not output.is_differentiable and torch.is_grad_enabled():
                 self.refuse("a result needs a gradient, and needed none when it was compiled")
         # A tensor around foreign memory may point into a copy of an argument, which it does not keep alive.
         return [
@@ -219,23 +223,25 @@ class Kernel:
         if torch.is_grad_enabled():
             self.refuse("an op cannot carry a double backward, which `create_graph=True` asks for")
 
-    def _gradient_shapes(self, sizes: list[int]) -> list[tuple[Output, list[int]]]:
-        remaining = iter(sizes)
-        layouts = (layout for layout in self.plan.inputs if layout.is_differentiable)
-        return [(layout, [next(remaining) for _ in layout.order]) for layout in layouts]
+    @functools.cached_property
+    def _gradient_layouts(self) -> list[tuple[int, Output, slice]]:
+        """For each argument that gets a gradient, its number, its layout, and where the backward op has its sizes."""
+        layouts = [self.plan.inputs[at] for at in self._differentiable]
+        ends = itertools.pairwise(itertools.accumulate((len(layout.order) for layout in layouts), initial=0))
+        return list(zip(self._differentiable, layouts, itertools.starmap(slice, ends), strict=True))
 
     def fake_backward(self, sizes: list[int]) -> Tensors:
-        return [layout.empty(shape) for layout, shape in self._gradient_shapes(sizes)]
+        return [layout.empty(sizes[part]) for _, layout, part in self._gradient_layouts]
 
     def backward(self, saved: Tensors, gradients: Gradients, sizes: list[int]) -> Tensors:
         self._refuse_double_backward()
         found, results = self.input_gradients(saved, gradients), []
-        if any(found[at] is not None and not layout.is_differentiable for at, layout in enumerate(self.plan.inputs)):
-            self.refuse("its backward gave a gradient that was `None` when it was compiled")
-        found = [found[at] for at, layout in enumerate(self.plan.inputs) if layout.is_differentiable]
-        for layout, shape in self._gradient_shapes(sizes):
-            gradient = _dense(found.pop(0), shape)
-            results.append(layout.empty(shape).zero_() if gradient is None else layout.handed_over(gradient))
+        for at, layout, part in self._gradient_layouts:
+            gradient, found[at] = _dense(found[at], sizes[part]), None
+            results.append(layout.empty(sizes[part]).zero_() if gradient is None else layout.handed_over(gradient))
+        for gradient in found:
+            if gradient is not None:
+                self.refuse("its backward gave a gradient that was `None` when it was compiled")
         return results
 
     def input_gradients(self, saved: Tensors, gradients: Gradients) -> list[torch.Tensor | None]:
@@ -256,13 +262,15 @@ class GraphKeeper(Kernel):
     def _forward(self, tensors: Tensors, integers: list[int]) -> Tensors:
         own, token = self._own(tensors, keeps_them=True), ops.new_token()
         with runtime.with_autograd(), torch.enable_grad():
-            attached = self.callee.attached(own)
+            attached = self.callee.attached(own, tensors)
             inputs = [runtime.edge_to_input(tensor) for tensor in attached]
             results = self._checked(
                 self.callee.call(attached, integers, self.callee.entry), attached, tensors, integers
             )
             results += [attached[index] for index in self.plan.written]
-            outputs = [runtime.edge_to(tensor) if tensor.grad_fn else None for tensor in results]
+            if not self.callee.is_autograd_function:  # a parameter that it reaches by itself may have been unfrozen
+                self.callee.require_no_other_leaves(results, attached)
+            outputs = [runtime.edge_to(tensor) if tensor.requires_grad else None for tensor in results]
         self._require_unwritten(tensors, own)
         # The state is on the storage, since the tensor object is replaced on its way to the backward graph. The code
         # may have kept a bare address, so the arguments stay alive too.
@@ -290,8 +298,8 @@ def gradients_through(
     if not pairs:
         return [None] * len(inputs)
     edges, incoming = zip(*pairs, strict=True)
-    with runtime.with_autograd():
-        found = iter(torch.autograd.grad(edges, list(filter(None, inputs)), incoming, retain_graph, allow_unused=True))
+    with runtime.with_autograd(), runtime.without_hooks(wanted := list(filter(None, inputs))):
+        found = iter(torch.autograd.grad(edges, wanted, incoming, retain_graph, allow_unused=True))
     return [next(found) if edge else None for edge in inputs]
 
 

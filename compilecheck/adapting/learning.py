@@ -12,8 +12,9 @@ import torch
 
 from .._torch.adapting import replay, runtime
 from .._torch.adapting.calls import TracedCall
-from .._torch.adapting.templates import Slot, leaves_of, template_of
+from .._torch.adapting.templates import Kind, Slot, leaves_of, template_of
 from .._torch.dispatch import Arguments
+from .._torch.wrapping.trace import Place
 from ..kernels import randomness
 from ..kernels.call import KernelCall
 from ..kernels.layouts import LARGEST_VARIED, resized
@@ -23,13 +24,13 @@ from ..model.errors import CannotAdapt
 from ..model.kernels import Contract, Label
 from ..model.report import Obstacle
 from ..values.compare import first_difference
-from ..values.scopes import object_scopes
-from ..values.snapshots import Snapshot
+from ..values.copying import copied
 from ..values.tensors import has_arithmetic, is_plain, same_bytes
 from ..values.tolerance import Tolerance
-from ..values.walk import MOST_PARTS, leaves, walk
-from .callee import ANCHOR, Callee, is_constant
+from ..values.walk import leaves
+from .callee import Callee, is_constant
 from .kernel import GraphKeeper, Kernel, Output, Plan, gradients_through, sizes_of
+from .program_state import ProgramState
 from .sizes import Observation, SizeGuards, fit, larger_sizes
 from .split import SplitFunction
 
@@ -70,6 +71,8 @@ class AdaptedCall(KernelCall):
     """A call of adapted code, with autograd on. Its tensors go by their numbers."""
 
     integers: Sequence[int] = ()
+    originals: Sequence[torch.Tensor] = ()
+    """These have the attributes that the code may read from its tensors."""
     trials: list[_Trial] = field(default_factory=list)
 
     @property
@@ -93,11 +96,15 @@ class AdaptedCall(KernelCall):
             return result
 
         with runtime.with_autograd(), torch.set_grad_enabled(callee.modes.grad), runtime.noting_waits(trial.waits):
-            trial.arguments = callee.attached(list(arguments.values()))
+            trial.arguments = callee.attached(list(arguments.values()), self.originals)
             trial.edges = [runtime.edge_to_input(tensor) for tensor in trial.arguments]
             trial.template = template_of(callee.call(trial.arguments, self.integers, call), trial.returned)
         nodes = [edge and edge.node for edge in trial.edges]
         trial.tracked = {at for at, tensor in enumerate(trial.arguments) if tensor.grad_fn is not nodes[at]}
+        if any(new.data_ptr() != old.data_ptr() for new, old in zip(trial.arguments, arguments.values(), strict=True)):
+            raise CannotAdapt(callee.name, "it assigns an argument's `data`, which compiled code would not see")
+        if any(map(runtime.has_hooks, trial.arguments)):
+            raise CannotAdapt(callee.name, "it registers a hook on an argument, which would miss other uses of that")
         trial.sizes = tuple(sizes_of(list(arguments.values()), self.integers))
         trial.is_random_on_host = randomness.host_fingerprint() != before
         self.trials[:] = [trial]
@@ -132,8 +139,27 @@ def _aliases(arguments: Sequence[torch.Tensor], result: object) -> set[tuple[int
 def learn(traced: TracedCall, callee: Callee) -> tuple[Kernel, SizeGuards]:
     """Return the kernel for a call, and the guards that its sizes need."""
     tensors, integers = traced.real_arguments()
-    call = AdaptedCall(callee, {str(at): tensor.detach() for at, tensor in enumerate(tensors)}, integers=integers)
-    example, is_random = _example(call)
+    tensors = list(map(_twin, tensors, callee.wants))
+    arguments = {str(at): tensor.detach() for at, tensor in enumerate(tensors)}
+    with ProgramState(callee) as state:
+        call = AdaptedCall(callee, arguments, integers=integers, originals=tensors)
+        kernel, guards, written = _learn(traced, call, state)
+        kernel.globals_written = written
+        state.require_unchanged()
+    return kernel, guards
+
+
+def _twin(tensor: torch.Tensor, wants: bool) -> torch.Tensor:
+    """Return a tensor on the same memory, with copies of the tensors that are attached to it."""
+    twin = runtime.marked_like(tensor, tensor.detach().requires_grad_(wants))
+    vars(twin).update(copied(vars(twin)))
+    twin.grad = copied(twin.grad)
+    return twin
+
+
+def _learn(traced: TracedCall, call: AdaptedCall, state: ProgramState) -> tuple[Kernel, SizeGuards, set[Place]]:
+    callee, tensors = call.kernel, list(call.originals)
+    example, is_random = _example(call, state)
     sizes = sizes_of(traced.fakes, traced.integers)
 
     written, returns_argument = example.written, _arguments_returned(example)
@@ -150,6 +176,7 @@ def learn(traced: TracedCall, callee: Callee) -> tuple[Kernel, SizeGuards]:
             flows or bool(tensor.grad_fn) for flows, tensor in zip(is_differentiable, trial.returned, strict=True)
         ]
         observed.append(_observed(trial))
+    globals_written = state.globals_written()  # now, since other sizes fill any cache
     has_sizes = any(tensor.dim() for tensor in example.returned) or not all(
         type(leaf) is Slot for leaf in leaves_of(example.template)
     )
@@ -198,60 +225,45 @@ def learn(traced: TracedCall, callee: Callee) -> tuple[Kernel, SizeGuards]:
         tuple(sorted({at for pair in example.aliases if sources[pair[1] - len(tensors)] is None for at in pair})),
     )  # fmt: skip
     if not any(output.is_differentiable for output in outputs) and not example.tracked:
-        return (GraphKeeper(callee, plan, Obstacle.PYTHON_STATE) if callee.records else Kernel(callee, plan)), guards
+        kernel = GraphKeeper(callee, plan, Obstacle.PYTHON_STATE) if callee.records else Kernel(callee, plan)
+        return kernel, guards, globals_written
     obstacle = plan.obstacle or _obstacle_to_splitting(traced, callee, sizes, is_random)
     split = None if obstacle else _split(callee, plan, tensors, results, incoming, gradients)
-    return split or GraphKeeper(callee, plan, obstacle or Obstacle.PYTHON_STATE), guards
+    return split or GraphKeeper(callee, plan, obstacle or Obstacle.PYTHON_STATE), guards, globals_written
 
 
-def _example(call: AdaptedCall) -> tuple[_Trial, bool]:
+def _example(call: AdaptedCall, state: ProgramState) -> tuple[_Trial, bool]:
     """Return a trial on the real arguments once all that is lazy has been set up, and whether the code is random."""
     callee: Callee = call.kernel
-
-    def state() -> Snapshot:
-        return Snapshot(walk([(type(value).__name__, value) for value in callee.objects], object_scopes, MOST_PARTS))
-
-    before = state()
     try:
-        cold = [tensor.detach() for tensor in call.tried().returned]
-        warm, example = state(), call.tried()
+        first = call.tried()
+        cold, written_when_cold = [tensor.detach() for tensor in first.returned], first.written
+        del first
+        state.keep_what_is_set_up()
+        example = call.tried()
     except CannotAdapt:
         raise
     except Exception as error:  # adapted code may raise anything
-        before.restore()
         raise CannotAdapt(callee.name, f"a trial call raised {error!r}") from error
-    changed = [
-        *(change.saved.scope.label(change.saved.owner, change.key) for change in warm.changes()),
-        *warm.written(),
-    ]
-    if changed:
-        before.restore()
-        raise CannotAdapt(callee.name, f"each call changes `{changed[0]}`, which compiled code would not see")
+    state.require_unchanged()
+    if written_when_cold - example.written:
+        raise CannotAdapt(callee.name, "only its first call writes to a tensor. Call it once before you compile")
     if odd := [leaf for leaf in leaves_of(example.template) if type(leaf) is not Slot and not is_constant(leaf)]:
         raise CannotAdapt(callee.name, f"it returns a `{type(odd[0]).__name__}`, which an op cannot")
     if not all(map(is_plain, example.returned)):
         raise CannotAdapt(callee.name, "it returns a sparse, nested or subclassed tensor")
-    if _uses_other_leaves([*example.returned, *example.arguments]):
-        raise CannotAdapt(callee.name, "it uses a tensor that requires a gradient, and that is not among its arguments")
+    callee.require_no_other_leaves([*example.returned, *example.arguments], ())
     differs = first_difference(dict(enumerate(cold)), dict(enumerate(example.returned)), call.tolerance)
     example.is_random_on_host |= differs is not None  # torch's generators were put back in between
     return example, example.contract.draws_random_numbers or example.is_random_on_host
-
-
-def _uses_other_leaves(tensors: Sequence[torch.Tensor]) -> bool:
-    nodes = list(dict.fromkeys(tensor.grad_fn for tensor in tensors if tensor.grad_fn))
-    seen = set(nodes)
-    for node in nodes:  # it grows as it goes
-        nodes += (fresh := [parent for parent, _ in node.next_functions if parent and parent not in seen])
-        seen.update(fresh)
-    is_accumulator = (node for node in nodes if type(node).__name__ == "AccumulateGrad")
-    return any(node.variable is not ANCHOR for node in is_accumulator)
 
 
 def _trials(calls: Any) -> Iterator[_Trial]:
     for call in calls:
         try:
             yield call.tried()
+        except CannotAdapt:
+            raise
         except Exception:  # the code refuses these arguments
             _log.debug("A variation of %s raised.", call.name, exc_info=True)
 
@@ -325,6 +337,8 @@ def _obstacle_to_splitting(
 ) -> Obstacle | None:
     if not callee.is_autograd_function or traced.kwargs or (is_random and traced.may_be_recomputed):
         return Obstacle.PYTHON_STATE
+    if any(type(leaf) is Slot and leaf.kind is Kind.FLOAT for leaf in leaves_of(callee.template)):
+        return Obstacle.ON_THE_CPU
     return Obstacle.SYMBOLIC_SIZES if traced.integers or any(map(replay.is_symbolic, sizes)) else None
 
 
@@ -344,9 +358,11 @@ def _split(
         with randomness.preserved():
             outputs = kernel.forward(tensors, [], None)
         given = [*kernel.to_save(tensors, outputs), *incoming]
-        copies = [None if tensor is None else runtime.copy_of(tensor) for tensor in given]
-        with randomness.preserved(), runtime.noting_waits(waits):
-            found = kernel.input_gradients(copies[: -len(incoming)], copies[-len(incoming) :])
+        with runtime.noting_waits(waits):
+            found, writes = _split_backward(kernel, given, len(incoming))
+        # A backward that clips or rescales writes only for large gradients.
+        larger = [None if gradient is None else gradient * 1024 for gradient in incoming]
+        writes |= _split_backward(kernel, [*given[: -len(incoming)], *larger], len(incoming))[1]
     except Exception:  # it needs more of `ctx` than the stand-in has, or leaves an object of its own there
         _log.debug("%s cannot be split.", callee.name, exc_info=True)
         return None
@@ -359,5 +375,15 @@ def _split(
     )
     if first_difference(expected, actual, Tolerance.estimated(tensors)):
         return None
-    writes = [at for at, tensor in enumerate(given) if tensor is not None and not same_bytes(tensor, copies[at])]
-    return kernel.with_backward(writes, Obstacle.WAITS_FOR_THE_GPU if waits else None)
+    buffers = [tensor for at, tensor in enumerate(tensors) if callee.inputs[at] and not callee.wants[at]]
+    if any(given[at] is buffer for at in writes for buffer in buffers):
+        return None  # the backward keeps state there, and a graph's backward cannot
+    return kernel.with_backward(sorted(writes), Obstacle.WAITS_FOR_THE_GPU if waits else None)
+
+
+def _split_backward(kernel: SplitFunction, given: list[Any], incoming: int) -> tuple[list[Any], set[int]]:
+    """Run the backward on copies of what it is given. Return its gradients, and which of the copies it writes."""
+    copies = [None if tensor is None else runtime.marked_like(tensor, runtime.copy_of(tensor)) for tensor in given]
+    with randomness.preserved():
+        found = kernel.input_gradients(copies[:-incoming], copies[-incoming:])
+    return found, {at for at, tensor in enumerate(given) if tensor is not None and not same_bytes(tensor, copies[at])}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._torch.adapting.ops import Tensors
-from .._torch.adapting.templates import Nested, Slot, filled, template_of
+from .._torch.adapting.templates import Nested, Slot, filler, reader, template_of
 from ..kernels.passes import Context, run_forward
 from ..model.report import Mechanism, Obstacle
 from .callee import Callee
@@ -27,6 +27,9 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     offset: int = 0
 
+    def is_all_of(self, base: torch.Tensor) -> bool:
+        return not self.offset and (self.shape, self.strides) == (base.shape, base.stride())
+
     def of(self, base: torch.Tensor) -> torch.Tensor:
         return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
 
@@ -38,7 +41,9 @@ class SplitFunction(Kernel):
         """Run the forward once, to learn what it leaves on `ctx`."""
         super().__init__(callee, plan)
         own = self._own(tensors, keeps_them=False)
-        results, self._state, kept = self._run(own, tensors)
+        (results, attributes), kept = self._run(own, tensors), Tensors()
+        state = template_of(attributes, kept)
+        self._read_state, self._fill_state = reader(state), filler(state)
         bases = [*own, *results, *(own[index] for index in plan.written)]
         usable = [at for at in range(len(bases)) if at not in plan.written and (at < len(own) or _is_dense(bases[at]))]
         self._views, self._new = list[View](), list[int]()
@@ -52,6 +57,9 @@ class SplitFunction(Kernel):
                 bases.append(tensor)
             self._views.append(view)
         self._bases = sorted({view.base for view in self._views})
+        self._unpacking = [
+            (self._bases.index(view.base), view, view.is_all_of(bases[view.base])) for view in self._views
+        ]
         self.backward_writes: frozenset[int] = frozenset()
         """Which of the saved tensors, followed by the incoming gradients, the backward writes to."""
 
@@ -72,29 +80,29 @@ class SplitFunction(Kernel):
     def _needs_input_grad(self) -> tuple[bool, ...]:
         return tuple(type(slot) is Slot and self.callee.wants[slot.index] for slot in self._arguments)
 
-    def _run(self, own: Tensors, tensors: Tensors) -> tuple[Tensors, Any, Tensors]:
-        """Return the new results, the template of what is on `ctx`, and the tensors in that."""
-        function, kept = self.callee.function, Tensors()
-        ctx: Any = Context()
-        ctx.needs_input_grad = self._needs_input_grad
-
-        with torch.no_grad():
-            attached = self.callee.attached(own)
-            result = self.callee.call(attached, (), lambda *args: run_forward(function, ctx, args))
-            results = self._checked(result, attached, tensors, [])
+    def _run(self, own: Tensors, tensors: Tensors) -> tuple[Tensors, dict[str, Any]]:
+        """Return the new results, and what is on `ctx`."""
+        if torch.is_grad_enabled():  # compiled code has it off already, and entering the context takes time
+            with torch.no_grad():
+                return self._run(own, tensors)
+        function, attached = self.callee.function, self.callee.attached(own, tensors)
+        ctx = Context()
+        attributes: dict[str, Any] = ctx.__dict__
+        attributes["needs_input_grad"] = self._needs_input_grad
+        result = self.callee.call(attached, (), lambda *args: run_forward(function, ctx, args))
         for name in _ONLY_FOR_THE_FORWARD:
-            vars(ctx).pop(name, None)
-        return [result.data for result in results], template_of(vars(ctx), kept), kept
+            attributes.pop(name, None)
+        return self._checked(result, attached, tensors, []), attributes
 
     def _forward(self, tensors: Tensors, integers: list[int]) -> Tensors:
-        own = self._own(tensors, keeps_them=False)
-        outputs, state, kept = self._run(own, tensors)
+        own, kept = self._own(tensors, keeps_them=False), Tensors()
+        outputs, attributes = self._run(own, tensors)
         self._require_unwritten(tensors, own)
-        if state != self._state:
+        if not self._read_state(attributes, kept):
             self.refuse("it left other Python values on `ctx` than when it was compiled")
-        outputs += [*(own[index] for index in self.plan.written), *(kept[number] for number in self._new)]
-        self._require_same_views([*own, *outputs], kept)
-        del own, kept
+        outputs += [own[index] for index in self.plan.written] + [kept[number] for number in self._new]
+        self._require_same_views(own + outputs, kept)
+        del own, kept, attributes
         return self._handed_over(outputs)
 
     def _require_same_views(self, bases: Tensors, kept: Tensors) -> None:
@@ -112,16 +120,14 @@ class SplitFunction(Kernel):
         return [bases[at] for at in self._bases]
 
     def input_gradients(self, saved: Tensors, gradients: Gradients) -> list[torch.Tensor | None]:
-        given = [
-            tensor.clone() if at in self.backward_writes and tensor is not None else tensor
-            for at, tensor in enumerate((*saved, *gradients))
-        ]
-        bases: Any = dict(zip(self._bases, given, strict=False))
-        ctx: Any = Context()
-        vars(ctx).update(filled(self._state, [view.of(bases[view.base]) for view in self._views]))
-        incoming = [self._incoming(place, given[len(saved) :], ctx) for place in self._places]
-        with torch.no_grad():
-            result = self.callee.function.backward(ctx, *incoming)
+        given: list[Any] = [*saved, *gradients]
+        for at in self.backward_writes:
+            given[at] = None if given[at] is None else given[at].clone()
+        ctx, gradients = Context(), given[len(saved) :]
+        kept = [given[at] if is_whole else view.of(given[at]) for at, view, is_whole in self._unpacking]
+        ctx.__dict__ = self._fill_state(kept, ())
+        incoming = [None if place is None else self._incoming(place, gradients, ctx) for place in self._places]
+        result = self.callee.function.backward(ctx, *incoming)
         found: list[torch.Tensor | None] = [None] * len(self.plan.inputs)
         for slot, gradient in zip(self._arguments, result if isinstance(result, tuple) else (result,), strict=False):
             if gradient is not None and type(slot) is Slot and self.callee.wants[slot.index]:
@@ -146,9 +152,7 @@ class SplitFunction(Kernel):
 
         return [place(value) if type(value) is Slot else None for value in values]
 
-    def _incoming(self, place: int | None, gradients: Gradients, ctx: Context) -> torch.Tensor | None:
-        if place is None:
-            return None
+    def _incoming(self, place: int, gradients: Gradients, ctx: Context) -> torch.Tensor | None:
         if gradients[place] is not None or not ctx.materialize_grads:
             return gradients[place]
         layout = self._layouts[place]

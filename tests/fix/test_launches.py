@@ -190,8 +190,8 @@ def test_an_installed_package_is_wrapped_where_it_is_called(fix, site):
     assert (site / "vendor.py").read_bytes() == installed
 
 
-def test_a_target_that_is_installed_itself_is_not_edited(fix):
-    fix("\nfn = vendor.whole_model\n").is_declined(Reason.INSTALLED)
+def test_a_target_that_is_installed_itself_is_not_edited(fix, site):
+    fix(site / "vendor.py", target="whole_model").is_declined(Reason.INSTALLED)
 
 
 @pytest.mark.parametrize(

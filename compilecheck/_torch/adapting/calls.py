@@ -18,6 +18,7 @@ from .templates import Held, Kind, Nested, Slot, is_container
 
 Variable = Any
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_first_floats: dict[tuple[str, int], float] = {}
 
 
 def variable_for(tx: Any, value: object, source: Any = None) -> Variable:
@@ -36,6 +37,7 @@ class TracedCall:
         """Each module among the arguments, with the template of a dict of its parameters and buffers."""
         self.tensors: list[Variable] = []
         self._integers: list[Variable] = []
+        self._floats = 0
 
     @property
     def name(self) -> str:
@@ -45,6 +47,15 @@ class TracedCall:
     @property
     def fakes(self) -> list[torch.Tensor]:
         return [variable.as_proxy().node.meta["example_value"] for variable in self.tensors]
+
+    @property
+    def inputs(self) -> tuple[bool, ...]:
+        """For each tensor, whether the op gets the program's own, whose memory compiled code never reuses."""
+        nodes = ((variable.source, variable.as_proxy().node) for variable in self.tensors)
+        return tuple(
+            bool(source) and node.op in ("placeholder", "get_attr") and not node.meta["example_value"]._version
+            for source, node in nodes
+        )
 
     @property
     def integers(self) -> list[torch.SymInt]:
@@ -73,6 +84,8 @@ class TracedCall:
     def _lowered(self, variable: Variable) -> Any:
         variable = variable.realize()
         if isinstance(variable, variables.SymNodeVariable):
+            if isinstance(variable.sym_num, torch.SymFloat) and self._changes(variable.sym_num):
+                return dataclasses.replace(self._slot_for(self._traced(_as_tensor, variable)), kind=Kind.FLOAT)
             if not isinstance(variable.sym_num, torch.SymInt):
                 return variable.evaluate_expr(self.trace.output)
             self._integers.append(variable)
@@ -100,6 +113,12 @@ class TracedCall:
             return variable.as_python_constant()
         raise CannotAdapt(self.name, f"it takes a `{kind.__name__}` that exists only while Dynamo traces")
 
+    def _changes(self, number: torch.SymFloat) -> bool:
+        """Return whether this argument has had another value. Under `dynamic=True` a fixed float is symbolic too."""
+        self._floats += 1
+        first = _first_floats.setdefault((self.name, self._floats), number.node.hint)
+        return number.node.hint is None or bool(first != number.node.hint)
+
     def _slot_for(self, variable: Variable) -> Slot:
         is_array, node = isinstance(variable, variables.NumpyNdarrayVariable), variable.as_proxy().node
         fake = node.meta["example_value"]
@@ -118,7 +137,8 @@ class TracedCall:
             return self._traced(getattr, owner, variables.ConstantVariable.create(name))
 
         module = held.get()
-        self._lowered(attribute(variable, "training"))
+        structure = _structure_of(module)
+        self.trace.guard(lambda _: _structure_of(held.get()) == structure, f"{held} has the same parts and modes")
         named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
         names = tuple(name for name, _ in named)
         slots = (self._lowered(functools.reduce(attribute, name.split("."), variable)) for name in names)
@@ -169,15 +189,17 @@ class TracedCall:
         """If the rest of the graph writes to one of the tensors, trace again and refuse the call."""
         fakes = [variable.as_proxy().node.meta["example_value"] for variable in tensors]
         versions = [fake._version for fake in fakes]
+        if fakes:
+            self.refuse_at_the_end(lambda: versions != [fake._version for fake in fakes], refusal)
 
+    def refuse_at_the_end(self, is_wrong: Callable[[], bool], refusal: CannotAdapt) -> None:
         def check() -> None:
-            if versions != [fake._version for fake in fakes]:
+            if is_wrong():
                 self.trace.for_this_compile("refused")[self.function] = refusal
                 self.translator.speculation_log.clear()
                 raise RestartAnalysis(restart_reason=str(refusal))
 
-        if fakes:
-            self.trace.when_graph_ends(check)
+        self.trace.when_graph_ends(check)
 
     def lifted(self, template: Any, tensors: Sequence[Variable]) -> Variable:
         """Return Dynamo's variable for a result."""
@@ -196,6 +218,18 @@ class TracedCall:
 
     def _traced(self, function: Callable[..., Any], *args: Variable) -> Variable:
         return variable_for(self.translator, function).call_function(self.translator, list(args), {})
+
+
+def _as_tensor(number: float) -> torch.Tensor:
+    return torch.ones((), dtype=torch.float64, device="cpu") * number
+
+
+def _structure_of(module: torch.nn.Module | None) -> object:
+    """Return what decides which of its tensors a module's code uses."""
+    return module is not None and [
+        (name, part.training, [key for key, tensor in (part._parameters | part._buffers).items() if tensor is not None])
+        for name, part in module.named_modules()
+    ]
 
 
 def _copy(tensor: torch.Tensor, values: torch.Tensor) -> None:

@@ -10,7 +10,7 @@ from ..own_code import never_a_frame
 Tensors = list[torch.Tensor]
 NAMESPACE = __name__.partition(".")[0].strip("_") + "_adapt"
 """A worker has its own copy of this package, beside any that the target imports."""
-_PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
+_PLAIN = {torch.Tensor, torch.nn.Parameter, type(None)}
 
 
 class Kernel(Protocol):
@@ -56,7 +56,7 @@ def _skip_the_dispatcher(op: Any, real: Callable[..., Any]) -> None:
     def call(tensors: Tensors, *args: Any, **kwargs: Any) -> Any:
         is_observed = torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled()
         needs_autograd = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        is_plain = not kwargs and all(type(tensor) in _PLAIN for tensor in tensors)
+        is_plain = not kwargs and _PLAIN.issuperset(map(type, tensors))
         return (real if is_plain and not (is_observed or needs_autograd) else dispatch)(tensors, *args, **kwargs)
 
     op._op = call

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree
 
-from .runtime import copy_of
+from .runtime import copy_of, marked_like
 
 Size: TypeAlias = "int | torch.SymInt"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -47,7 +47,7 @@ def _input(output: Any, node: Node) -> Any:
         return _made_up(fake)
     value = node.meta["grapharg"].example if node.op == "placeholder" else output.nn_modules[node.target]
     is_left_alone = isinstance(value, torch.nn.Parameter) and not fake._version
-    return copy_of(value) if isinstance(value, torch.Tensor) and not is_left_alone else value
+    return marked_like(value, copy_of(value)) if isinstance(value, torch.Tensor) and not is_left_alone else value
 
 
 def _run(node: Node, args: Any, kwargs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,8 +26,49 @@ def with_autograd() -> Iterator[None]:
         for key in _AUTOGRAD_KEYS:
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         # A checkpoint around the compiled function must not take over what is saved in here.
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor))
+        # With any hooks, a backward gets new tensors without their attributes, so ours are there only when needed.
+        outer_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+        if outer_hooks is None or outer_hooks(True):
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_packed, _unpacked))
         yield
+
+
+def _packed(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return tensor.detach(), tensor._version
+
+
+def _unpacked(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
+    """Make the check that autograd leaves out for a tensor that went through hooks."""
+    if packed[0]._version != packed[1]:
+        raise RuntimeError("a tensor that adapted code has saved was modified by an inplace operation")
+    return packed[0]
+
+
+@contextlib.contextmanager
+def without_hooks(edges: Sequence[GradientEdge]) -> Iterator[None]:
+    """Take the gradient hooks off the leaves at these edges. They run once the outer graph has the whole gradient."""
+    leaves = (edge.node.variable for edge in edges if isinstance(edge.node, torch._C._functions.AccumulateGrad))
+    hooks = [(leaf._backward_hooks, dict(leaf._backward_hooks)) for leaf in leaves if leaf._backward_hooks]
+    for live, _ in hooks:
+        live.clear()
+    try:
+        yield
+    finally:
+        for live, saved in hooks:
+            live.update(saved)
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def marked_like(original: torch.Tensor, stand_in: torch.Tensor) -> torch.Tensor:
+    """Give a stand-in the attributes of the original, its `grad`, and the look of a parameter."""
+    vars(stand_in).update(vars(original), **{"_is_param": True} if isinstance(original, torch.nn.Parameter) else {})
+    is_alike = original.is_leaf and stand_in.is_leaf and original.shape == stand_in.shape
+    if is_alike and original.grad is not None:
+        stand_in.grad = original.grad
+    return stand_in
 
 
 @contextlib.contextmanager
@@ -61,9 +102,9 @@ def noting_waits(waits: list[object]) -> Iterator[None]:
     waits += [warning for warning in caught if "called a synchronizing" in str(warning.message)]
 
 
-def with_tensors(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> Any:
-    """Return a context in which the module has these parameters and buffers."""
-    return _reparametrize_module(module, dict(tensors))
+def with_tensors(module: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> Any:
+    """Return a context in which the module has these parameters and buffers. The dict gets those it has at the end."""
+    return _reparametrize_module(module, tensors)
 
 
 def is_sole_owner(tensor: torch.Tensor) -> bool:
@@ -105,7 +146,9 @@ def is_capturing() -> bool:
 
 def edge_to_input(tensor: torch.Tensor) -> GradientEdge | None:
     """Return the edge that the gradient of a tensor arrives at, even if the tensor is written afterwards."""
-    return GradientEdge(tensor.grad_fn, 0) if tensor.grad_fn else None
+    if tensor.grad_fn or not (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor.grad_fn and GradientEdge(tensor.grad_fn, 0)
+    return GradientEdge(tensor.view_as(tensor).grad_fn.next_functions[0][0], 0)
 
 
 def was_written_in_place(tensor: torch.Tensor) -> bool:

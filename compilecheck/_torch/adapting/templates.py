@@ -14,6 +14,8 @@ class Kind(enum.Enum):
     TENSOR = "tensor"
     ARRAY = "array"
     """A NumPy array, which a graph holds as a tensor."""
+    FLOAT = "float"
+    """A Python float that changes between calls, which a graph holds as a tensor."""
     INTEGER = "integer"
     """A symbolic size."""
 
@@ -56,19 +58,74 @@ def is_container(kind: type) -> bool:
     return kind in (tuple, list, dict, torch.Size) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
 
 
-def filled(template: Any, tensors: Sequence[torch.Tensor], integers: Sequence[int] = ()) -> Any:
-    """Return the value that the template describes."""
-    kind = type(template)
-    if kind is Slot:
-        if template.kind is Kind.TENSOR:
-            return tensors[template.index]
-        return tensors[template.index].numpy() if template.kind is Kind.ARRAY else integers[template.index]
-    if kind is Nested:
-        items = [filled(item, tensors, integers) for item in template.items]
-        if template.kind is dict:
-            return dict(zip(template.keys, items, strict=True))
-        return template.kind(*items) if hasattr(template.kind, "_fields") else template.kind(items)
-    return template.get() if kind is Held else template
+Filler = Callable[[Sequence[torch.Tensor], Sequence[int]], Any]
+Reader = Callable[[Any, list[torch.Tensor]], bool]
+
+
+def filler(template: Any) -> Filler:
+    """Return a function that makes the value from tensors and integers. It runs at each call, so it skips constants."""
+    if type(template) is Slot:
+        at = template.index
+        if template.kind is Kind.INTEGER:
+            return lambda tensors, integers: integers[at]
+        convert: Any = {Kind.ARRAY: torch.Tensor.numpy, Kind.FLOAT: torch.Tensor.item}.get(template.kind)
+        return lambda tensors, integers: convert(tensors[at]) if convert else tensors[at]
+    if type(template) is not Nested:
+        return lambda tensors, integers: template.get() if type(template) is Held else template
+    kind, keys, items = template.kind, template.keys, list(enumerate(template.items))
+    build = (lambda values: dict(zip(keys, values, strict=True))) if kind is dict else getattr(kind, "_make", kind)
+    constants = [filler(item)((), ()) if _is_fixed(item) else None for _, item in items]
+    slots = [(at, item.index) for at, item in items if _is_tensor(item)]
+    others = [(at, filler(item)) for at, item in items if not (_is_fixed(item) or _is_tensor(item))]
+
+    def fill(tensors: Sequence[torch.Tensor], integers: Sequence[int]) -> Any:
+        values = constants.copy()
+        for at, index in slots:
+            values[at] = tensors[index]
+        for at, fill_item in others:
+            values[at] = fill_item(tensors, integers)
+        return build(values)
+
+    return fill
+
+
+def reader(template: Any) -> Reader:
+    """Return a function that appends a value's tensors to a list, and tells whether the value has this template."""
+    if _is_tensor(template):
+        return lambda value, tensors: isinstance(value, torch.Tensor) and not tensors.append(value)  # type: ignore[func-returns-value]
+    if type(template) is not Nested:
+        return lambda value, tensors: bool(template_of(value, tensors) == template)
+    kind: Any = template.kind
+    keys, items = template.keys, list(enumerate(template.items))
+    constants = [(at, filler(item)((), ())) for at, item in items if _is_fixed(item)]
+    others = [(at, None if _is_tensor(item) else reader(item)) for at, item in items if not _is_fixed(item)]
+
+    def read(value: Any, tensors: list[torch.Tensor]) -> bool:
+        if value.__class__ is not kind or len(value) != len(items) or (keys and tuple(value) != keys):
+            return False
+        values = tuple(value.values()) if keys else value
+        for at, constant in constants:
+            if (found := values[at]) is not constant and (type(found) is not type(constant) or found != constant):
+                return False
+        for at, read_item in others:
+            if read_item is None and isinstance(values[at], torch.Tensor):
+                tensors.append(values[at])
+            elif read_item is None or not read_item(values[at], tensors):
+                return False
+        return True
+
+    return read
+
+
+def _is_tensor(template: Any) -> bool:
+    return type(template) is Slot and template.kind is Kind.TENSOR
+
+
+def _is_fixed(template: Any) -> bool:
+    """Return whether each call can share one value for it."""
+    if type(template) is Nested:
+        return issubclass(template.kind, tuple) and all(map(_is_fixed, template.items))
+    return type(template) not in (Slot, Held)
 
 
 def template_of(value: Any, tensors: list[torch.Tensor]) -> Any:
