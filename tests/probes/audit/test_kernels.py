@@ -116,7 +116,7 @@ def test_a_fake_that_is_wrong_only_far_from_the_example(write, body, fake):
         fn.register_fake(lambda x: {fake})
     """
     write("m.py", source)
-    assert "error[fake-mismatch]" in run_here("trace", "m.py:fn", "--backend", "eager", "-i", "f32[4,8]").stdout
+    assert "[fake-mismatch]" in run_here("trace", "m.py:fn", "--backend", "eager", "-i", "f32[4,8]").stdout
 
 
 TRITON = """

@@ -97,7 +97,7 @@ def test_a_limit_reached_inside_an_op_is_not_silent(load):
     COMPILED = [torch.compile(function, backend="eager") for function in FAMILY]
     @torch.library.custom_op("ops::every", mutates_args=())
     def every(x: torch.Tensor) -> torch.Tensor:
-        return sum(function(x) for function in COMPILED)
+        return sum(function(x) for function in COMPILED).to(x.dtype)
     every.register_fake(lambda x: torch.empty_like(x))
     def fn(x):
         return every(x)

@@ -240,7 +240,7 @@ def test_an_error_that_only_the_compiled_call_raises_on_other_values():
 def test_merged_calls_of_a_random_op(draw):
     @torch.library.custom_op(fresh_name(), mutates_args=())
     def noisy(x: torch.Tensor) -> torch.Tensor:
-        return x + torch.from_numpy(draw(x.shape)).float()
+        return x + torch.from_numpy(draw(x.shape)).to(x.dtype)
 
     noisy.register_fake(torch.empty_like)
 
@@ -292,4 +292,4 @@ def test_a_bug_of_ours_in_the_audit_is_no_pass(monkeypatch):
 def test_a_cap_that_is_reached_is_listed():
     fn = doubling(lambda x: torch.empty_like(x))
     report = check(fn, randn(2, 3, 4, 5, 6), more_calls=[randn(2, 3, 4, 5, 6)] * 16, backends="eager")
-    assert gaps(report).keys() >= {"further sizes of the inputs", "the ops in later calls"}
+    assert gaps(report).keys() >= {"further sizes of the inputs", "the kernels in later calls"}
