@@ -14,7 +14,9 @@ from ..venvs import Venv
 
 def test_the_readme_shows_the_real_loop(tmp_path):
     shutil.copy(ROOT / "examples/softplus.py", tmp_path)
-    session = re.search(r"```console\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    session = re.search(
+        r"```console\n(\$ compilecheck trace softplus.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
+    )[1]
     statuses = []
     for command, *shown in map(str.splitlines, session.split("$ compilecheck ")[1:]):
         done = run(*command.split(), cwd=tmp_path)

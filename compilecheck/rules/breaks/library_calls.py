@@ -44,7 +44,7 @@ def _function_in(site: Site, package: str) -> str | None:
 def _innermost_name(frames: list[Frame], facts: Callable[[Frame], Function]) -> str:
     named = [frame for frame in frames if "wrap" not in frame.function and "<" not in frame.function] or frames
     working = [frame for frame in named if facts(frame).tensors and facts(frame).returns_tensors]
-    return (working or named)[-1].function
+    return (working or named)[-1].function.removesuffix(".forward")
 
 
 def remedy(package: str) -> str:

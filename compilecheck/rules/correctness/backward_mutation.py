@@ -55,7 +55,7 @@ def on_copies(ctx, *gradients):
 function.backward = staticmethod(on_copies)
 assert_same(as_it_is, outcome(call, target, arguments(), 0))
 """
-_HARMLESS = "No gradient of this target changes. One would if that tensor were shared, as with a residual connection."
+_HARMLESS = "No gradient of this target changes. One would if the tensor were shared, or with `retain_graph=True`."
 
 
 def verdicts(events: Sequence[Event]) -> list[Verdict]:
