@@ -30,20 +30,33 @@ class Launch:
 def launches_seen(notify: Callable[[Launch], None]) -> Iterator[None]:
     """Report each launch before it runs, on a GPU or in the interpreter."""
 
-    def watched(run: Callable[..., Any]) -> Callable[..., Any]:
-        def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-            parameters = inspect.signature(kernel.fn).parameters
-            given = {**dict(zip(parameters, args, strict=False)), **kwargs}
-            arguments = {name: given.get(name, parameter.default) for name, parameter in parameters.items()}
-            if not warmup:
-                notify(Launch(kernel.fn, arguments, tuple(grid(arguments) if callable(grid) else grid)))
-            return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+    def report(kernel: Any, grid: Any, args: Any, kwargs: Any) -> None:
+        parameters = inspect.signature(kernel.fn).parameters
+        given = {**dict(zip(parameters, args, strict=False)), **kwargs}
+        arguments = {name: given.get(name, parameter.default) for name, parameter in parameters.items()}
+        notify(Launch(kernel.fn, arguments, tuple(grid(arguments) if callable(grid) else grid)))
+
+    def run(original: Any, kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if not warmup:
+            report(kernel, grid, args, kwargs)
+        return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+
+    def with_grid(original: Any, kernel: Any, grid: Any) -> Callable[..., Any]:
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            report(kernel, grid, args, kwargs)
+            return original(kernel, grid)(*args, **kwargs)
 
         return launch
 
+    def patched(launcher: Any) -> Any:
+        name = "run" if hasattr(launcher, "run") else "__getitem__"  # Triton 3.3's interpreter has no `run`
+        hook: Callable[..., Any] = run if name == "run" else with_grid
+        original = getattr(launcher, name)
+        return mock.patch.object(launcher, name, lambda *args, **kwargs: hook(original, *args, **kwargs))
+
     with contextlib.ExitStack() as stack:
         for launcher in (getattr(sys.modules[module], name) for module, name in _LAUNCHERS if module in sys.modules):
-            stack.enter_context(mock.patch.object(launcher, "run", watched(launcher.run)))
+            stack.enter_context(patched(launcher))
         yield
 
 

@@ -37,7 +37,4 @@ class CannotAdapt(RuntimeError):
     """Adapted code cannot be compiled, or has broken the contract that it was compiled with."""
 
     def __init__(self, name: str, reason: str) -> None:
-        super().__init__(name, reason)
-
-    def __str__(self) -> str:
-        return "compilecheck.adapt cannot compile `{}`: {}.".format(*self.args)
+        super().__init__(f"compilecheck.adapt cannot compile `{name}`: {reason}.")

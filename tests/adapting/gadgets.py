@@ -143,8 +143,7 @@ def projected(x, weight):
 
 
 def describe(x):
-    raw(x)
-    return object()
+    return object() if raw(x)[0] else None
 
 
 class Layer(torch.nn.Module):

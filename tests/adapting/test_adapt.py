@@ -287,7 +287,8 @@ for layer in sharded:
     layer.forward = torch.compile(layer.forward, fullgraph=True, backend="aot_eager")
     fully_shard(layer, mesh=mesh)
 replicated = torch.nn.parallel.DistributedDataParallel(torch.compile(replicated, fullgraph=True, backend="aot_eager"))
-for model in (replicated, fully_shard(sharded, mesh=mesh)):
+models = [replicated, fully_shard(sharded, mesh=mesh)]
+for model in models[: 1 if torch.__version__ < "2.8" else 2]:  # there FSDP2 fails on gloo, even uncompiled
     model(batches[rank]).square().mean().backward()
     gradients = [getattr(weight.grad, "full_tensor", weight.grad.clone)() for weight in model.parameters()]
     torch.testing.assert_close(gradients, [weight.grad for weight in plain.parameters()])

@@ -15,7 +15,7 @@ from compilecheck.values.spelling import source_of
 from compilecheck.values.tensors import same_bytes
 from compilecheck.values.walk import leaves
 
-from .kit import raw
+from ..probes.audit.kit import raw
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 SHAPES = st.lists(st.integers(1, 5), max_size=4)

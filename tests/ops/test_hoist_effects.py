@@ -474,6 +474,8 @@ def test_the_caller_catches_an_error_whose_constructor_takes_other_arguments():
 
 @pytest.mark.parametrize("strict", [True, False])
 def test_an_export_gives_it_real_sizes_and_tensors(strict):
+    if strict and torch.__version__ < "2.8":
+        pytest.skip("a strict export refuses any tensor that is no input, parameter or buffer")
     table = hoist(functools.cache(lambda size: gc.collect() * 0 + torch.arange(float(size))))
     module = type("Model", (torch.nn.Module,), {"forward": lambda self, x: x + table(x.shape[0])})()
     x, shapes = torch.ones(3), ({0: torch.export.Dim.AUTO},)

@@ -53,7 +53,9 @@ class TracedCall:
         """For each tensor, whether the op gets the program's own, whose memory compiled code never reuses."""
         nodes = ((variable.source, variable.as_proxy().node) for variable in self.tensors)
         return tuple(
-            bool(source) and node.op in ("placeholder", "get_attr") and not node.meta["example_value"]._version
+            bool(source)
+            and node.op in ("placeholder", "get_attr")
+            and replay.writes_to(node.meta["example_value"]) == 0
             for source, node in nodes
         )
 
@@ -188,9 +190,9 @@ class TracedCall:
     def refuse_if_written(self, tensors: Sequence[Variable], refusal: CannotAdapt) -> None:
         """If the rest of the graph writes to one of the tensors, trace again and refuse the call."""
         fakes = [variable.as_proxy().node.meta["example_value"] for variable in tensors]
-        versions = [fake._version for fake in fakes]
+        versions = list(map(replay.writes_to, fakes))
         if fakes:
-            self.refuse_at_the_end(lambda: versions != [fake._version for fake in fakes], refusal)
+            self.refuse_at_the_end(lambda: None in versions or versions != list(map(replay.writes_to, fakes)), refusal)
 
     def refuse_at_the_end(self, is_wrong: Callable[[], bool], refusal: CannotAdapt) -> None:
         def check() -> None:

@@ -46,7 +46,7 @@ def _input(output: Any, node: Node) -> Any:
     if isinstance(fake, _SYMBOLIC) or (node.op == "placeholder" and "grapharg" not in node.meta):
         return _made_up(fake)
     value = node.meta["grapharg"].example if node.op == "placeholder" else output.nn_modules[node.target]
-    is_left_alone = isinstance(value, torch.nn.Parameter) and not fake._version
+    is_left_alone = isinstance(value, torch.nn.Parameter) and writes_to(fake) == 0
     return marked_like(value, copy_of(value)) if isinstance(value, torch.Tensor) and not is_left_alone else value
 
 
@@ -73,6 +73,11 @@ def _made_up(fake: Any) -> Any:
         return make([hint_of(size) for size in leaf.shape], device=leaf.device).to(leaf.dtype)
 
     return _pytree.tree_map(real, fake)
+
+
+def writes_to(fake: torch.Tensor) -> int | None:
+    """Return how often the graph has written to a tensor so far. torch 2.7 does not count that in inference mode."""
+    return None if fake.is_inference() else int(fake._version)
 
 
 def hint_of(number: Any) -> Any:

@@ -25,6 +25,7 @@ _GIVE_MEMORY_AWAY = frozenset(
     ("data_ptr", "numpy", "_to_dlpack", "__array__", "__dlpack__", "__cuda_array_interface__")
 )
 _KNOW_NO_TENSORS = frozenset(("torch", "numpy", "None", *sys.stdlib_module_names))
+_TRITON_LAUNCHERS = ("triton.runtime.jit", "triton.runtime.interpreter")
 _SMALLEST_ADDRESS = 2**40
 
 
@@ -135,8 +136,10 @@ class _Finder:
                 self._on_launch(frame, takes_address=name == "data_ptr")
         elif event == "call":
             name = frame.f_code.co_name
-            is_triton = name == "run" and str(frame.f_globals.get("__name__")).startswith("triton.runtime.")
-            if (is_triton or name in _GIVE_MEMORY_AWAY) and frame.f_back:
+            is_triton = name in ("run", "__call__") and frame.f_globals.get("__name__") in _TRITON_LAUNCHERS
+            if is_triton:
+                self._on_launch(frame)
+            elif name in _GIVE_MEMORY_AWAY and frame.f_back:
                 self._on_launch(frame.f_back)
         elif event == "return" and frame in self._launching:
             self._launching.remove(frame)
