@@ -34,7 +34,7 @@ def is_foreign(name: str) -> bool:
 
 @functools.cache
 def _is_defined_by_torch(name: str) -> bool:
-    file = _file_of(name)
+    file = file_of(name)
     if file is None:  # a packet whose overloads all have names, or an op of TorchScript's
         overloads = (found for found in torch._C._dispatch_get_all_op_names() if found.partition(".")[0] == name)
         return all(_is_defined_by_torch(found) for found in overloads if found != name)
@@ -43,7 +43,7 @@ def _is_defined_by_torch(name: str) -> bool:
     return file.startswith((_TORCH_FOLDER, *_source_folders()))
 
 
-def _file_of(name: str) -> str | None:
+def file_of(name: str) -> str | None:
     found = re.search(r"^debug: registered at (.*):\d+$", torch._C._dispatch_dump(name), re.MULTILINE)
     return found and found[1]
 
@@ -51,7 +51,7 @@ def _file_of(name: str) -> str | None:
 @functools.cache
 def _source_folders() -> tuple[str, ...]:
     """Return where torch's C++ sources were when it was built."""
-    root = (_file_of("quantized::add") or "").partition("aten/src/")[0]
+    root = (file_of("quantized::add") or "").partition("aten/src/")[0]
     return tuple(f"{root}{folder}/" for folder in ("aten", "build", "c10", "caffe2", "torch"))
 
 
@@ -78,12 +78,18 @@ def implementation(op: Any) -> Any:
     return definition and definition._init_fn
 
 
+def body_of(name: str) -> Any:
+    """Return the function that the user has decorated to make this op, if there is one."""
+    definition = OPDEFS.get(name)
+    return definition and getattr(getattr(definition, "_plan", None), "launch", definition._init_fn)
+
+
 def functions_of(value: object) -> dict[str, Any]:
     """Return the functions that run when this op does, or none for a value that is no op from a decorator."""
     is_op = isinstance(value, CustomOpDef | OpOverload | OpOverloadPacket)
     if not (is_op and (definition := OPDEFS.get(name_of(value) or ""))):
         return {}
-    launch = getattr(getattr(definition, "_plan", None), "launch", definition._init_fn)
+    launch = body_of(definition._qualname)
     return {"kernel": launch, "backward": definition._backward_fn, "setup_context": definition._setup_context_fn}
 
 

@@ -15,6 +15,7 @@ from .explain import explain
 from .fix import fix
 from .options import default_map
 from .run import run
+from .survey import survey
 from .trace import trace
 
 app = typer.Typer(
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 app.command()(env)
 app.command()(trace)
+app.command()(survey)
 app.command()(fix)
 app.command()(bench)
 app.command(context_settings={"allow_interspersed_args": False})(run)

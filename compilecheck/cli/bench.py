@@ -15,7 +15,9 @@ def bench(
     target: options.Target,
     specs: options.Specs = None,
     inputs: options.Inputs = None,
+    recorded: options.From = None,
     grad: options.Grad = True,
+    autocast: options.Autocast = None,
     adapt: options.Adapt = None,
     seconds: Annotated[
         float,
@@ -65,10 +67,11 @@ def bench(
     compiling = jobs.compile_options(
         config, backends or [max(config.backends, key=BACKENDS.index, default="inductor")], dynamic, mode
     )
-    named = jobs.named_target(config, target, specs, inputs)
+    named = jobs.named_target(config, target, specs, inputs, recorded)
     job = jobs.job_for(named, Path.cwd(), compiling, device, grad, config.packages_to_adapt(adapt))
     job = dataclasses.replace(job, task=BenchTask.validated(seconds, cuda_graphs, limits))
 
+    (job,) = jobs.with_inputs([job], recorded, autocast)
     with reporting.status_line() as show:
         report = time_target(job, python, limits, policy, lambda job, entered: show(jobs.doing(job, entered)))
     destination.finish(report)

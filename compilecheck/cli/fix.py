@@ -22,7 +22,9 @@ def fix(
     ] = False,
     specs: options.Specs = None,
     inputs: options.Inputs = None,
+    recorded: options.From = None,
     grad: options.Grad = True,
+    autocast: options.Autocast = None,
     backends: options.Backends = None,
     device: options.Device = None,
     dynamic: options.Dynamic = None,
@@ -50,8 +52,11 @@ def fix(
     limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore)
     compiling = jobs.compile_options(config, backends, dynamic)
     # The settings' `adapt` is left out, since the changed code has to compile without compilecheck's commands.
-    job = jobs.job_for(jobs.named_target(config, target, specs, inputs), Path.cwd(), compiling, device, grad, adapt=())
+    job = jobs.job_for(
+        jobs.named_target(config, target, specs, inputs, recorded), Path.cwd(), compiling, device, grad, adapt=()
+    )
 
+    (job,) = jobs.with_inputs([job], recorded, autocast)
     with reporting.status_line() as show:
         report = fix_target(
             job,

@@ -21,6 +21,7 @@ _FROM_SETTINGS = {
     "trace": (*_OF_A_TARGET, "backends", "quick", "baseline_file"),
     "fix": (*_OF_A_TARGET, "backends"),
     "bench": _OF_A_TARGET,
+    "survey": (*_OF_A_REPORT, "max_memory", "python", "dynamic", "backends", "quick", "baseline_file"),
     "run": (*_OF_A_REPORT, "python", "baseline_file"),
 }
 
@@ -104,6 +105,10 @@ Specs = Annotated[
 Inputs = Annotated[
     str | None, Option(metavar="SOURCE", help="module:factory, or a .pt file, that gives the arguments.")
 ]
+From = Annotated[
+    Path | None, Option("--from", metavar="DIR", help="Take the calls from this folder, which survey --record wrote.")
+]
+Autocast = Annotated[str | None, Option("--autocast", metavar="DTYPE", help="Run under torch.autocast: bf16 or f16.")]
 Backends = Annotated[
     list[str] | None,
     Option("--backend", metavar="NAME", help=f"One of {', '.join(BACKENDS)}. Repeats. Default: all."),
@@ -128,4 +133,8 @@ Grad = Annotated[
         show_default=False,
         help="Run backward too, if there is one, or under torch.no_grad(). Default: --grad.",
     ),
+]
+Quick = Annotated[
+    bool,
+    Option("--quick/--audit", show_default=False, help="Skip the audit of kernels, or run it. Default: --audit."),
 ]

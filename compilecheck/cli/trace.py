@@ -24,16 +24,15 @@ def trace(
     ] = None,
     specs: options.Specs = None,
     inputs: options.Inputs = None,
+    recorded: options.From = None,
     grad: options.Grad = True,
+    autocast: options.Autocast = None,
     adapt: options.Adapt = None,
     backends: options.Backends = None,
     device: options.Device = None,
     dynamic: options.Dynamic = None,
     mode: options.Mode = None,
-    quick: Annotated[
-        bool,
-        Option("--quick/--audit", show_default=False, help="Skip the audit of kernels, or run it. Default: --audit."),
-    ] = False,
+    quick: options.Quick = False,
     reference: Annotated[
         str | None,
         Option(metavar="MODULE:FN", help="Also compare the target and its gradients with this plain implementation."),
@@ -63,13 +62,13 @@ def trace(
     from ..model.events import Entered
     from ..settings.baseline import Baseline
     from ..settings.config import Target
-    from .jobs import compile_options, doing, job_for
+    from .jobs import compile_options, doing, job_for, with_inputs
 
     config = options.settings()
     start, chosen = (Path.cwd(), tuple(map(Target, targets))) if targets else (config.folder, config.targets)
     if not chosen:
         raise UsageError("give a TARGET, such as `kernels.py:fn`, or list `targets` in [tool.compilecheck].")
-    if specs or inputs:
+    if specs or inputs or recorded:
         chosen = tuple(Target(entry.target, tuple(specs or ()), inputs) for entry in chosen)
     destination = Destination(report_format, output, verbose > 0, baseline_file, start=start)
     limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore)
@@ -77,7 +76,7 @@ def trace(
     compiling = compile_options(config, backends, dynamic, mode, quick and not reference)
     scripts = ScriptFolder(repro) if repro else None
     jobs = [job_for(target, start, compiling, device, grad, config.packages_to_adapt(adapt)) for target in chosen]
-    jobs = [dataclasses.replace(job, reference=reference) for job in jobs]
+    jobs = with_inputs([dataclasses.replace(job, reference=reference) for job in jobs], recorded, autocast)
 
     with reporting.status_line() as show:
 

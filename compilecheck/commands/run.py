@@ -35,7 +35,7 @@ from .results.library_calls import with_library_calls_merged
 from .results.problems import how_it_died
 from .results.watched import COMPILED_NOTHING, findings_in, gaps_in, merged, own_failure
 
-_WHY_UNWATCHED = "It needs Python 3.10 or newer, and the PYTHONPATH and COMPILECHECK_WATCH that the program was given"
+WHY_UNWATCHED = "It needs Python 3.10 or newer, and the PYTHONPATH and COMPILECHECK_WATCH that the program was given"
 _GRACE_UNDER_TORCHRUN = 20
 """torchrun kills a rank 30 seconds after telling it to stop, and the report with it."""
 
@@ -71,7 +71,7 @@ def run(program: Program, launch: Launch | None, limits: Limits, policy: Policy,
         ending = run_watched(program.command, rank_folder.watch_folder, limits, signals, cleaner, grace)
         runs = rank_folder.leave(ending)
     if runs is None:  # a status of 1 for findings would have torchrun stop the others
-        return 2 if _failure_of_program(None, ending) else 0
+        return 2 if failure_of("the program", ending) else 0
     events = [event for ran in runs for event in ran.events]
     findings = merged(finding for ran in runs for finding in _findings(ran))
     kept = policy.kept(findings)
@@ -99,7 +99,7 @@ def _findings(ran: Ran) -> Iterator[Finding]:
 def _failure(runs: Sequence[Ran]) -> tuple[Outcome, Problem] | None:
     # When one rank fails, torchrun interrupts the others.
     for ran in sorted(runs, key=lambda ran: last(ran.ending, Interrupted) is not None):
-        if failure := _failure_of_program(ran.rank, ran.ending):
+        if failure := failure_of("the program" if ran.rank is None else f"rank {ran.rank}", ran.ending):
             return failure
     for ran in runs:
         if not ran.processes:
@@ -131,8 +131,7 @@ def _switch_that_fails(events: Sequence[Event]) -> Switch | None:
     return next((switch for switch in switches if not switch.is_stance or not last(events, Compiled)), None)
 
 
-def _failure_of_program(rank: int | None, ending: Sequence[Event]) -> tuple[Outcome, Problem] | None:
-    who = "the program" if rank is None else f"rank {rank}"
+def failure_of(who: str, ending: Sequence[Event]) -> tuple[Outcome, Problem] | None:
     died, interrupted = last(ending, Died), last(ending, Interrupted)
     if died and died.out_of_seconds:
         return Outcome.TIMEOUT, Problem(f"{who} was stopped after {died.out_of_seconds:g} s")
@@ -146,7 +145,7 @@ def _failure_of_program(rank: int | None, ending: Sequence[Event]) -> tuple[Outc
 
 
 def _not_checked(runs: Sequence[Ran], launch: Launch | None, *, compiled: bool) -> Iterator[NotChecked]:
-    gaps = gaps_in([event for ran in runs for event in (*ran.events, *ran.ending)], _WHY_UNWATCHED)
+    gaps = gaps_in([event for ran in runs for event in (*ran.events, *ran.ending)], WHY_UNWATCHED)
     yield from gaps
     if not compiled and not gaps:
         yield COMPILED_NOTHING

@@ -18,6 +18,7 @@ from ..runner.supervisor import Supervisor
 from ..runner.trials import trial_timeout
 from ..settings.ignores import without_ignored
 from ..settings.policy import Policy
+from . import recorded_jobs
 from .audit import with_audit
 from .env_probes import run_env_check
 from .results.blame import faults_of_environment
@@ -41,7 +42,7 @@ def trace(
     """Check each job, and return the report. The jobs differ only in their targets and inputs."""
     results: list[Result] = []
     with tracer_for(jobs, python, limits, policy, progress) as tracer:
-        for job in jobs:
+        for job in map(tracer.with_calls_that_replay, jobs):
             result, events = tracer.check(job)
             results.append(scripts.add(result, events, job) if scripts else result)
     return Report("trace", tracer.environment, tuple(results))
@@ -74,11 +75,18 @@ class Tracer:
         events = with_audit(events, job.options, functools.partial(self._audit, job), seconds)
         return self.judged(job, events), events
 
+    def with_calls_that_replay(self, job: Job) -> Job:
+        """Return the job with those of its recorded calls, if it has any, that give their recorded results."""
+        return recorded_jobs.with_calls_that_replay(job, self.supervisor, self._limits.seconds)
+
     def observe(self, job: Job) -> list[Event]:
         try:
             parse_reference(job.target, job.start)
         except UsageError as error:
             return [Refused(str(error))]
+
+        if job.recording and not job.recording.files:
+            return [Refused(f"no recorded call can be made again: {job.recording.left_out[0]}.")]
 
         def on_event(event: Event) -> None:
             if isinstance(event, Entered):
@@ -99,6 +107,8 @@ class Tracer:
         if started := last(events, Started):
             self.environment = started.environment
         faults = faults_of_environment(events, self._python, self._control)
+        if job.recording and not job.recording.is_entry:
+            events = recorded_jobs.as_inner_calls(events)
         result = judge(job.target, events, job.options, self._policy, faults)
         result = without_ignored(result, self._policy, job.start, job.copies)
         return with_fixable_marked(with_library_calls_merged(result), events)

@@ -35,7 +35,7 @@ def fix(
     cost: bool = False,
 ) -> Report:
     with tracer_for([job], python, limits, policy, lambda job, entered: None) as tracer:
-        result = fix_with(tracer, job, announce, write=write, plain=plain, cost=cost)
+        result = fix_with(tracer, tracer.with_calls_that_replay(job), announce, write=write, plain=plain, cost=cost)
     return Report("fix", tracer.environment, (result,))
 
 

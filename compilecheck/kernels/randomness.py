@@ -46,6 +46,28 @@ def host_fingerprint() -> object:
     return states["torch"][0], states["python"], states["numpy"]
 
 
+def portable_state() -> dict[str, Any]:
+    """Return each generator's state as numbers and bytes, for `set_portable_state` in another process."""
+    numpy = sys.modules.get("numpy")
+    legacy = numpy.random.get_state(legacy=False) if numpy else {}
+    is_legacy = legacy.get("bit_generator") == "MT19937"
+    return {
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        "python": random.getstate(),
+        "numpy": legacy if is_legacy else None,
+    }
+
+
+def set_portable_state(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["torch"])
+    if state["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])
+    random.setstate(state["python"])
+    if state["numpy"] and (numpy := sys.modules.get("numpy")):
+        numpy.random.set_state(state["numpy"])
+
+
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
     with contextlib.ExitStack() as stack:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from .audit import Argument, AuditEvent
+from .audit import Argument, AuditEvent, KernelKind
 from .breaks import Break, Function
 from .code import Frame, Roots
 from .codec import decode, encode
@@ -282,6 +282,31 @@ class TrialsEnded:
 
 
 @dataclass(frozen=True)
+class PackageImported:
+    """A process under `survey` is about to import the package."""
+
+    search_path: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Defined:
+    """The surveyed package defines this op, `autograd.Function` or, if it has no kind, plain function."""
+
+    target: str
+    kind: KernelKind | None
+    launches: bool
+    uses: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Replayable:
+    """A recorded call was made again."""
+
+    path: str
+    difference: str | None
+
+
+@dataclass(frozen=True)
 class GpusFound:
     gpus: tuple[Gpu, ...]
 
@@ -343,7 +368,7 @@ Event = (
     | BreakSeen | Compiled | BreaksSearched | Recompiled | LimitReached | FrameSkipped | BackendRaised | Differed
     | BackendRan | Unchecked | GpusFound | EnvChecked | CheckerFailed | Finished | Exited
     | Interrupted | Died | Printed | SwitchedOff | Unwatched | TrialBegun | TrialsEnded | KernelsAdapted
-    | AuditEvent | StudyEvent | BenchEvent
+    | PackageImported | Defined | Replayable | AuditEvent | StudyEvent | BenchEvent
 )  # fmt: skip
 Emit = Callable[[Event], None]
 E = TypeVar("E")

@@ -4,14 +4,15 @@ They are files rather than pipes because a target may close our descriptors, or 
 a child that outlives it.
 """
 
+import contextlib
 import json
 import os
 from dataclasses import dataclass
 from typing import TypeVar
 
-from . import events
 from .codec import decode, encode
 from .env_checks import EnvCheck
+from .events import Event, from_lines, to_line
 from .request import Job
 
 T = TypeVar("T", Job, EnvCheck)
@@ -41,6 +42,11 @@ class Mailbox:
         with open(self._job_file, encoding="ascii") as file:
             return decode(kind, json.load(file))
 
-    def emit(self, event: events.Event) -> None:
+    def events(self) -> list[Event]:
+        with contextlib.suppress(FileNotFoundError), open(self.events_file, "rb") as file:
+            return list(from_lines(file))
+        return []
+
+    def emit(self, event: Event) -> None:
         with open(self.events_file, "ab") as file:
-            file.write(events.to_line(event))
+            file.write(to_line(event))

@@ -3,6 +3,7 @@
 import enum
 from dataclasses import dataclass, field, replace
 
+from .audit import KernelKind
 from .code import Frame
 
 SCHEMA_VERSION = 1
@@ -254,6 +255,19 @@ class Adapted:
 
 
 @dataclass(frozen=True)
+class SurveyedKernel:
+    """Says how a kernel of a surveyed package fares."""
+
+    kind: KernelKind
+    called_through: str | None = None
+    """The calls of this function were checked. It is the kernel itself, or the package's function that leads to it."""
+    compiles: Status = Status.SKIPPED
+    with_adapt: BackendResult | None = None
+    """It is tried only where the graph breaks."""
+    audit: Status = Status.SKIPPED
+
+
+@dataclass(frozen=True)
 class Result:
     target: str
     outcome: Outcome
@@ -268,6 +282,7 @@ class Result:
     fix: Fix | None = None
     bench: Bench | None = None
     adapted: tuple[Adapted, ...] = ()
+    kernel: SurveyedKernel | None = None
 
 
 @dataclass(frozen=True)
@@ -296,14 +311,29 @@ class BaselineUse:
 
 
 @dataclass(frozen=True)
+class Survey:
+    """Holds what `survey` has to say about the package as a whole."""
+
+    package: str
+    command_status: int | None = None
+    problem: Problem | None = None
+    not_checked: tuple[NotChecked, ...] = ()
+
+
+@dataclass(frozen=True)
 class Report:
     command: str
     environment: dict[str, str]
     results: tuple[Result, ...]
     baseline: BaselineUse | None = None
+    survey: Survey | None = None
+    not_called: tuple[str, ...] = ()
+    """Under `survey`, the command called none of these kernels."""
 
     @property
     def exit_status(self) -> int:
+        if self.survey and self.survey.problem:
+            return Outcome.TARGET_ERROR.exit_status
         return max((result.outcome.exit_status for result in self.results), default=0)
 
     def failed_with(self, problem: Problem, outcome: Outcome = Outcome.TARGET_ERROR) -> "Report":

@@ -113,7 +113,42 @@ class TraceRecordedTask(Tagged):
     trials: tuple[int, ...]
 
 
-Task = TraceTask | AuditTask | BenchTask | ValuesTask | SampleTask | RecordTask | ReplayTask | TraceRecordedTask
+@dataclass(frozen=True)
+class ReproduceTask(Tagged):
+    """Make each of the job's recorded calls again, and compare its results with the recorded ones."""
+
+
+@dataclass(frozen=True)
+class ListKernelsTask(Tagged):
+    """List what the modules of the job's package define."""
+
+
+Task = (
+    ReproduceTask
+    | ListKernelsTask
+    | TraceTask
+    | AuditTask
+    | BenchTask
+    | ValuesTask
+    | SampleTask
+    | RecordTask
+    | ReplayTask
+    | TraceRecordedTask
+)
+
+
+@dataclass(frozen=True)
+class FromRecording:
+    """Says which function a job runs in place of its target, and on which of the calls that `survey` has recorded."""
+
+    package: str
+    function: str = ""
+    modules: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+    search_path: tuple[str, ...] = ()
+    is_entry: bool = True
+    left_out: tuple[str, ...] = ()
+    """Each says why one more call of the function is not among the files."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +164,10 @@ class Job:
     no_grad: bool = False
     adapt: tuple[str, ...] = ()
     reference: str | None = None
+    autocast: str | None = None
+    recording: FromRecording | None = None
+    worker: int = 0
+    """Workers that run side by side take turns among the GPUs."""
     task: Task = TraceTask()
     first_trial: int = 0
     """The worker begins at this trial, after a crash in the one before."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from .errors import UsageError, nearest
 
 _FORMS = "Write `path/file.py:function` or `package.module:function`."
+SURVEY_ADVICE = "To check every kernel of a package, run `compilecheck survey {} -- pytest`."
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def parse_reference(text: str, start: str) -> Reference:
     if reference.is_file:
         return Reference(existing_file(reference.container, start, suffix=".py"), reference.attribute)
     if not _is_dotted_name(reference.container):
-        raise UsageError(f"`{text}` is not a target. {_FORMS}")
+        raise UsageError(f"`{text}` is not a target. {_FORMS} {SURVEY_ADVICE.format('PACKAGE')}")
     return reference
 
 
@@ -48,7 +49,8 @@ def existing_file(path: str, start: str, *, suffix: str) -> str:
     if os.path.isfile(absolute):
         return absolute
     if os.path.isdir(absolute):
-        raise UsageError(f"`{path}` is a folder, not a {suffix} file.")
+        advice = f" {SURVEY_ADVICE.format('PACKAGE')}" * (suffix == ".py")
+        raise UsageError(f"`{path}` is a folder, not a {suffix} file.{advice}")
     match = _nearest_path(path, start, suffix)
     raise UsageError(f"there is no file `{path}`." + (f" Did you mean `{match}`?" if match else ""))
 

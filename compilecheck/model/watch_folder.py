@@ -1,13 +1,17 @@
 """Manages the folder in which watched processes leave their events, and the marker by which they are recognised."""
 
 import contextlib
+import json
 import mmap
 import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .codec import decode, encode
 from .events import Event, to_line
+from .mailbox import Mailbox
+from .recorded import RecordingPlan
 
 WATCH_VARIABLE = "COMPILECHECK_WATCH"
 """Under `run`, this variable names the folder."""
@@ -35,6 +39,18 @@ class WatchFolder:
     def packages_to_adapt(self) -> list[str]:
         with open(os.path.join(self.path, "adapt"), encoding="utf-8") as names:
             return names.read().split()
+
+    def put_recording_plan(self, plan: RecordingPlan) -> None:
+        with open(os.path.join(self.path, "plan"), "w", encoding="ascii") as file:
+            json.dump(encode(plan), file)
+
+    def recording_plan(self) -> RecordingPlan:
+        with open(os.path.join(self.path, "plan"), encoding="ascii") as file:
+            return decode(RecordingPlan, json.load(file))
+
+    def live_mailbox(self, call: str, is_adapted: bool) -> Mailbox:
+        """Return where the check of a call that `survey` could not save leaves its events."""
+        return Mailbox(os.path.join(self.path, "live", call, "adapted" if is_adapted else "plain"))
 
     def mark_this_process(self) -> None:
         """Map the marker into memory. Like the watcher, a mapping is inherited by a fork and dropped by an exec."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from .. import __version__
 from ..model.report import BackendResult, Finding, Fix, Location, Problem, Report, Result
-from . import words
+from . import survey_table, words
 from .literal import literal, one_line
 
 _CODE = re.compile(r"`([^`\n]+)`")
@@ -17,15 +17,33 @@ _LINKED = re.compile(r"\S*(?:@\w|#\d|://|www\.|:[a-z_+-]+:)\S*")
 
 
 def render(report: Report, *, verbose: bool = False) -> str:
-    blocks = [block for result in report.results for block in _result(report.command, result, verbose)]
+    results = survey_table.shown_in_full(report, verbose=verbose)
+    blocks = [*_survey(report), *(block for result in results for block in _result(report.command, result, verbose))]
     blocks += (f"Baseline: {_prose(line)}" for line in words.baseline(report.baseline))
     made_with = ", ".join(filter(None, (f"compilecheck {__version__}", words.versions(report))))
     blocks.append(f"**{_prose(words.tally(report))}** ({_prose(made_with)})")
     return "\n\n".join(blocks) + "\n"
 
 
+def _survey(report: Report) -> Iterator[str]:
+    if not report.survey:
+        return
+    yield f"## compilecheck survey: {_code(report.survey.package)}"
+    if report.results:
+        yield _table(survey_table.HEADING, [list(map(_prose, row)) for row in survey_table.rows(report)])
+    if report.not_called:
+        yield f"Never called: {', '.join(map(_code, report.not_called))}"
+    yield from (f"Not checked: {_prose(gap.what)}: {_prose(gap.reason)}" for gap in report.survey.not_checked)
+    if report.survey.problem:
+        yield from _problem(report.survey.problem, verbose=False)
+
+
 def _result(command: str, result: Result, verbose: bool) -> Iterator[str]:
     yield f"## compilecheck {command}: {_code(result.target)}"
+    if function := words.through(result):
+        yield f"Called through {_code(function)}"
+    if failure := survey_table.adapt_failure(result):
+        yield f"With adapt: {_prose(failure)}"
     if result.inputs:
         arguments = ", ".join(result.inputs.arguments) or "none"
         yield f"Inputs: {_code(arguments)} ({_prose(words.source_of(result.inputs))})"

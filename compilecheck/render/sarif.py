@@ -84,6 +84,13 @@ def _notifications(report: Report) -> Iterator[Json]:
             yield {"level": "error", "message": _message(f"{result.target}: {problem.message}"), "locations": places}
         for gap in result.not_checked:
             yield {"level": "note", "message": _message(f"{result.target}: not checked: {gap.what}: {gap.reason}")}
+    if survey := report.survey:
+        if survey.problem:
+            yield {"level": "error", "message": _message(survey.problem.message)}
+        for gap in survey.not_checked:
+            yield {"level": "note", "message": _message(f"not checked: {gap.what}: {gap.reason}")}
+    for kernel in report.not_called:
+        yield {"level": "note", "message": _message(f"{kernel}: never called")}
     for line in words.baseline(report.baseline):
         yield {"level": "note", "message": _message(line)}
 

@@ -25,7 +25,7 @@ from ..model.report import (
     Severity,
     Status,
 )
-from . import words
+from . import survey_table, words
 from .literal import diff_line, literal, one_line
 
 PLAIN_WIDTH = 110
@@ -41,7 +41,9 @@ _WORD = re.compile(r"(?:`[^`]{1,70}`|\S)+")
 
 def render(report: Report, *, verbose: bool = False, colour: bool = False, width: int = PLAIN_WIDTH) -> str:
     page = _Page(verbose, width, keeps_order=report.command in ("run", "pytest"))
-    lines = [line for result in report.results for line in (*page.result(result), Text())]
+    results = survey_table.shown_in_full(report, verbose=verbose)
+    lines = [line for result in results for line in (*page.result(result), Text())]
+    lines += page.survey(report)
     lines += page.summary(report)
     if not colour:
         return _plain(lines)
@@ -81,6 +83,8 @@ class _Page:
 
     def result(self, result: Result) -> Iterator[Text]:
         yield Text(one_line(result.target), "bold underline")
+        if function := words.through(result):
+            yield from self._paragraph(Text("  through    ", "dim"), function)
         if inputs := result.inputs:
             arguments = ", ".join(inputs.arguments) or "none"
             yield from self._paragraph(Text("  inputs     ", "dim"), f"{arguments} ({words.source_of(inputs)})")
@@ -93,6 +97,8 @@ class _Page:
             yield from self._paragraph(Text("  timed      ", "dim"), words.setting(result.bench))
         if not result.problem or any(backend.status is not Status.SKIPPED for backend in result.backends.values()):
             yield from self._runs(words.listed_backends(result))
+        if failure := survey_table.adapt_failure(result):
+            yield from self._paragraph(Text("  with adapt ", "dim"), failure)
         if result.bench:
             yield Text()
             yield from _timings(result.bench)
@@ -100,6 +106,24 @@ class _Page:
             yield Text()
             yield from self._runs(result.probes)
         yield from self.body(result)
+
+    def survey(self, report: Report) -> Iterator[Text]:
+        if not report.survey:
+            return
+        rows = [[one_line(cell) for cell in row] for row in (survey_table.HEADING, *survey_table.rows(report))]
+        rows = [[row[0].strip("`"), *row[1:]] for row in rows]
+        widths = [max(map(cell_len, column)) + 2 for column in zip(*rows, strict=True)][:-1]
+        for number, row in enumerate(rows if report.results else ()):
+            cells = "".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=False))
+            yield _line(Text(cells, "" if number else "dim"), row[-1:], "" if number else "dim")
+        if report.not_called:
+            yield Text()
+            yield from self._paragraph(Text("never called: ", "bold"), ", ".join(report.not_called))
+        for gap in report.survey.not_checked:
+            yield from self._paragraph(Text("not checked: ", "bold"), f"{gap.what}: {gap.reason}")
+        if report.survey.problem:
+            yield from self._problem(Outcome.TARGET_ERROR, report.survey.problem)
+        yield Text()
 
     def _fix(self, made: Fix, result: Result) -> Iterator[Text]:
         yield Text()

@@ -23,6 +23,7 @@ from ..model.report import (
     Report,
     Result,
     Severity,
+    Status,
     Timing,
 )
 
@@ -73,7 +74,8 @@ def change(boundary: Boundary) -> str:
 def source_of(inputs: Inputs) -> str:
     more = f", the first of {inputs.calls} calls" if inputs.calls > 1 else ""
     more += ", under no_grad" * inputs.no_grad
-    return f"{'guessed from the signature' if inputs.guessed else f'from {inputs.source}'}{more}"
+    source = "recorded" if inputs.source == "--from" else f"from {inputs.source}"
+    return f"{'guessed from the signature' if inputs.guessed else source}{more}"
 
 
 def remark(run: BackendResult) -> str:
@@ -97,6 +99,8 @@ def tally(report: Report) -> str:
         return _verdict_on(made, report.results[0].outcome)
     if report.command == "bench" and (timed := report.results[0].bench):
         return _verdict_on_speed(timed) + (f": {counts}" if counts else "")
+    if report.survey:
+        return _verdict_on_package(report) + (f": {counts}" if counts else "")
     if report.command == "pytest":  # whether the run passed is for pytest to say
         return counts or f"No {'new ' if report.baseline else ''}findings"
     outcomes = Counter(result.outcome.exit_status for result in report.results)
@@ -122,6 +126,18 @@ def _verdict_on(made: Fix, outcome: Outcome) -> str:
     if made.written:
         return f"Fixed {files}" if made.complete else f"Changed {files}, with {left} left"
     return f"This {'fixes it' if made.complete else f'leaves {left}'}. Nothing was written; --write applies it"
+
+
+def _verdict_on_package(report: Report) -> str:
+    kernels = [result.kernel for result in report.results if result.kernel]
+    plain = sum(kernel.compiles is Status.PASS for kernel in kernels)
+    adapted = sum(kernel.with_adapt is not None and kernel.with_adapt.status is Status.PASS for kernel in kernels)
+    parts = [f"{counted(len(kernels), 'kernel')} called"]
+    if kernels:
+        parts += (f"{plain} compiling", *[f"{adapted} more with adapt"] * bool(adapted))
+    if unchecked := sum(result.problem is not None for result in report.results):
+        parts.append(f"{unchecked} not checked")
+    return ", ".join(parts)
 
 
 def _verdict_on_speed(timed: Bench) -> str:
@@ -210,6 +226,12 @@ def versions(report: Report) -> str:
 def listed_backends(result: Result) -> dict[str, BackendResult]:
     """Return the backends to list, leaving out those that the timing table already shows."""
     return {name: run for name, run in result.backends.items() if not (result.bench and name in result.bench.timings)}
+
+
+def through(result: Result) -> str | None:
+    """Return the function whose calls were checked, if that is not the surveyed kernel itself."""
+    function = result.kernel.called_through if result.kernel else None
+    return function if function != result.target else None
 
 
 def shown_findings(result: Result) -> tuple[Finding, ...]:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from ..model.events import CheckerFailed, Died, Emit, Event, Finished, TrialsEnded, Unchecked, from_lines, last
+from ..model.events import CheckerFailed, Died, Emit, Event, Finished, TrialsEnded, Unchecked, last
 from ..model.mailbox import Mailbox
 
 _POLL_SECONDS = 0.005
@@ -59,7 +59,7 @@ def load_and_work(folder: str) -> NoReturn:
 
 def _events_of(child: int, mailbox: Mailbox, seconds: float) -> list[Event]:
     died = _wait(child, seconds)
-    events = list(from_lines(Path(mailbox.events_file).read_bytes().splitlines()))
+    events = mailbox.events()
     return events if last(events, Finished) else [*events, died]
 
 

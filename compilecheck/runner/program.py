@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..model.events import Died, Event, Exited, Interrupted
+from ..model.recorded import SURVEY_VARIABLE
 from ..model.request import Limits
 from ..model.watch_folder import WATCH_VARIABLE, WatchFolder
 from . import processes
@@ -18,10 +19,17 @@ from .unwatched import SCAN_SECONDS, Scanner
 
 _STARTUP = Path(__file__).parent.parent / "worker" / "startup"
 _POLL_SECONDS = 0.1
+_STANDARD_ERROR = 2
 
 
 def run_watched(
-    command: Sequence[str], folder: WatchFolder, limits: Limits, signals: HeldSignals, cleaner: Cleaner, grace: float
+    command: Sequence[str],
+    folder: WatchFolder,
+    limits: Limits,
+    signals: HeldSignals,
+    cleaner: Cleaner,
+    grace: float,
+    surveyed: str | None = None,
 ) -> list[Event]:
     """Run the program, and return the events seen from outside. Its Python processes write theirs into `folder`.
 
@@ -31,7 +39,7 @@ def run_watched(
     with relay_for(command, signals) as relay:
         descendants = processes.NewDescendants()
         relay.discard_group_signals()
-        program = _started(command, folder, signals)
+        program = _started(command, folder, signals, surveyed)
         cleaner.guard(program.pid)
         began = scanned = time.monotonic()
         kill_at = math.inf
@@ -59,11 +67,17 @@ def run_watched(
                 program.wait()
 
 
-def _started(command: Sequence[str], folder: WatchFolder, signals: HeldSignals) -> subprocess.Popen[bytes]:
+def _started(
+    command: Sequence[str], folder: WatchFolder, signals: HeldSignals, surveyed: str | None
+) -> subprocess.Popen[bytes]:
     search_path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
     variables = {**os.environ, "PYTHONPATH": search_path, WATCH_VARIABLE: folder.path}
+    variables.pop(SURVEY_VARIABLE, None)
+    if surveyed:  # the fast path of our own ops would pass the recorder by
+        variables |= {SURVEY_VARIABLE: surveyed, "COMPILECHECK_FAST_PATH": "0"}
+    output = _STANDARD_ERROR if surveyed else None  # there, standard output is for the report
     unblock = signals.unblock if os.name == "posix" else None
-    return subprocess.Popen(command, env=variables, close_fds=False, preexec_fn=unblock)
+    return subprocess.Popen(command, env=variables, stdout=output, close_fds=False, preexec_fn=unblock)
 
 
 def _has_ended(process: subprocess.Popen[bytes]) -> bool:

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError
 from pathlib import Path
 from types import TracebackType
 
@@ -52,7 +53,7 @@ class Supervisor:
         self._memory = limits.memory or processes.default_memory_limit()
         self._server: subprocess.Popen[bytes] | None = None
         self._family: list[psutil.Process] = []
-        self._has_spawned = False
+        self._has_spawned = self._is_cancelled = False
 
     def __enter__(self) -> "Supervisor":
         self._folder = tempfile.TemporaryDirectory(prefix="compilecheck-", ignore_cleanup_errors=True)
@@ -63,6 +64,10 @@ class Supervisor:
         self._stop_server()
         os.close(self._output.sink)
         self._folder.cleanup()
+
+    def cancel(self) -> None:
+        """Make a `run` in another thread raise `CancelledError`."""
+        self._is_cancelled = True
 
     def run(self, job: Job | EnvCheck, on_event: Emit = lambda event: None, seconds: float = math.inf) -> list[Event]:
         """Run the job and return its events, with a `Died` if it did not finish. `seconds` can lower the limit."""
@@ -92,7 +97,7 @@ class Supervisor:
         deadline, refreshed = time.monotonic() + _STARTUP_SECONDS, 0.0
         worker, overrun, unfinished = server.pid, None, b""
         with open(mailbox.events_file, "rb") as channel:
-            while True:
+            while not self._is_cancelled:
                 status = server.poll()  # before reading, so that nothing written before its end is missed
                 *lines, unfinished = (unfinished + channel.read()).split(b"\n")
                 for event in events.from_lines(lines):
@@ -123,6 +128,7 @@ class Supervisor:
                     continue
                 self._end(worker, mailbox)
                 deadline = time.monotonic() + 5 * _GRACE_SECONDS
+        raise CancelledError
 
     def _end(self, worker: int, mailbox: Mailbox) -> None:
         self._family = processes.family(worker)

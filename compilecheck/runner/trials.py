@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ..model.events import CheckerFailed, Died, Event, TrialBegun, TrialsEnded, last
 
 _MOST_PROCESSES = 8
+_LONGEST = 1e8
 Start = Callable[[int, float], list[Event]]
 """Runs the trials from a number on, in a new process, for at most so many seconds."""
 
@@ -26,7 +27,7 @@ def trial_timeout(seconds_for_the_rest: float) -> float:
 
 
 def run_trials(start: Start, seconds: float) -> Trials:
-    trials, first, deadline = Trials(), 0, time.monotonic() + seconds
+    trials, first, deadline = Trials(), 0, time.monotonic() + min(seconds, _LONGEST)
     for _ in range(_MOST_PROCESSES):
         trials.events += (events := start(first, max(round(deadline - time.monotonic()), 1)))
         trial, died = last(events, TrialBegun), last(events, Died)

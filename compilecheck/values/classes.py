@@ -31,3 +31,8 @@ def is_native_class(kind: type) -> bool:
 def slot_names(kind: type) -> list[str]:
     bases = (vars(base) for base in reversed(kind.__mro__) if "__slots__" in vars(base))
     return [name for base in bases for name, found in base.items() if isinstance(found, MemberDescriptorType)]
+
+
+def looks_like_address(value: object) -> bool:
+    """Return whether it is an integer in the range where processes have their memory."""
+    return type(value) is int and 2**40 <= value < 2**56

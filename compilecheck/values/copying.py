@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .scopes import Fields, container_scopes
-from .tensors import is_array, readable
+from .tensors import is_array, is_plain, readable
 from .walk import holds_tensors
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
@@ -56,10 +56,25 @@ def like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         twin = values.detach().requires_grad_(original.requires_grad)
     if not original.is_leaf:  # only a tensor that is no leaf may be written in place while it needs gradients
         with torch.enable_grad():
-            twin = twin.clone()
+            twin = as_result(twin) if is_plain(twin) else twin.clone()
     # Marks such as `mark_dynamic`'s are attributes of the tensor.
     vars(twin).update({name: mark for name, mark in vars(original).items() if name not in vars(twin)})
     return twin
+
+
+class _Result(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return leaf.data
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+def as_result(leaf: torch.Tensor) -> torch.Tensor:
+    """Return a tensor with the leaf's memory and layout that is no leaf, and so may be written in place."""
+    return _Result.apply(leaf)
 
 
 def kept(value: Any) -> Any:

@@ -14,6 +14,7 @@ from ..model.events import InputsChosen
 from ..model.request import Job
 from ..model.specs import DtypeSpec, Spec, TensorSpec, parse_specs
 from ..model.targets import existing_file, names_saved_inputs, parse_reference
+from ..probes.survey.loading import RecordedCalls
 from ..probes.target.calls import Call, signature_of, spelled
 from ..values.copying import map_tensors
 from ..values.walk import leaves
@@ -42,7 +43,7 @@ def choose_inputs(job: Job, loaded: Loaded) -> tuple[list[Call], InputsChosen]:
     guessed = not calls
     if guessed:
         source, calls = "a guess", [_from_specs(guess(loaded.target), job.device)]
-    if job.device:
+    if job.device and not job.recording:
         move = functools.partial(_moved, device=job.device)
         calls = [Call(*map_tensors(move, (call.args, dict(call.kwargs)))) for call in calls]
     _move_module(loaded, job.device or _device_for_new_module(loaded, calls[0]))
@@ -52,6 +53,8 @@ def choose_inputs(job: Job, loaded: Loaded) -> tuple[list[Call], InputsChosen]:
 
 
 def _given_calls(job: Job, loaded: Loaded) -> tuple[str, list[Call]]:
+    if recording := job.recording:
+        return "--from", list(map(RecordedCalls(recording.package, job.device).call, recording.files))
     if job.specs:
         return "-i", [_from_specs(parse_specs(job.specs), job.device)]
     if job.inputs and names_saved_inputs(job.inputs):

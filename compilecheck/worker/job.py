@@ -13,15 +13,17 @@ from ..kernels import randomness
 from ..model.audit import AuditWanted
 from ..model.code import Roots
 from ..model.errors import UsageError
-from ..model.events import CheckerFailed, Emit, Entered, Phase, Refused, RootsFound, Started
+from ..model.events import CheckerFailed, Emit, Entered, Phase, Refused, RootsFound, Started, Unchecked
 from ..model.fixing import ModulesListed
 from ..model.mailbox import Mailbox
 from ..model.request import (
     AuditTask,
     BenchTask,
     Job,
+    ListKernelsTask,
     RecordTask,
     ReplayTask,
+    ReproduceTask,
     SampleTask,
     TraceRecordedTask,
     TraceTask,
@@ -33,9 +35,13 @@ from ..probes.audit.trials import audit
 from ..probes.fix.records import Recorder, replay, replay_compiled, trace_recorded
 from ..probes.fix.samples import Capture, sample_kernel
 from ..probes.fix.values import ValueLog
+from ..probes.survey.listing import listings
+from ..probes.survey.loading import RecordedCalls
+from ..probes.target import autocast
 from ..probes.target.adapted import take_adapted
 from ..probes.target.describe import Describer, environment, find_roots
 from ..probes.trace import raised, subject_for, trace
+from ..probes.trials import run_trials
 from . import loading
 from .inputs import choose_inputs
 from .loading import UserCodeError, how_imported, load_target
@@ -65,15 +71,30 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
     # An instrumented copy calls into these as soon as it is imported.
     values, capture = ValueLog(), Capture(job.task.op if isinstance(job.task, SampleTask) else None)
     folders = set(sys.path)
-    loaded = load_target(parse_reference(job.target, job.start), job.start)
+    if job.worker and torch.cuda.is_available():
+        torch.cuda.set_device(job.worker % torch.cuda.device_count())
+    if not (recording := job.recording):
+        loaded = load_target(parse_reference(job.target, job.start), job.start)
+    elif isinstance(job.task, ListKernelsTask):
+        run_trials(listings(loading.load_package(recording, job.start), emit), job.first_trial, emit)
+        return
+    else:
+        loaded = loading.load_recorded(recording, job.start)
+        describer = describer.checking_package(sys.modules[recording.package])
     emit(how_imported(loaded, [job.start, *(folder for folder in sys.path if folder not in folders)]))
     for package in job.adapt:
         adapt(package)
     emit(Entered(Phase.INPUTS))
+    if recording and isinstance(job.task, ReproduceTask):
+        _set_modes(job)
+        replays = RecordedCalls(recording.package, job.device).replays(loaded.target, recording.files, emit)
+        run_trials(replays, job.first_trial, emit)
+        return
     calls, chosen = choose_inputs(job, loaded)
     emit(dataclasses.replace(chosen, no_grad=job.no_grad))
-    if job.no_grad:
-        torch.set_grad_enabled(False)
+    for reason in recording.left_out if recording else ():
+        emit(Unchecked("a recorded call", reason))
+    _set_modes(job)
     subject = subject_for(loaded.target, loaded.name, calls, describer, emit, loaded.module)
 
     reference = _reference(job.reference, job.start, loaded.module) if job.reference else None
@@ -110,6 +131,13 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
             replay_compiled(subject, job.task, emit, scratch)
         case TraceRecordedTask():
             trace_recorded(subject, job.task, job.options, emit, scratch)
+
+
+def _set_modes(job: Job) -> None:
+    if job.no_grad:
+        torch.set_grad_enabled(False)
+    if job.autocast:
+        autocast.turn_on(job.autocast)
 
 
 def _reference(name: str, start: str, home: ModuleType) -> Reference:

@@ -20,7 +20,9 @@ from typing import Any
 
 from ..model.errors import UsageError, advice, nearest
 from ..model.events import Imported
-from ..model.targets import Reference
+from ..model.request import FromRecording
+from ..model.targets import SURVEY_ADVICE, Reference
+from ..probes.survey.names import find_function
 
 _CONVENTIONS = ("example_calls", "example_inputs", "get_inputs", "get_init_inputs")
 _RENAMED = "_target_"
@@ -72,6 +74,27 @@ def load_target(reference: Reference, start: str) -> Loaded:
     return Loaded(module, reference.attribute, target, instance, source)
 
 
+def load_package(recording: FromRecording, start: str) -> ModuleType:
+    for folder in reversed(recording.search_path):
+        _make_importable(folder)
+    return load_module(Reference(recording.package, ""), recording.search_path[0] if recording.search_path else start)
+
+
+def load_recorded(recording: FromRecording, start: str) -> Loaded:
+    """Load the function of the recorded calls. A method stays unbound, since each call has its own instance."""
+    modules = [load_package(recording, start)]
+    with users_code():
+        modules += map(importlib.import_module, recording.modules)
+    try:
+        target = find_function(recording.package, recording.function)
+    except LookupError as error:
+        raise UsageError(f"the recorded calls do not fit the package: {error}. Record them again.") from None
+    home, _, name = recording.function.partition(":")
+    if isinstance(target, type):
+        return Loaded(sys.modules[home], name, target.apply, target.apply)  # type: ignore[attr-defined]
+    return Loaded(modules[-1], f"torch.{name}", target) if home == "torch" else Loaded(sys.modules[home], name, target)
+
+
 def load_module(reference: Reference, start: str) -> ModuleType:
     _make_importable(start)
     sys.argv[:] = [reference.container]  # an argument parser at import must not see ours
@@ -101,9 +124,9 @@ def look_up(module: ModuleType, reference: Reference) -> tuple[object, Any]:
     """Return the named object, and the object that it is an attribute of."""
     where = os.path.basename(reference.container)
     if not reference.attribute:
-        raise UsageError(
-            f"name a function after a colon, as in `{where}:NAME`. {advice('', _callables(module))}".strip()
-        )
+        survey = "" if reference.is_file else SURVEY_ADVICE.format(where)
+        sentences = f"name a function after a colon, as in `{where}:NAME`.", advice("", _callables(module)), survey
+        raise UsageError(" ".join(filter(None, sentences)))
     owner: object = None
     value: Any = module
     for part in reference.attribute.split("."):

@@ -33,6 +33,25 @@ class TorchWaiter:
             return
 
 
+class PackageWaiter:
+    """Under `survey`, starts the recorder when the package is about to be imported, and gives it its own place."""
+
+    def __init__(self, package: str, folder: str, torch_waiter: TorchWaiter) -> None:
+        self._package, self._folder, self._torch_waiter = package, folder, torch_waiter
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> "Any":
+        if name != self._package:
+            return None
+        self._package = ""
+        self._torch_waiter.start_watching()
+        try:
+            surveying = __import__("importlib").import_module("_compilecheck_worker.worker.surveying")
+        except ImportError:  # this interpreter has no torch
+            return None
+        hooks = sys.meta_path[sys.meta_path.index(self)] = surveying.start(self._folder)
+        return hooks.find_spec(name, path, target)
+
+
 def _run(script: str) -> "dict[str, Any]":
     """Run a script and return its globals. `runpy` would change `sys.argv` under the program's other threads."""
     names = {"__name__": "boot", "__file__": script}
@@ -49,6 +68,8 @@ def main() -> None:
             waiter.start_watching()
         else:
             sys.meta_path.insert(0, waiter)
+        if package := os.environ.get("COMPILECHECK_SURVEY"):
+            sys.meta_path.insert(0, PackageWaiter(package, folder, waiter))
 
 
 if __name__ == "__main__":

@@ -7,12 +7,14 @@ from collections.abc import Callable
 
 from .._torch.dynamo_import import when_dynamo_loads
 from ..model.events import CheckerFailed, Compiled, Event, Started
+from ..model.recorded import SURVEY_VARIABLE
 from ..model.watch_folder import WatchFolder
 
 
 def start(path: str) -> None:
     folder = WatchFolder(path)
-    when_dynamo_loads(_Watcher(folder, folder.start()).attach)
+    if SURVEY_VARIABLE not in os.environ:
+        when_dynamo_loads(_Watcher(folder, folder.start()).attach)
     folder.mark_this_process()
 
 

@@ -105,7 +105,7 @@ def _findings(events: Sequence[Event]) -> list[Finding]:
     return findings
 
 
-def _stops_capture(finding: Finding) -> bool:
+def stops_capture(finding: Finding) -> bool:
     return RULES[finding.rule].family is Family.BREAKS or finding.rule == "needs-gpu"
 
 
@@ -139,7 +139,7 @@ def _backends(
 def _implication(backend: str, finding: Finding) -> str:
     if finding.evidence:
         return "the environment cannot compile it"
-    if _stops_capture(finding):
+    if stops_capture(finding):
         return "Dynamo cannot capture one graph, so no backend can compile it"
     return (
         _STAGES[backend] if finding.rule == backend_failure.RULE.id else "Dynamo stops compiling at the recompile limit"
@@ -149,7 +149,7 @@ def _implication(backend: str, finding: Finding) -> str:
 def _not_checked(events: Sequence[Event], options: CompileOptions, findings: Sequence[Finding]) -> Iterator[NotChecked]:
     if options.quick:
         yield NotChecked("kernels, new values and dangling pointers", "a quick check skips the audit", Scope.AUDIT)
-    if any(map(_stops_capture, findings)):
+    if any(map(stops_capture, findings)):
         what = (
             "recompiles, and results under inductor" if last(events, ComparedWithBreaks) else "results and recompiles"
         )

@@ -15,18 +15,13 @@ from ..._torch import dispatch
 from ..._torch.dispatch import Arguments, Interceptor, Overload
 from ...kernels.passes import Proceed, autograd_functions, passes_intercepted
 from ...model.code import Frame, Owner
+from ...values.classes import looks_like_address
 from ...values.walk import holds_tensors
+from ..launches import launching_frame
 from ..target.calls import MOST_CALLS_EXPLORED
 from ..target.describe import Describer
 from ..target.exercise import exercise
 from ..target.subject import Subject
-
-_GIVE_MEMORY_AWAY = frozenset(
-    ("data_ptr", "numpy", "_to_dlpack", "__array__", "__dlpack__", "__cuda_array_interface__")
-)
-_KNOW_NO_TENSORS = frozenset(("torch", "numpy", "None", *sys.stdlib_module_names))
-_TRITON_LAUNCHERS = ("triton.runtime.jit", "triton.runtime.interpreter")
-_SMALLEST_ADDRESS = 2**40
 
 
 class OpCounter(Interceptor):
@@ -130,17 +125,8 @@ class _Finder:
             known.communicates |= self._counter.collectives > collectives
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
-        if event == "c_call":
-            name, package = value.__name__, str(value.__module__).partition(".")[0]
-            if name in _GIVE_MEMORY_AWAY or (package not in _KNOW_NO_TENSORS and not package.startswith("_")):
-                self._on_launch(frame, takes_address=name == "data_ptr")
-        elif event == "call":
-            name = frame.f_code.co_name
-            is_triton = name in ("run", "__call__") and frame.f_globals.get("__name__") in _TRITON_LAUNCHERS
-            if is_triton:
-                self._on_launch(frame)
-            elif name in _GIVE_MEMORY_AWAY and frame.f_back:
-                self._on_launch(frame.f_back)
+        if launching := launching_frame(frame, event, value):
+            self._on_launch(launching, takes_address=event == "c_call" and value.__name__ == "data_ptr")
         elif event == "return" and frame in self._launching:
             self._launching.remove(frame)
             if self._is_kernel(frame, value):
@@ -168,6 +154,6 @@ class _Finder:
             return False
         values = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]
         # A replay would hand the kernel an address that is not that of its copy.
-        has_address = any(type(value) is int and _SMALLEST_ADDRESS <= value < 2**56 for value in values)
+        has_address = any(map(looks_like_address, values))
         gives_tensors = holds_tensors(result) or (result is None and owner is Owner.USER)
         return gives_tensors and not has_address and any(isinstance(value, torch.Tensor) for value in values)

@@ -79,6 +79,10 @@ class Describer:
         function = function_of(target)
         return self.checking_file(function.__code__.co_filename) if function else self
 
+    def checking_package(self, package: types.ModuleType) -> "Describer":
+        places = getattr(package, "__path__", None) or [str(package.__file__)]
+        return Describer(dataclasses.replace(self.roots, checked=tuple(places)))
+
     def checking_file(self, file: str) -> "Describer":
         if self.roots.owner(file) not in (Owner.USER, Owner.LIBRARY):
             return self

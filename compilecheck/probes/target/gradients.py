@@ -10,6 +10,7 @@ from ...values.copying import kept
 from ...values.scopes import object_scopes
 from ...values.tensors import is_plain
 from ...values.walk import tensors_in
+from . import autocast
 
 
 def roots_of(output: object) -> list[torch.Tensor]:
@@ -40,7 +41,7 @@ def backward(
         for leaf in sources:
             leaf.grad = None
         # `autograd.grad` would be simpler, but reentrant checkpoints refuse it.
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False), autocast.turned_off():
             torch.autograd.backward(roots, incoming)
         return [(leaf, kept(leaf.grad)) for leaf in sources]
     finally:

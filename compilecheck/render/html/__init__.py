@@ -13,7 +13,7 @@ from ... import __version__
 from ...model.report import Bench, Location, Report
 from ...rules.catalog import RULES
 from ...rules.rule import Rule
-from .. import rule_pages, words
+from .. import rule_pages, survey_table, words
 from ..literal import literal
 
 _CODE = re.compile(r"`([^`\n]+)`")
@@ -50,7 +50,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(words=words, version=__version__)
+    environment.globals.update(words=words, survey_table=survey_table, version=__version__)
     environment.filters.update(
         prose=_prose, markdown=_from_markdown, marked=_marked, diff_lines=_diff_lines, bars=_bars
     )
