@@ -11,7 +11,7 @@ import triton.language as tl
 
 @triton.jit
 def square_kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
-    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(x_ptr + offsets, mask=offsets < n)
     tl.store(y_ptr + offsets, x * x, mask=offsets < n)
 

@@ -46,7 +46,7 @@ def test_pybind():
 @needs("triton")
 def test_triton_in_its_interpreter(write):
     (result,) = example("triton_square", "fn", TRITON_INTERPRET="1")
-    assert causes(result) == [("needs-gpu", "triton", None)]
+    assert (causes(result), list(result["probes"])) == ([("needs-gpu", "triton", None)], ["fn"])
     write("bad.py", RULES["needs-gpu"].bad)
     (result,) = trace("bad.py:fn", env={**os.environ, "TRITON_INTERPRET": "1"}).values()
     assert causes(result) == [("needs-gpu", "triton", None)]

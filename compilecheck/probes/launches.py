@@ -21,3 +21,8 @@ def launching_frame(frame: FrameType, event: str, value: Any) -> FrameType | Non
             return frame
         return frame.f_back if name in GIVE_MEMORY_AWAY else None
     return None
+
+
+def is_tritons_runtime(frame: FrameType) -> bool:
+    """Return whether the frame is a part of a launch, such as the interpreter's copying of the arguments."""
+    return str(frame.f_globals.get("__name__")).startswith("triton.runtime.")

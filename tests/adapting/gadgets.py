@@ -143,7 +143,7 @@ def projected(x, weight):
 
 
 def describe(x):
-    return object() if raw(x)[0] else None
+    return object() if raw(x).any() else None
 
 
 class Layer(torch.nn.Module):

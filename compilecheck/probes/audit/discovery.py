@@ -17,7 +17,7 @@ from ...kernels.passes import Proceed, autograd_functions, passes_intercepted
 from ...model.code import Frame, Owner
 from ...values.classes import looks_like_address
 from ...values.walk import holds_tensors
-from ..launches import launching_frame
+from ..launches import is_tritons_runtime, launching_frame
 from ..target.calls import MOST_CALLS_EXPLORED
 from ..target.describe import Describer
 from ..target.exercise import exercise
@@ -150,6 +150,8 @@ class _Finder:
     def _is_kernel(self, frame: FrameType, result: object) -> bool:
         """Return whether the function takes tensors, and returns some or is the user's and writes them."""
         code, owner = frame.f_code, self._owner(frame)
+        if is_tritons_runtime(frame):
+            return False
         if not owner.can_be_blamed or code.co_flags & inspect.CO_GENERATOR or code.co_name in ("__init__", "<lambda>"):
             return False
         values = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]

@@ -177,7 +177,8 @@ class Recorder:
         finally:
             thread.steps.pop()
             thread.is_in_kernel = False
-        if step.launches and (is_root or _is_kernel(args, kwargs, result)):
+        stands_alone = is_root and (result is None or not thread.steps)
+        if step.launches and (stands_alone or _is_kernel(args, kwargs, result)):
             name = step.callee.target.partition(":")[2]
             kernel, step.launches = Kernel(step.callee.target, KernelKind.FUNCTION, name), False
         step.kernels.update({kernel: None} if kernel else {})
