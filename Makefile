@@ -3,7 +3,7 @@ TORCH = 2.13.0
 MATRIX = 2.7.1 2.16.0
 BIN = .venv/bin
 JOBS ?= 2
-TORCH_FACING = tests/_torch tests/kernels tests/values tests/ops tests/adapting tests/probes tests/rules tests/worker tests/commands tests/fix tests/pytest_plugin tests/test_api.py
+TORCH_FACING = tests/_torch tests/kernels tests/values tests/ops tests/adapting tests/probes tests/rules tests/worker tests/commands tests/fixing tests/survey tests/pytest_plugin tests/test_api.py
 KERNEL_LIBRARIES = cffi flydsl==0.5.0 ninetoothed==0.26.0 ninja numba tilelang==0.1.16 triton
 ORDINARY = not libraries and not round_trip
 

@@ -103,6 +103,27 @@ def registered_fake(name: str) -> Any:
     return inspect.getclosurevars(kernel.func).nonlocals.get("func", kernel.func)
 
 
+def missing_defaults(name: str) -> dict[str, str]:
+    """Return the parameters that the fake requires, though the dispatcher leaves out an argument that has its default.
+
+    Each comes with the source code of that default.
+    """
+    namespace, _, rest = name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), rest.partition(".")[0])
+    op = getattr(packet, rest.partition(".")[2] or "default", None)
+    if op is None or not inspect.isfunction(fake := registered_fake(name)):
+        return {}
+    parameters = inspect.signature(fake).parameters
+    positional = [known for known in parameters.values() if known.kind <= known.POSITIONAL_OR_KEYWORD]
+    written = inspect.signature(body).parameters if (body := body_of(name)) else {}
+    missing = {}
+    for at, argument in enumerate(op._schema.arguments):
+        parameter = parameters.get(argument.name) if argument.kwarg_only else next(iter(positional[at:]), None)
+        if argument.has_default_value() and parameter and parameter.default is parameter.empty:
+            missing[parameter.name] = repr(getattr(written.get(argument.name), "default", argument.default_value))
+    return missing
+
+
 def constant_arguments(name: str) -> list[str]:
     """Return the arguments of a `jit_op` that hold a token, which means something only in this process."""
     return [argument for _, argument in getattr(OPDEFS.get(name), "_constants", ())]

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..model.breaks import ErrorKind
 from ..model.errors import CannotAdapt
+from ..model.phrases import gist
 
 _DATA_DEPENDENT = (
     GuardOnDataDependentSymNode,
@@ -25,6 +26,7 @@ _BY_ID = {
     "GB0109": ErrorKind.DATA_DEPENDENT,  # tolist()
     "GB0124": ErrorKind.DATA_DEPENDENT,  # item()
     "GB0170": ErrorKind.DATA_DEPENDENT,  # branch
+    "GB0112": ErrorKind.FAKE_FAILED,  # a TypeError
     "GB0098": ErrorKind.DISABLED,
     "GB0099": ErrorKind.DISABLED,
 }
@@ -75,11 +77,12 @@ def explanation(error: BaseException) -> str:
         text = f"{type(links[-1]).__name__}: {links[-1]}"
     else:
         text = str(error)
-    if found := re.search(r"Explanation: (.*?)(?=\n\s*(?:Hint:|Developer debug)|\n\n|\Z)", text, re.DOTALL):
-        text = found[1]
+    if found := re.search(r"Explanation:(.*?)(?=\n\s*(?:Hint:|Developer debug)|\n\n|\Z)", text, re.DOTALL):
+        context = re.search(r"debug context: (.*)", str(error))
+        text = found[1].strip() or (context[1] if context else "")
         if raised := re.search(r"debug context: (raised exception .*)", str(error)):
             text = f"Dynamo concluded that the code {raised[1]}"
-    return " ".join(text.strip().split("\n\n")[0].split())[:400] or type(error).__name__
+    return gist(text) or type(error).__name__
 
 
 def full_text(error: BaseException) -> str:

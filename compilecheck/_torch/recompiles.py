@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._dynamo import convert_frame
 
+from .specializing import Specialized
 from .watch import hook
 
 # Guards are kept as source text, so text is the only form that their failures come in.
@@ -40,6 +41,8 @@ class Recompile:
     guard: FailedGuard | None
     limit: int | None
     """This is the recompile limit, if Dynamo refused to compile again."""
+    all_guards: tuple[FailedGuard, ...] = ()
+    """Each graph that is already compiled has failed one of these."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class RecompileLog:
     """This is why the frame was compiled again, even if the graph that failed was another test's."""
     _code: CodeType | None = None
     _guard: FailedGuard | None = None
+    _reasons: list[str] = field(default_factory=list)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator["RecompileLog"]:
@@ -81,11 +85,11 @@ class RecompileLog:
             yield self
 
     def _on_compile(self, compile_frame: Callable[..., Any], code: CodeType, *args: Any, **kwargs: Any) -> Any:
-        self._code, self._guard = code, None
+        self._code, self._guard, self._reasons = code, None, []
         return compile_frame(code, *args, **kwargs)
 
     def _on_reasons(self, find: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
-        reasons = find(*args, **kwargs)
+        self._reasons = reasons = find(*args, **kwargs)
         self._guard = newest_failure(reasons, self.own.numbers if self.own else None)
         self.cause = self._guard or newest_failure(reasons)
         return reasons
@@ -97,7 +101,8 @@ class RecompileLog:
             self.is_past_limit = not exceeded
         if self._code and (exceeded or self._guard):
             limit = getattr(torch._dynamo.config, setting) if exceeded else None
-            self.entries.append(Recompile(self._code, self._guard, limit))
+            entries = filter(None, map(_ENTRY.match, self._reasons if exceeded else ()))
+            self.entries.append(Recompile(self._code, self._guard, limit, tuple(_parse(entry[2]) for entry in entries)))
         return exceeded, setting
 
     def _counts_alone(self, own: OwnGraphs) -> bool:
@@ -128,16 +133,31 @@ def places_that_fixed(subject: str, size_guards: dict[str, str]) -> tuple[tuple[
     return next((guard.places for guard in guards if guard.subject == subject), ())
 
 
+def op_that_fixed(subject: str, specialized: Iterable[Specialized]) -> Specialized | None:
+    """Return the op's argument that was computed from the value. A float's source has a conversion around it."""
+    mention = re.compile(rf"(?<![\w.]){re.escape(subject)}(?![\w.\[])")
+    return next(
+        (use for use in specialized if any(mention.search(_with_calls(_plain(text))) for text in use.sources)), None
+    )
+
+
+def _plain(text: str) -> str:
+    text = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", text)
+    return re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", text)
+
+
+def _with_calls(text: str) -> str:
+    return re.sub(r"\.(size|stride)\(\)\[(\d+)\]", r".\1(\2)", text)
+
+
 def _parse(reason: str) -> FailedGuard:
     places = tuple((file or path, int(line or number)) for file, line, path, number in _PLACE.findall(reason))
-    text = re.split(r"\s+# |\n|\. Guard failed on a parameter", reason)[0].strip()
-    text = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", text)
-    text = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", text)
+    text = _plain(re.split(r"\s+# |\n|\. Guard failed on a parameter", reason)[0].strip())
     if tensor := _TENSOR.match(text):
         name, aspect, index = tensor.groups()
         if index:
             return FailedGuard(f"{name}.{aspect}({index})", text, False, places)
         return FailedGuard(name, text, True, places)
     source = _SOURCE.search(text)
-    subject = re.sub(r"\.(size|stride)\(\)\[(\d+)\]", r".\1(\2)", source[0]) if source else text
+    subject = _with_calls(source[0]) if source else text
     return FailedGuard(subject, text, text.startswith(("___check_type_id", "GLOBAL_STATE")), places)

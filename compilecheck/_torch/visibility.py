@@ -1,6 +1,8 @@
 """Tells which parts of a real, uncompiled run Dynamo would see, and which path it would take there."""
 
 import functools
+import itertools
+import traceback
 import types
 from typing import Any
 
@@ -13,6 +15,7 @@ _PASS_THROUGH = (
     "torch.utils._contextlib", "torch.amp.", "torch.cuda.amp.", "torch._compile",
     "torch._dynamo.eval_frame", "torch._dynamo.external_utils",
 )  # fmt: skip
+_ENGINE = ("torch._tensor", "torch.autograd", "torch.autograd.graph")
 
 
 def passes_through(module: str) -> bool:
@@ -23,6 +26,18 @@ def passes_through(module: str) -> bool:
 def runs_function_backward(frame: types.FrameType) -> bool:
     """Return whether this frame calls an `autograd.Function`'s backward, which Dynamo traces with its forward."""
     return frame.f_globals.get("__name__") == "torch.autograd.function"
+
+
+def starts_backward(frame: types.FrameType, call: types.FrameType) -> bool:
+    """Return whether the call, such as `loss.backward()`, runs an `autograd.Function`'s backward in this frame."""
+    if not runs_function_backward(frame):
+        return False
+    between = itertools.takewhile(lambda outer: outer is not call.f_back, (f for f, _ in traceback.walk_stack(frame)))
+    return all(outer.f_globals.get("__name__") in _ENGINE for outer in list(between)[1:])
+
+
+def skips_autograd() -> bool:
+    return not getattr(torch._dynamo.config, "trace_autograd_ops", True)
 
 
 def captures_whole(module: str) -> bool:

@@ -20,11 +20,13 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 
 from ..model.breaks import Action, ErrorKind, Role
 from . import errors
 from .dispatch import is_failed_check
 from .operands import UNAVAILABLE, Operand, flattened, live_value, operand, source_text
+from .specializing import Specialized, specialized_by
 
 _ACTIONS = (
     (("CALL",), Action.CALL),
@@ -104,6 +106,8 @@ class Watch:
     devices: set[str] = field(default_factory=set)
     size_guards: dict[str, str] = field(default_factory=dict)
     """Maps each symbolic size or integer to the last place that added a guard on it."""
+    specialized: list[Specialized] = field(default_factory=list)
+    has_checkpoint: bool = False
     backend_raised: bool = False
     needs_fullgraph: bool = False
     """A graph has a size or a number that depends on data, which only `fullgraph=True` captures by default."""
@@ -140,6 +144,7 @@ class Watch:
             stack.enter_context(hook(InstructionTranslatorBase, "call_function", self.on_call))
             stack.enter_context(hook(InstructionTranslatorBase, "exception_handler", self._on_raise))
             stack.enter_context(hook(OutputGraph, "call_user_compiler", self.on_graph))
+            stack.enter_context(hook(torch._dynamo.utils, "run_node", self._on_node))
             yield self
 
     def on_step(self, step: Callable[..., bool], translator: Any) -> bool:
@@ -160,6 +165,10 @@ class Watch:
         if self._steps and self._steps[-1].call is None:
             self._steps[-1].call = (fn, list(args), dict(kwargs))
         call(translator, fn, args, kwargs)
+
+    def _on_node(self, run: Callable[..., Any], tracer: Any, node: Any, args: Any, kwargs: Any, *rest: Any) -> Any:
+        self.specialized += specialized_by(node.target, args, kwargs)
+        return run(tracer, node, args, kwargs, *rest)
 
     def note(self, error: BaseException) -> None:
         """Remember where an exception first appeared; outer frames only pass it on or wrap it."""
@@ -184,6 +193,7 @@ class Watch:
         self.graphs += 1
         for module in graph.modules():
             for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+                self.has_checkpoint |= node.target is tag_activation_checkpoint
                 if isinstance(value := node.meta.get("example_value"), torch.Tensor):
                     self.dtypes.add(value.dtype)
                     self.devices.add(str(value.device))

@@ -43,7 +43,7 @@ def fix(
     1 if there is a change to apply or findings remain, and 2 if it could not be checked.
     """
     # Imported here so that --help does not wait for them.
-    from ..fix.run import fix as fix_target
+    from ..fixing.run import fix as fix_target
     from ..render.literal import one_line
     from . import jobs
 

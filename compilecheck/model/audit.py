@@ -285,6 +285,9 @@ class Divergence(enum.Enum):
     DROPPED = "dropped"
     RECEIVES = "receives"
     PRODUCES = "produces"
+    SHARES_MEMORY = "shares-memory"
+    """Two of its arguments share memory in the compiled run alone."""
+    CACHES_BY_ADDRESS = "caches-by-address"
     AFTERWARDS = "afterwards"
     """Every op agrees, and this is the last."""
 
@@ -312,10 +315,28 @@ class Merged:
     compiled: int
 
 
+@dataclass(frozen=True)
+class Redrawn:
+    """When compiled code computes a checkpoint again, this op draws other random numbers than in the forward."""
+
+    backend: str
+    op: str
+    stack: tuple[Frame, ...]
+
+
+@dataclass(frozen=True)
+class AliasRefused:
+    """The schema of this op says that it returns an argument, and even a graph with only its call fails."""
+
+    op: str
+    stack: tuple[Frame, ...]
+    written: tuple[str, ...]
+
+
 AuditEvent = (
     AuditWanted | Examined | ChecksSizes | ComputesNothing | Mutated | Aliased
     | FakeDiffered | LayoutMattered | Overran | Unwritten | BackwardMissing | GradientDiffered
     | GradientLayoutMattered | StreamIgnored | ReplayDiffered | PointerDangled | Diverged | FakeRaised | Merged
     | ScalarTypeMattered | ReadOutside | OffsetWraps | BackwardWrote | ReferenceDiffered | ComparedWithReference
-    | ComparedWithBreaks
+    | ComparedWithBreaks | Redrawn | AliasRefused
 )  # fmt: skip

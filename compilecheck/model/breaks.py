@@ -74,6 +74,9 @@ class Value:
     carried: bool = False
     """It was made before the point where a trace resumed, and was passed to that trace."""
     has_fake: bool | None = None
+    fake: Frame | None = None
+    missing_defaults: tuple[tuple[str, str], ...] = ()
+    """The fake requires these parameters, for each of which the op has the default that is spelled here."""
     definition: Frame | None = None
 
     @property
@@ -109,6 +112,8 @@ class Break:
     """Says whether a trace without placeholders also broke under the user's statement."""
     failed_check: bool = False
     """A `torch._check` in a fake refused the call."""
+    skips_autograd: bool = False
+    """This torch can trace `torch.autograd.grad`, but is set not to."""
     abandons: str | None = None
     """Says what Dynamo gave up on because of it, in a real compile: all of a function, or the rest of one."""
 

@@ -135,6 +135,13 @@ class BreaksSearched:
 
 
 @dataclass(frozen=True)
+class OpArgument:
+    op: str
+    parameter: str
+    is_float: bool
+
+
+@dataclass(frozen=True)
 class Guard:
     """Describes a guard of a compiled graph that failed for a later call."""
 
@@ -143,6 +150,8 @@ class Guard:
     about_kind: bool = False
     """It tests a dtype, device, rank or the like, of which there are only a few."""
     frame: Frame | None = None
+    fixed_by: OpArgument | None = None
+    """The value is a constant of the graph, since the schema of this op takes no symbolic one."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +175,8 @@ class LimitReached:
     wrapper: str | None = None
     silent: bool = False
     """torch raised nothing, and ran the frame uncompiled."""
+    all_guards: tuple[Guard, ...] = ()
+    """Each of the frame's graphs has failed one of these."""
 
 
 class Skip(enum.Enum):

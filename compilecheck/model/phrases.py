@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+_KEPT_AT_EACH_END = 500
+
 
 def joined(parts: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
@@ -27,3 +29,13 @@ def amount_of_memory(size: int) -> str:
 
 def _three_digits(number: float) -> str:
     return f"{number:.0f}" if number >= 99.95 else f"{number:.3g}"
+
+
+def gist(message: str) -> str:
+    """Return an error's first paragraph on one line, with the next one if it only introduces that.
+
+    torch often names the cause last, so a very long text loses its middle and not its end.
+    """
+    first, *others = message.strip().split("\n\n")
+    text = " ".join(" ".join([first, *others[: first.rstrip().endswith(":")]]).split())
+    return text if len(text) <= 2 * _KEPT_AT_EACH_END else f"{text[:_KEPT_AT_EACH_END]} ... {text[-_KEPT_AT_EACH_END:]}"

@@ -148,6 +148,8 @@ class _Trace:
                     probe.try_new_values(round_)
             if not any(probe.differed for probe in probes):
                 self._try_informative_values(probes, sequence.step(0).call)
+            for probe in probes:
+                probe.find_redrawn_calls()
             if first := next((probe for probe in probes if probe.differed), None):
                 first.locate_difference()
             else:

@@ -35,7 +35,9 @@ class Strategy(enum.Enum):
     OWN_CODE = enum.auto()
     DECLARE_WRITES = enum.auto()
     MAKE_CONTIGUOUS = enum.auto()
+    ADD_DEFAULTS = enum.auto()
     WRITE_FAKE = enum.auto()
+    MAKE_SYMBOLIC = enum.auto()
 
 
 @dataclass(frozen=True)

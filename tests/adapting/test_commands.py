@@ -7,7 +7,7 @@ import pytest
 
 from compilecheck.commands.bench import bench_with
 from compilecheck.commands.trace import Tracer
-from compilecheck.fix.run import fix_with
+from compilecheck.fixing.run import fix_with
 from compilecheck.model.report import Adapted, Mechanism, Obstacle, Outcome, Report
 from compilecheck.model.request import BenchTask, CompileOptions, Job, Limits
 from compilecheck.render import formats, text

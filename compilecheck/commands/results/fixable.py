@@ -54,7 +54,7 @@ def with_fixable_marked(result: Result, events: Sequence[Event]) -> Result:
         goes_with_launch = finding.boundary is not None and finding.boundary.action is Change.WRAP
         has_change = bool(RULES[finding.rule].strategies) or goes_with_launch
         has_change &= finding.op is None or "::" in finding.op  # a kernel that is no op has nothing to declare
-        has_change |= finding.adapt is not None
+        has_change |= finding.adapt is not None or finding.fixable
         if finding.cost:  # its rule knows whether the op could be switched
             has_change = finding.fixable and finding.location is not None and project.holds(finding.location.file)
         return dataclasses.replace(finding, fixable=has_change and bool(project.lines_to(finding)))

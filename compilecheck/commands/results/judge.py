@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ...model.audit import ComparedWithBreaks, ComparedWithReference, Examined, Merged, ReferenceDiffered
+from ...model.audit import ComparedWithBreaks, ComparedWithReference, Examined, Merged, Redrawn, ReferenceDiffered
 from ...model.events import (
     BackendRaised,
     BackendRan,
@@ -115,7 +115,7 @@ def _backends(
     ran = {event.backend: event for event in each(events, BackendRan)}
     is_garbage = wrong_result.is_garbage(events)
     wrong = [event.backend for event in each(events, Differed) if not (is_garbage or event.may_be_deliberate)]
-    wrong += [event.backend for event in each(events, Merged)]
+    wrong += [event.backend for event in events if isinstance(event, Merged | Redrawn)]
     faults = dict.fromkeys(wrong, "it runs, but the result is wrong")
     faults |= {
         event.backend: "it runs on the example, and raises on other values" for event in each(events, BackendRaised)
@@ -170,10 +170,11 @@ def _notes(events: Sequence[Event]) -> Iterator[str]:
 
 def audited_ops(events: Sequence[Event], findings: Sequence[Finding]) -> dict[str, BackendResult]:
     examined, results = each(events, Examined), {}
+    faults = [found for found in findings if found.severity is Severity.ERROR and found.rule != recompile.RULE.id]
     for op in dict.fromkeys(event.op for event in examined):
         varied = {run.variation for run in examined if run.op == op and run.variation.kind is not Varied.NOTHING}
         names = (op, op.removesuffix(".backward"))
-        is_faulty = any(finding.severity is Severity.ERROR and finding.op in names for finding in findings)
+        is_faulty = any(finding.op in names for finding in faults)
         remark = f"audited on the example and {len(varied)} variation{'s' * (len(varied) != 1)} of it"
         results[op] = BackendResult(Status.FAIL if is_faulty else Status.PASS, remark)
     if compared := each(events, ComparedWithReference):

@@ -7,6 +7,7 @@ from ...model.breaks import ErrorKind, Function
 from ...model.events import BreakSeen, BreaksSearched, CheckerFailed, Event, SwitchedOff, Unwatched, Visits, each, last
 from ...model.report import Finding, NotChecked, Problem, Scope, Severity
 from ...rules import breaks
+from ...rules.breaks import training
 from ...rules.breaks.site import Site
 from ...rules.compiling import recompile, shared_wrapper
 
@@ -16,7 +17,7 @@ COMPILED_NOTHING = NotChecked("breaks and recompiles", "it compiled nothing with
 def findings_in(events: Sequence[Event], most_recompiles: int | None = None) -> list[Finding]:
     """Return the findings in the events of one process."""
     kept: list[Event] = [
-        event for event in events if not isinstance(event, BreaksSearched) and not _is_ordinary_error(event)
+        event for event in events if not isinstance(event, BreaksSearched) and not _is_no_finding(event)
     ]
     kept.append(_merged_surveys(each(events, BreaksSearched)))
     return merged([*breaks.findings(kept), *shared_wrapper.findings(kept), *recompile.watched(kept, most_recompiles)])
@@ -71,10 +72,12 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(causes.values(), key=lambda finding: (finding.severity is Severity.NOTE, -finding.count))
 
 
-def _is_ordinary_error(event: Event) -> bool:
-    """Return whether the program got an error that it would also get uncompiled, such as mismatched shapes."""
-    if not isinstance(event, BreakSeen) or not event.raised:
+def _is_no_finding(event: Event) -> bool:
+    """Return whether it is a break that torch's wrappers are made to have, or an error of the uncompiled code."""
+    if not isinstance(event, BreakSeen):
         return False
+    if not event.raised:
+        return training.PARALLEL_WRAPPER.matches(Site(event.found))
     return event.found.error_kind in (ErrorKind.FAKE_FAILED, ErrorKind.EXCEPTION) and Site(event.found).op is None
 
 

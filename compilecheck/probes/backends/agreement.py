@@ -42,6 +42,8 @@ class Agreement:
         """This is true if every value could be compared."""
         self.met_randomness = False
         """A value could not be compared because it is random."""
+        self.may_redraw = backend not in _KEEP_ARITHMETIC
+        """The backend draws other random numbers even for sound code. Inductor may reorder the draws."""
         self.differing: tuple[Call, Tolerance] | None = None
 
     def compare(
@@ -80,7 +82,7 @@ class Agreement:
         wrong = [found for found in self._differences(reference, seen, tolerance) if found.what not in random]
         if not wrong:
             self._list_excused(reference, seen, usual, unsteady)
-        elif reference.generators_used and self._backend not in _KEEP_ARITHMETIC:  # inductor may reorder the draws
+        elif reference.generators_used and self.may_redraw:
             self._give_up_on_random_numbers()
         else:
             self._report(wrong[0], call, occasion)

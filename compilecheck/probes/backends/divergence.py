@@ -1,28 +1,34 @@
 """Traces a wrong result to the first custom op at which the compiled run departs from the uncompiled one."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ..._torch import dispatch, entry, isolation
 from ..._torch.dispatch import Arguments, Interceptor, Overload
+from ...kernels import randomness
 from ...kernels.call import labelled_outputs
-from ...model.audit import Diverged, Divergence, Merged
+from ...kernels.memory import holds_memory
+from ...model.audit import AliasRefused, Diverged, Divergence, Merged, Redrawn
 from ...model.code import Frame
 from ...model.kernels import Label, Part
 from ...values.compare import first_difference
+from ...values.copying import copied
 from ...values.tensors import is_plain, pieces, readable
 from ...values.tolerance import EXACT, Tolerance
 from ...values.walk import leaves
 from ..target.calls import Call
 from ..target.describe import Describer
 from ..target.subject import Subject, came_from_target
+from . import op_experiments
 
 _MOST_CALLS = 2000
 _MOST_CANDIDATES = 16
+_MOST_DRAWS = 256
 _MOST_ELEMENTS = 4096
 
 
@@ -33,27 +39,47 @@ class _Record:
     received: dict[Label, Any]
     produced: dict[Label, Any]
     returns: bool
+    draws: bool
+    sharing: frozenset[tuple[str, str]]
+    """Holds the pairs of arguments that are in one storage."""
+
+
+def _none(op: Overload) -> bool:
+    return False
 
 
 class _Log(Interceptor):
-    def __init__(self, describer: Describer | None = None) -> None:
+    def __init__(self, describer: Describer | None = None, keeps: Callable[[Overload], bool] = _none) -> None:
         super().__init__()
-        self._describer = describer
+        self._describer, self._keeps = describer, keeps
+        self.kept: dict[Overload, Arguments] = {}
+        """Holds copies of the first arguments of each op that `keeps` accepts."""
         self.records: list[_Record] = []
 
     def on_custom_op(self, op: Overload, arguments: Arguments) -> Any:
         if len(self.records) >= _MOST_CALLS:
             return super().on_custom_op(op, arguments)
         written = dispatch.declared_writes(op)
-        received = _sampled(arguments)
+        received, generators = _sampled(arguments), randomness.fingerprint()["torch"]
+        if self._keeps(op) and op not in self.kept:
+            self.kept[op] = copied(dict(arguments))
         result = super().on_custom_op(op, arguments)
+        draws = randomness.fingerprint()["torch"] != generators
         produced = {label: _sample(value) for label, value in labelled_outputs(result).items()}
         produced |= _sampled({name: arguments[name] for name in written})
         # An out-parameter arrives holding anything.
         received = {label: value for label, value in received.items() if label not in produced}
         stack = self._describer.stack_beneath(Subject.observe.__code__) if self._describer else ()
-        self.records.append(_Record(op.name(), stack, received, produced, result is not None))
+        self.records.append(
+            _Record(op.name(), stack, received, produced, result is not None, draws, _sharing(arguments))
+        )
         return result
+
+
+def _sharing(arguments: Arguments) -> frozenset[tuple[str, str]]:
+    parts = (part for name, value in arguments.items() for part in leaves(value, name))
+    storages = [(path, dispatch.storage_of(value)) for path, value in parts if holds_memory(value)]
+    return frozenset((one[0], other[0]) for one, other in itertools.combinations(storages, 2) if one[1] == other[1])
 
 
 def _sampled(arguments: Arguments) -> dict[Label, Any]:
@@ -81,7 +107,30 @@ class Logs:
 
     def first_divergence(self, tolerance: Tolerance) -> Diverged | None:
         compiled, plain = self._compiled(), self._plain()
-        return None if compiled is None or plain is None else _compare(plain, compiled, tolerance)
+        found = None if compiled is None or plain is None else _compare(plain, compiled, tolerance)
+        if found and found.divergence is Divergence.PRODUCES:
+            self._plain(log := _Log(keeps=lambda op: op.name() == found.op))
+            for name in filter(None, itertools.starmap(op_experiments.cached_by_address, log.kept.items())):
+                return replace(found, divergence=Divergence.CACHES_BY_ADDRESS, what=name)
+        return found
+
+    def redrawn_in_checkpoint(self) -> Redrawn | None:
+        """Return an op whose second, equal call repeats its random numbers only in the uncompiled run."""
+        plain = _drawing(self._plain())
+        repeated = [record for at, record in enumerate(plain) if _is_repeated(record, plain[:at])]
+        compiled = _drawing(self._compiled()) if repeated else []
+        redrawn = {record.op for at, record in enumerate(compiled) if _is_redrawn(record, compiled[:at])}
+        redrawn -= {record.op for at, record in enumerate(plain) if _is_redrawn(record, plain[:at])}
+        first = next((record for record in plain if record.op in redrawn), None)
+        return Redrawn(self._backend, first.op, first.stack) if first else None
+
+    def refused_alias(self, error: BaseException) -> AliasRefused | None:
+        records = self._plain(log := _Log(self._subject.describer, dispatch.declares_aliases)) or []
+        for op, arguments in log.kept.items():
+            if op_experiments.fails_alone(op, arguments, type(error)):
+                stack = next((record.stack for record in records if record.op == op.name()), ())
+                return AliasRefused(op.name(), stack, dispatch.declared_writes(op))
+        return None
 
     def merged_calls(self) -> Merged | None:
         plain = self._plain() or []
@@ -95,8 +144,8 @@ class Logs:
                 return Merged(self._backend, record.op, record.stack, expected, actual)
         return None
 
-    def _plain(self) -> list[_Record] | None:
-        log = _Log(self._subject.describer)
+    def _plain(self, given: _Log | None = None) -> list[_Record] | None:
+        log = given or _Log(self._subject.describer)
 
         def logged(*args: Any, **kwargs: Any) -> Any:
             with log:
@@ -130,6 +179,16 @@ def _is_redrawn(record: _Record, earlier: Sequence[_Record]) -> bool:
     return any(first_difference(twin.produced, record.produced, Tolerance(share=0.0).loosened()) for twin in twins)
 
 
+def _is_repeated(record: _Record, earlier: Sequence[_Record]) -> bool:
+    return any(
+        other.op == record.op and not first_difference(other.produced, record.produced, EXACT) for other in earlier
+    )
+
+
+def _drawing(records: Sequence[_Record] | None) -> list[_Record]:
+    return [record for record in records or () if record.draws][:_MOST_DRAWS]
+
+
 def _count(op: str, records: Sequence[_Record]) -> int:
     return sum(record.op == op for record in records)
 
@@ -152,6 +211,8 @@ def _compare(plain: list[_Record], compiled: list[_Record], tolerance: Tolerance
             found = first_difference(record.received, candidates[0].received, tolerance)
             return Diverged(record.op, record.stack, Divergence.RECEIVES, str(found.what) if found else "", agreed)
         elif found := first_difference(record.produced, twin.produced, tolerance):
+            for pair in sorted(twin.sharing - record.sharing):
+                return Diverged(record.op, record.stack, Divergence.SHARES_MEMORY, "` and `".join(pair), agreed)
             return Diverged(record.op, record.stack, Divergence.PRODUCES, str(found.what), agreed)
         else:
             agreed = record.op

@@ -116,6 +116,13 @@ class BackendProbe:
             self.emit(found)
         return found is not None
 
+    def find_redrawn_calls(self) -> None:
+        is_in_doubt = self.differed or self._agreement.met_randomness
+        if is_in_doubt and self._watch.has_checkpoint and custom_ops.foreign_ops() and self.backend != "eager":
+            logs = Logs(self.subject, [self.sequence.step(0).call], self.backend, self.options.dynamic)
+            if found := logs.redrawn_in_checkpoint():
+                self.emit(found)
+
     @property
     def differed(self) -> bool:
         return self._agreement.differing is not None
@@ -151,6 +158,9 @@ class BackendProbe:
             raise _Stopped
         self._ran_backward |= step.reference.ran_backward
         if self._agreement.is_open:
+            # Under `eager` alone, torch does not restore the generator before it computes a checkpoint again.
+            is_last = self.backend == self.options.backends[-1]
+            self._agreement.may_redraw |= self.backend == "eager" and self._watch.has_checkpoint and not is_last
             reference = self._agreement.compare(step.call, step.reference, seen, self._watch.dtypes, occasion)
             step.reference = reference.without_large_values()
         self._left = (seen.ending.state if seen.ending else call.state) if step.reference.is_whole else None
@@ -182,3 +192,7 @@ class BackendProbe:
         self.emit(
             BackendRaised(self.backend, self.subject.describer.failure(cause), compiling, backward, devices, occasion)
         )
+        if compiling and self.backend != "eager" and custom_ops.foreign_ops():
+            logs = Logs(self.subject, [self.sequence.step(0).call], self.backend, self.options.dynamic)
+            if found := logs.refused_alias(cause):
+                self.emit(found)

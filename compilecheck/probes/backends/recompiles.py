@@ -5,13 +5,14 @@ import gc
 import linecache
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from types import CodeType, FunctionType
 
 from ..._torch import entry
-from ..._torch.recompiles import FailedGuard, Recompile, places_that_fixed, recompile_limit
+from ..._torch.recompiles import FailedGuard, Recompile, op_that_fixed, places_that_fixed, recompile_limit
 from ..._torch.watch import Watch
 from ...model.code import LONGEST_SOURCE_LINE, Frame, Owner
-from ...model.events import Event, FrameSkipped, Guard, LimitReached, Recompiled
+from ...model.events import Event, FrameSkipped, Guard, LimitReached, OpArgument, Recompiled
 from ..target import source
 from ..target.calls import Call
 from ..target.describe import Describer, Place, function_of
@@ -49,7 +50,10 @@ class RecompileProbe:
             ours = entry.is_our_entry(recompile.code)
             guard = self._guard(recompile.guard, call if ours else None, watch) if recompile.guard else None
             if recompile.limit is not None:
-                events.append(self._limit_reached(backend, recompile, guard, silent=not ours))
+                guards = tuple(self._guard(failed, call if ours else None, watch) for failed in recompile.all_guards)
+                events.append(
+                    replace(self._limit_reached(backend, recompile, guard, silent=not ours), all_guards=guards)
+                )
             elif ours and guard:
                 events.append(Recompiled(backend, guard))
         return events
@@ -69,10 +73,11 @@ class RecompileProbe:
         return LimitReached(backend, frame, hit.limit, guard, sharers, wrapper if sharers else None, silent)
 
     def _guard(self, failed: FailedGuard, call: Call | None, watch: Watch) -> Guard:
-        subject, text = failed.subject, failed.text
-        if call:
-            subject, text = self._in_users_names(subject, call), self._in_users_names(text, call)
-        return Guard(subject, text, failed.about_kind, origin_of(failed, watch, self._describer))
+        guard = described(failed, watch, self._describer)
+        if not call:
+            return guard
+        subject, text = (self._in_users_names(words, call) for words in (guard.subject, guard.text))
+        return replace(guard, subject=subject, text=text)
 
     def _in_users_names(self, text: str, call: Call) -> str:
         names = self._subject.parameter_names(call)
@@ -103,7 +108,13 @@ def call_of_wrapped(code: CodeType, describer: Describer) -> Frame:
     return describer.start_of(code)
 
 
-def origin_of(failed: FailedGuard, watch: Watch, describer: Describer) -> Frame | None:
+def described(failed: FailedGuard, watch: Watch, describer: Describer) -> Guard:
+    use = op_that_fixed(failed.subject, watch.specialized)
+    fixed_by = OpArgument(use.op, use.parameter, use.is_float) if use else None
+    return Guard(failed.subject, failed.text, failed.about_kind, _origin_of(failed, watch, describer), fixed_by)
+
+
+def _origin_of(failed: FailedGuard, watch: Watch, describer: Describer) -> Frame | None:
     files = {file for file, _ in watch.lines}
     for path, line in (*places_that_fixed(failed.subject, watch.size_guards), *failed.places):
         for file in files:

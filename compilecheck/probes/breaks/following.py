@@ -28,6 +28,8 @@ class Activation:
     frame: FrameType
     caller: "Activation | None"
     owner: Owner
+    outer: "Activation | None" = None
+    """This is the caller or, for a backward, which Dynamo traces without a caller, the call that runs it."""
     hidden: bool = False
     """Dynamo never looks inside it, so neither do we."""
     body: Body | None = None
@@ -65,7 +67,7 @@ class Follower:
     def following(self, is_root: Callable[[FrameType], bool]) -> Iterator[None]:
         """Follow everything beneath the frames that `is_root` accepts."""
         earlier = sys.gettrace()
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"), torch.autograd.set_multithreading_enabled(False):
             sys.settrace(functools.partial(self._on_call, is_root))
             try:
                 yield
@@ -76,9 +78,13 @@ class Follower:
 
     def _on_call(self, is_root: Callable[[FrameType], bool], frame: FrameType, *_: object) -> Any:
         caller = self._top
-        if caller.hidden if caller else not is_root(frame):
+        if caller and caller.hidden and visibility.starts_backward(frame, caller.frame):
+            activation = self._activate(frame, None)
+        elif caller.hidden if caller else not is_root(frame):
             return None
-        self._top = activation = self._activate(frame, caller)
+        else:
+            activation = self._activate(frame, caller)
+        activation.outer, self._top = caller, activation
         frame.f_trace_lines = activation.body is not None
         return self._on_event(frame, "call", None)
 
@@ -108,7 +114,7 @@ class Follower:
                 activation.statement, activation.results = statement, {}
                 self._listener.on_statement(activation, statement)
             elif event == "return":
-                self._top = activation.caller
+                self._top = activation.outer
                 self._listener.on_return(activation, value)
         except Exception as error:  # it would otherwise surface in the user's code, and end the tracing
             self._listener.on_own_error(frame, error)

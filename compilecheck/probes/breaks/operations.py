@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from ..._torch import custom_ops
+from ..._torch import custom_ops, visibility
 from ..._torch.operands import UNAVAILABLE, Operand
 from ..._torch.watch import TracedBreak, TracedFrame
 from ...model.breaks import Break, Operation, Role, TraceStart, Value
@@ -40,6 +40,7 @@ def describe_break(
         error=traced.error,
         trace_start=trace_start,
         failed_check=traced.failed_check,
+        skips_autograd=visibility.skips_autograd(),
     )
 
 
@@ -55,7 +56,15 @@ def _value(describer: Describer, operand: Operand, *, called: bool) -> Value:
         return Value(operand.role, method=method)
     if operand.role is Role.OP and (name := custom_ops.name_of(live)):
         definition = describer.definition(custom_ops.implementation(live))
-        return Value(Role.OP, (name,), has_fake=custom_ops.has_fake(name), definition=definition)
+        fake = custom_ops.registered_fake(name)
+        return Value(
+            Role.OP,
+            (name,),
+            has_fake=custom_ops.has_fake(name),
+            fake=describer.definition(fake) if fake else None,
+            missing_defaults=tuple(custom_ops.missing_defaults(name).items()),
+            definition=definition,
+        )
     if operand.role is Role.DISABLED:
         return Value(Role.DISABLED, definition=describer.definition(live))
     while isinstance(live, functools.partial):

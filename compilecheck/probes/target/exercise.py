@@ -10,6 +10,7 @@ from ..._torch.dispatch import Arguments, Overload
 from ...model.audit import Op, OpCall
 from ...model.code import Frame
 from ...model.kernels import Variation
+from ...model.phrases import gist
 from ...values.spelling import as_arguments
 from .calls import Call
 from .describe import Describer
@@ -64,4 +65,4 @@ def describe_call(
 
 
 def summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:200].removesuffix(": ")
+    return gist(f"{type(error).__name__}: {error}".splitlines()[0]).removesuffix(":")

@@ -137,7 +137,9 @@ class Recorder:
             elif recompiled:
                 self._emit(recompiled)
         history.closures.add(compiled.closure)
-        history.traced = Watch(compiled.watch.lines, size_guards=compiled.watch.size_guards)
+        history.traced = Watch(
+            compiled.watch.lines, size_guards=compiled.watch.size_guards, specialized=compiled.watch.specialized
+        )
         if compiled.error and not (compiled.raises or breaks or failure):
             _, frame = self._function(compiled, above)
             failure = FrameSkipped(frame, why=Skip.ERROR, error=errors.explanation(errors.root_cause(compiled.error)))
@@ -251,7 +253,8 @@ class Recorder:
         if sharers and describer.owner(code.co_filename).can_be_blamed:
             frame = recompiles.call_of_wrapped(code, describer)
         wrapper = describer.start_of(code).function if sharers else None
-        return LimitReached(None, frame, limit, guard, sharers, wrapper, silent=not compiled.raises)
+        guards = tuple(_guard(failed, history, describer) for failed in hit.all_guards)
+        return LimitReached(None, frame, limit, guard, sharers, wrapper, not compiled.raises, guards)
 
     def _recompiled(
         self, failed: FailedGuard | None, above: Sequence[Place], compiled: FrameCompiled, history: _History
@@ -267,9 +270,7 @@ class Recorder:
 
 
 def _guard(failed: FailedGuard, history: _History, describer: Describer) -> Guard:
-    return Guard(
-        failed.subject, failed.text, failed.about_kind, recompiles.origin_of(failed, history.traced, describer)
-    )
+    return recompiles.described(failed, history.traced, describer)
 
 
 def _places(frames: Sequence[FrameType], compiling: CodeType) -> list[Place]:

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from ...model.breaks import Function
 from ...model.code import Frame, Owner
 from ...model.report import Boundary, Change
-from . import compiler_disable, missing_fake, needs_gpu
+from . import compiler_disable, missing_fake, needs_gpu, training
 from .kind import BreakKind
 from .site import Site
 
 Cause = tuple[Site, BreakKind]
-_NEVER_GROUPED = (needs_gpu.KIND, missing_fake.KIND)
+_NEVER_GROUPED = (needs_gpu.KIND, missing_fake.KIND, *training.KINDS)
 
 
 class Boundaries:

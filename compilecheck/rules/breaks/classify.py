@@ -15,9 +15,11 @@ from . import (
     native_call,
     needs_gpu,
     other_break,
+    registration,
     side_effect,
     source_inspection,
     subprocess_,
+    training,
 )
 from .kind import BreakKind
 from .site import Site, is_standard
@@ -52,7 +54,7 @@ def classify(site: Site) -> BreakKind:
     if site.found.error_kind is ErrorKind.NOT_ADAPTABLE:
         return other_break.KIND
     return (
-        _first_match(site, needs_gpu.KIND, compiler_disable.KIND)
+        _first_match(site, needs_gpu.KIND, *training.KINDS, registration.KIND, compiler_disable.KIND)
         or by_name(site.names_called, _BY_CALL)
         or (data_dependent.KIND if data_dependent.is_certain(site) else None)
         or _first_match(site, file_io.KIND, buffer_packing.KIND, native_call.KIND)

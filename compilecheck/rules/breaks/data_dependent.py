@@ -75,7 +75,8 @@ def _remedy(site: Site) -> str:
     if _branches(site):
         return "Choose with `torch.where` or `torch.cond`, or state what always holds with `torch._check`."
     return (
-        "Keep the values in tensors, pass them in as Python numbers, or move the code that reads them into a custom op."
+        "Keep the values in tensors, or pass them in as Python numbers. If the code that reads them ends in a tensor, "
+        "it can be a custom op."
     )
 
 

@@ -29,6 +29,7 @@ from . import (
     native_call,
     needs_gpu,
     other_break,
+    training,
 )
 from .boundaries import Boundaries, Cause
 from .classify import classify, is_trustworthy
@@ -115,6 +116,8 @@ def _is_redundant(cause: Cause, on_line: list[Cause]) -> bool:
     site, kind = cause
     others = {other for _, other in on_line if other is not kind}
     if needs_gpu.KIND in others and any(frame.package == "triton" for frame in site.below):
+        return True
+    if kind not in training.KINDS and others.intersection(training.KINDS) and site.below:
         return True
     if kind is data_pointer.KIND:
         return bool(others & {ctypes_.KIND, native_call.KIND})
@@ -216,12 +219,10 @@ class _Writer:
         cached = [frame for frame in site.found.stack if self._boundaries.facts(frame).cached]
         if cached:
             yield f"`lru_cache` on `{cached[0].function}` does not help: Dynamo traces through the cache."
-        elif self._is_first_call_only(site):
+        elif kind not in training.KINDS and self._is_first_call_only(site):
             yield "This runs on the first call only, so an uncompiled call before compiling hides it."
         if part := self._abandoned.get(site.frame and _line(site.frame)):
             yield f"Dynamo cannot resume here, so {part} runs uncompiled, and may hide more breaks."
-        if kind is other_break.KIND and any(frame.module.startswith("torch.optim.") for frame in site.below):
-            yield "torch's optimizers break the graph around `step` on purpose. Ignore this line if that is acceptable."
         if kind is data_dependent.KIND and self._is_watched and data_dependent.needs_capture_setting(site):
             yield data_dependent.CAPTURING
         if site.library in ADVICE:

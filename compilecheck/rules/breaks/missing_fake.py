@@ -1,4 +1,5 @@
 from ...model.breaks import ErrorKind
+from ...model.phrases import joined
 from ..rule import Family, Rule, Strategy
 from .kind import BreakKind
 from .site import Site
@@ -6,7 +7,7 @@ from .site import Site
 RULE = Rule(
     id="missing-fake",
     family=Family.BREAKS,
-    strategies=(Strategy.WRITE_FAKE,),
+    strategies=(Strategy.ADD_DEFAULTS, Strategy.WRITE_FAKE),
     summary="A custom op has no fake implementation, or one that cannot run on fake tensors.",
     why="""
         Dynamo never runs an op while tracing. It needs a fake: a function that gives the shapes, dtypes and
@@ -42,6 +43,9 @@ RULE = Rule(
 
 def _describe(site: Site) -> str:
     assert site.op
+    if site.op.missing_defaults:
+        lacking = joined([f"`{name}`" for name, _ in site.op.missing_defaults])
+        return f"calls the op `{site.op.name}`, whose fake has no default for {lacking}, as the op has"
     if site.op.has_fake:
         return f"calls the op `{site.op.name}`, whose fake raises {site.found.explanation}"
     return f"calls the op `{site.op.name}`, which has no fake to tell Dynamo the shapes of its outputs"
@@ -49,6 +53,9 @@ def _describe(site: Site) -> str:
 
 def _remedy(site: Site) -> str:
     assert site.op
+    if site.op.missing_defaults:
+        defaults = ", ".join(map("=".join, site.op.missing_defaults))
+        return f"Write `{defaults}` in the fake too. The dispatcher leaves out an argument that equals its default."
     if site.op.has_fake:
         return f"Make the fake of `{site.op.name}` use only shapes, dtypes and strides, never data or addresses."
     definition = site.op.definition

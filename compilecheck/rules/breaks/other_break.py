@@ -14,6 +14,8 @@ RULE = Rule(
     why="""
         The finding quotes Dynamo's own explanation and, where torch has one, the break's id in its registry.
         It is only a note when it follows another cause inside a function that has to be wrapped or hoisted anyway.
+        The rule also names torch's own limits: `backward()`, an optimizer, `torch.autograd.grad`, the wrappers for
+        distributed training, and an op that is registered on first use.
         A skipped frame runs as plain Python, and torch may not say so even under `fullgraph=True`.
     """,
     remedy="Run with `-v` for torch's error and hints. Rewrite the line, or move it out of the compiled code.",
@@ -41,7 +43,7 @@ def _describe(site: Site) -> str:
 
 
 def _remedy(site: Site) -> str:
-    return "Rewrite this, move it out of the compiled code, or put it inside a custom op. `-v` shows torch's hints."
+    return "Rewrite this, or move it out of the compiled code. `-v` shows torch's hints."
 
 
 KIND = BreakKind(RULE, describe=_describe, remedy=_remedy, matches=lambda site: True, can_be_hoisted=False)

@@ -5,7 +5,7 @@ from pathlib import PurePath
 from ...model.breaks import Function
 from ...model.code import Owner
 from ...model.report import Boundary, Change
-from . import compiler_disable, data_dependent, data_pointer, other_break, side_effect
+from . import compiler_disable, data_dependent, data_pointer, other_break, registration, side_effect
 from .kind import BreakKind
 from .site import Site
 
@@ -30,6 +30,8 @@ def remedy(site: Site, kind: BreakKind, boundary: Boundary | None, function: Fun
         return _around(site) if needs_library_edit(site, kind) else kind.remedy(site)
     if kind is compiler_disable.KIND:
         return f"Remove `torch.compiler.disable` from `{boundary.function}`; the op takes its place."
+    if boundary.action is Change.HOIST and kind is registration.KIND and not function.returns_nothing:
+        return f"Register the op at import, or put `@compilecheck.hoist` on `{boundary.function}`."
     if boundary.action is Change.HOIST:
         return _hoisting(site, boundary, function)
     backward = " Its inputs need gradients, so it needs `register_autograd` too." if function.needs_gradients else ""
@@ -46,7 +48,7 @@ def needs_library_edit(site: Site, kind: BreakKind) -> bool:
 def _around(site: Site) -> str:
     return (
         f"That code belongs to {site.library}. See whether an option or another entry point avoids it. Otherwise "
-        "compile the parts before, after or inside this call by themselves, or put the call in a custom op."
+        "compile the parts before, after or inside this call by themselves."
     )
 
 
@@ -55,7 +57,7 @@ def _hoisting(site: Site, boundary: Boundary, function: Function) -> str:
     if boundary.function.endswith("__enter__") or (function.returns_nothing and "__init__" not in boundary.function):
         return (
             f"`{name}` runs for its effect. Move it to before or around the compiled call or, "
-            "if it has to happen at this very point, into a custom op."
+            "if a kernel needs it at this very point, into that kernel's op."
         )
     when = "once, at import or in `__init__`,"
     if function.takes_arguments:

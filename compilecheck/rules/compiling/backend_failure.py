@@ -1,8 +1,10 @@
 import dataclasses
 from collections.abc import Sequence
 
+from ...model.audit import AliasRefused
 from ...model.code import Frame
 from ...model.events import BackendRaised, BackendRan, Event, TargetLoaded, each, last
+from ...model.phrases import gist, joined
 from ...model.report import Finding
 from ..paths import OCCASIONS, call_path, location_in
 from ..rule import Family, Rule
@@ -76,13 +78,26 @@ def _for_exception(raised: BackendRaised, events: Sequence[Event]) -> Finding:
     failure = raised.failure
     doing = "compiling" if raised.compiling else "running"
     what = "the backward pass" if raised.backward else "the graph"
-    summary = " ".join(failure.message.strip().split("\n\n")[0].split())
-    summary = summary if len(summary) <= 300 else f"{summary[:300].rsplit(' ', 1)[0]} ..."
-    message = f"{doing} {what} under `{raised.backend}` raises {failure.kind}: {summary}"
+    if refused := last(events, AliasRefused):
+        return _for_alias(refused, raised, events)
+    message = f"{doing} {what} under `{raised.backend}` raises {failure.kind}: {gist(failure.message)}"
     found = _finding(message, _WHERE_TO_LOOK[raised.backend], raised.backend, failure.stack, events, failure.traceback)
     if raised.occasion in OCCASIONS:
         return dataclasses.replace(found, notes=(OCCASIONS[raised.occasion],))
     return found
+
+
+def _for_alias(refused: AliasRefused, raised: BackendRaised, events: Sequence[Event]) -> Finding:
+    if refused.written:
+        written = joined([f"`{name}`" for name in refused.written])
+        problem = "returns an argument that it writes"
+        remedy = f"Drop that return from the schema, the kernel and the fake. Let the caller go on with {written}."
+    else:
+        problem = "returns a view of an argument"
+        remedy = "Return a clone, and remove the alias marks from the schema. Or take the view outside the op."
+    message = f"the schema of `{refused.op}` {problem}, which `{raised.backend}` cannot compile"
+    found = _finding(message, remedy, raised.backend, refused.stack, events, raised.failure.traceback)
+    return dataclasses.replace(found, notes=(f"A graph with only this call fails too: {gist(raised.failure.message)}",))
 
 
 def for_crash(backend: str, how: str, stack: Sequence[Frame], events: Sequence[Event]) -> Finding:

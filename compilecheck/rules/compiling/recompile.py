@@ -10,18 +10,20 @@ from ...model.code import Frame
 from ...model.events import Event, Guard, LimitReached, Recompiled, TargetLoaded, each, last
 from ...model.report import Finding, Severity
 from ..paths import location_in
-from ..rule import Family, Rule, Sign
+from ..rule import Family, Rule, Sign, Strategy
 
 RULE = Rule(
     id="recompile",
     family=Family.COMPILING,
     severity=Severity.WARNING,
+    fallbacks=(Strategy.MAKE_SYMBOLIC,),
     summary="A value that the graph depends on keeps changing, so the function is compiled again and again.",
     why="""
         Each graph is valid only while its guards hold. Dynamo makes a changing size or integer symbolic after
         one recompile, but not when Python needs the exact value, and never a string or an object. At the
         recompile limit, 8 by default, `fullgraph=True` raises and the default mode stops compiling.
 
+        A custom op needs the exact value of a `float`, and of an `int` that its schema does not declare as `SymInt`.
         Three recompiles for one value are a warning. Reaching the limit is an error.
     """,
     remedy="Express the work in tensor operations, pass the value as a tensor, or round it to a few fixed values.",
@@ -67,7 +69,8 @@ def findings(events: Sequence[Event]) -> list[Finding]:
             guard = _latest(guards, subject)
             message = f"`{subject}` keeps changing, and has caused {count} recompiles"
             location = location_in((), guard.frame or definition)
-            found.append(Finding(RULE.id, RULE.severity, message, _remedy(guard), location, notes=_notes(guard)))
+            finding = Finding(RULE.id, RULE.severity, message, _remedy(guard), location)
+            found.append(_with_guards(finding, guard, guards))
     return found
 
 
@@ -81,7 +84,7 @@ def watched(events: Sequence[Event], most: int | None = None) -> list[Finding]:
     by_function = {frame: guards for (frame, _), guards in sorted(by_part.items(), key=lambda item: len(item[1]))}
     total = sum(map(len, by_function.values()))
     found = [
-        dataclasses.replace(_for_limit(hit, [], None), count=len(by_function.get(frame, ())) + 1)
+        dataclasses.replace(_for_limit(hit, [], None), count=len(by_function.get(frame, ())) + 1, fixable=False)
         for frame, hit in limits.items()
         if not hit.sharers
     ]
@@ -93,7 +96,7 @@ def watched(events: Sequence[Event], most: int | None = None) -> list[Finding]:
         guard = _latest(guards, subject)
         unsettled = sum(failed.subject == subject and not failed.text.startswith(_NOT_0_OR_1) for failed in guards)
         keeps_changing = unsettled >= _TOO_MANY_FOR_ONE_VALUE and not guard.about_kind and most is None
-        severity, notes = RULE.severity if keeps_changing else Severity.NOTE, _notes(guard)
+        severity, notes = RULE.severity if keeps_changing else Severity.NOTE, tuple[str, ...]()
         if most is not None and total > most:
             severity, notes = Severity.ERROR, (*notes, f"max_recompiles is {most}, and there were {total} in all.")
         times = "once" if len(guards) == 1 else f"{len(guards)} times"
@@ -103,25 +106,41 @@ def watched(events: Sequence[Event], most: int | None = None) -> list[Finding]:
         )
         remedy = _remedy(guard) if severity is not Severity.NOTE else "A few recompiles are normal while shapes settle."
         location = location_in((), guard.frame or frame)
-        found.append(Finding(RULE.id, severity, message, remedy, location, count=len(guards), notes=notes))
+        finding = Finding(RULE.id, severity, message, remedy, location, count=len(guards), notes=notes)
+        found.append(dataclasses.replace(_with_guards(finding, guard, guards), fixable=False))
     return found
 
 
 def _for_limit(hit: LimitReached, recompiles: Sequence[Recompiled], definition: Frame | None) -> Finding:
     earlier = [] if hit.silent else [event.guard for event in recompiles if event.backend == hit.backend]
-    guards = [*earlier, *filter(None, [hit.guard])]
-    guard = _latest(guards, Counter(guard.subject for guard in guards).most_common(1)[0][0]) if guards else None
+    latest = [*earlier, *filter(None, [hit.guard])]
+    # Only a graph's first failing guard is known, so a flag with two values can hide the value that has many.
+    guards = [*hit.all_guards, *latest]
+    values = Counter(subject for subject, _ in dict.fromkeys((guard.subject, guard.text) for guard in reversed(guards)))
+    guard = _latest(guards, values.most_common(1)[0][0]) if guards else None
     name = f"`{hit.frame.function}`" if hit.frame else "the target"
     cause = f"`{guard.subject}` keeps changing, so " if guard else ""
     consequence = " and then runs uncompiled, with only a line in the log" if hit.silent else ""
-    return Finding(
+    finding = Finding(
         RULE.id,
         Severity.ERROR,
         f"{cause}{name} reaches the limit of {hit.limit} compiles{consequence}",
         _remedy(guard) if guard else RULE.remedy,
         location_in((), (guard and guard.frame) or hit.frame or definition),
-        notes=_notes(guard) if guard else (),
         backend=hit.backend,
+    )
+    return _with_guards(finding, guard, latest if earlier else hit.all_guards) if guard else finding
+
+
+def _with_guards(finding: Finding, cause: Guard, guards: Sequence[Guard]) -> Finding:
+    """Add the failed guards, which `-v` shows, and the op whose schema `fix` can mend."""
+    op = cause.fixed_by.op if cause.fixed_by and not cause.fixed_by.is_float else None
+    return dataclasses.replace(
+        finding,
+        notes=(*_notes(cause), *finding.notes),
+        torch_error="\n".join(f"guard {number} failed: {guard.text}" for number, guard in enumerate(guards, 1)),
+        op=op,
+        fixable=op is not None,
     )
 
 
@@ -134,6 +153,10 @@ def _notes(guard: Guard) -> tuple[str, ...]:
 
 
 def _remedy(guard: Guard) -> str:
+    if (use := guard.fixed_by) and use.is_float:
+        return f"An op's float is a constant of the graph. Let `{use.op}` take `{use.parameter}` as a tensor."
+    if use:
+        return f"An `int` in a schema is a constant of the graph. Write `SymInt {use.parameter}` in that of `{use.op}`."
     if guard.about_kind:
         return f"Give `{guard.subject}` fewer forms, or raise `torch._dynamo.config.recompile_limit`."
     if guard.subject.endswith(".__code__"):

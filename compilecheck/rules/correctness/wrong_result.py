@@ -11,12 +11,14 @@ from ...model.audit import (
     Mutated,
     OpCall,
     ReadOutside,
+    Redrawn,
     ReplayDiffered,
     StreamIgnored,
     Unwritten,
 )
 from ...model.events import Differed, Event, Occasion, TargetLoaded, each, last
 from ...model.kernels import Varied
+from ...model.phrases import joined
 from ...model.report import Finding, Severity
 from ...model.timings import CUDA_GRAPHS
 from ..paths import OCCASIONS, call_path, location_in
@@ -62,7 +64,18 @@ _WHERE_TO_LOOK = {
     CUDA_GRAPHS: "Look for a kernel that is not launched on the current stream, or an op that computes on the host.",
 }
 _STALE = "Something that was computed or drawn on the first call is fixed in the graph. Pass it on as a tensor instead."
-_DROPPED = "Keep that state in a tensor which the op declares that it writes, and pass it to the ops that read it."
+_FOR_DIVERGENCE = {
+    Divergence.DROPPED: (
+        "Keep that state in a tensor which the op declares that it writes, and pass it to the ops that read it."
+    ),
+    Divergence.SHARES_MEMORY: (
+        "The compiler has removed a copy, so that `{what}` share memory. In `{op}`, clone the one that it reads."
+    ),
+    Divergence.CACHES_BY_ADDRESS: (
+        "`{op}` keeps a cache by the address of `{what}`, and compiled code puts other values at the same address. "
+        "Remove the cache, or compute the cached value outside the op and pass it in."
+    ),
+}
 _BOOKKEEPING = "No result was seen to depend on it. It is harmless if it is a cache or a count that may fall behind."
 _SCRIPT = """
 import copy
@@ -94,8 +107,11 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
     replays = (event for event in each(events, ReplayDiffered) if event.call.op.name not in explained)
     differences = [] if is_garbage(events) else each(events, Differed)
     differences = [found for found in differences if not found.may_be_deliberate] or differences
+    redrawn = each(events, Redrawn)
+    differences = [found for found in differences if all(found.backend != other.backend for other in redrawn)]
     return [
         *([_for_target(differences, events)] if differences else []),
+        *([_for_redrawn(redrawn)] if redrawn else []),
         *map(_for_merged, each(events, Merged)),
         *one_for_each_op(map(_for_replay, replays)),
     ]
@@ -119,7 +135,7 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
         remedy = "Remove the graph breaks. Code that Dynamo splits at a break can lose a write or free a tensor early."
     if diverged:
         evidence.append(_describe_divergence(diverged))
-        remedy = _DROPPED if diverged.divergence is Divergence.DROPPED else remedy
+        remedy = _FOR_DIVERGENCE.get(diverged.divergence, remedy).format(op=diverged.op, what=diverged.what)
     stack = diverged.stack if diverged and diverged.divergence is not Divergence.AFTERWARDS else ()
     if misdeclared := _misdeclared(events):
         remedy = f"Fix `{misdeclared.op.name}` first. The compiler has acted on what that op declares."
@@ -137,6 +153,23 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
     )
     calls = "(arguments, later_arguments)" if len(first.calls) > 1 else "(arguments, arguments)"
     return Verdict(finding, _SCRIPT.format(backend=first.backend, calls=calls, fullgraph=not has_breaks), first.calls)
+
+
+def _for_redrawn(redrawn: Sequence[Redrawn]) -> Verdict:
+    first, backends = redrawn[0], joined([f"`{event.backend}`" for event in redrawn])
+    finding = Finding(
+        RULE.id,
+        RULE.severity,
+        f"`{first.op}` draws other random numbers when a checkpoint is computed again, so the gradients are wrong "
+        f"under {backends}",
+        "Register the op with `tags=(torch.Tag.nondeterministic_seeded,)`. Or draw a seed outside the checkpoint, and "
+        "pass it in as a tensor.",
+        location_in(first.stack),
+        call_path=call_path(first.stack),
+        backend=first.backend,
+        evidence=("Its call in the backward repeats the forward's result uncompiled, and does not when compiled.",),
+    )
+    return Verdict(finding, "", ())
 
 
 def _for_merged(merged: Merged) -> Verdict:
@@ -168,6 +201,10 @@ def _describe_divergence(diverged: Diverged) -> str:
         )
     if diverged.divergence is Divergence.PRODUCES:
         return f"The first op to differ is {op}: for the same arguments, {diverged.what} is not the same."
+    if diverged.divergence is Divergence.SHARES_MEMORY:
+        return f"The first op to differ is {op}: only in the compiled run are `{diverged.what}` in one storage."
+    if diverged.divergence is Divergence.CACHES_BY_ADDRESS:
+        return f"The first op to differ is {op}: it ignores new values of `{diverged.what}` at a known address."
     if diverged.divergence is Divergence.RECEIVES:
         since = f" Up to `{diverged.after}` the runs agree." if diverged.after else ""
         return f"The first op to differ is {op}: it is given another {diverged.what}.{since}"

@@ -7,7 +7,20 @@ from ...model.report import Finding
 from ...rules.catalog import RULES
 from ...rules.rule import Family, Strategy
 from ..context import Cause, FixContext, Step
-from . import adapting, addresses, disabling, effects, fakes, hoisting, layouts, locks, mutations, own_code, wrapping
+from . import (
+    adapting,
+    addresses,
+    disabling,
+    effects,
+    fakes,
+    hoisting,
+    layouts,
+    locks,
+    mutations,
+    own_code,
+    signatures,
+    wrapping,
+)
 
 _PROPOSERS: dict[Strategy, Callable[[Cause, FixContext], Iterator[Step]]] = {
     Strategy.ADAPT: adapting.propose,
@@ -20,7 +33,9 @@ _PROPOSERS: dict[Strategy, Callable[[Cause, FixContext], Iterator[Step]]] = {
     Strategy.OWN_CODE: own_code.propose,
     Strategy.DECLARE_WRITES: mutations.propose,
     Strategy.MAKE_CONTIGUOUS: layouts.propose,
+    Strategy.ADD_DEFAULTS: signatures.propose_defaults,
     Strategy.WRITE_FAKE: fakes.propose,
+    Strategy.MAKE_SYMBOLIC: signatures.propose_symbolic,
 }
 
 

@@ -4,11 +4,11 @@ import subprocess
 
 import pytest
 
-from compilecheck.fix import draft as drafts
-from compilecheck.fix.codegen.patch import Patch
-from compilecheck.fix.codegen.source import LARGEST_FILE, Source
-from compilecheck.fix.draft import Draft
-from compilecheck.fix.reasons import Declined
+from compilecheck.fixing import draft as drafts
+from compilecheck.fixing.codegen.patch import Patch
+from compilecheck.fixing.codegen.source import LARGEST_FILE, Source
+from compilecheck.fixing.draft import Draft
+from compilecheck.fixing.reasons import Declined
 from compilecheck.model.errors import UsageError
 
 SOURCE = """\

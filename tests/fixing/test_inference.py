@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-from compilecheck.fix.infer.op_spec import infer_op_spec
-from compilecheck.fix.reasons import Declined, Reason
+from compilecheck.fixing.infer.op_spec import infer_op_spec
+from compilecheck.fixing.reasons import Declined, Reason
 from compilecheck.model.events import each
 from compilecheck.model.fixing import CAPTURE, Sample
 from compilecheck.probes.fix.samples import Capture, sample_kernel

@@ -91,3 +91,29 @@ def test_a_kernel_that_ignores_strides_gets_its_layout_and_the_fake_follows(fix,
     module = fixed.holds()
     torch.library.opcheck(module.double, (x := torch.randn(6, 8)[:, ::2].T,))
     assert torch.equal(module.double(x), 2 * x)
+
+
+def test_a_fake_gets_the_ops_default_and_keeps_its_body(fix):
+    fake = "@sums.register_fake\ndef _(t, keep: bool):\n    return t.new_empty(t.shape[1:], dtype=torch.float64)\n"
+    fixed = fix(_SUMS.format(fake=fake))
+    fixed.holds()
+    assert fixed.code == fixed.before.decode().replace("keep: bool)", "keep: bool = False)")
+
+
+def test_an_int_that_keeps_changing_becomes_symbolic(fix):
+    fixed = fix(
+        """
+        LIBRARY = torch.library.Library("ops", "FRAGMENT")
+        LIBRARY.define("shift(Tensor x, int step, int fixed) -> Tensor")
+        LIBRARY.impl("shift", lambda x, step, fixed: x + step + fixed, "CPU")
+        torch.library.register_fake("ops::shift", lambda x, step, fixed: torch.empty_like(x))
+
+        def fn(x, step):
+            return torch.ops.ops.shift(x, step, 1)
+
+        def example_calls():
+            return [(torch.ones(4), step) for step in range(2, 14)]
+        """
+    )
+    fixed.holds(*[(torch.ones(3), step) for step in range(20, 32)])
+    assert "shift(Tensor x, SymInt step, int fixed)" in fixed.code

@@ -3,9 +3,9 @@
 import libcst
 import pytest
 
-from compilecheck.fix.codegen.source import each_in
-from compilecheck.fix.draft import Draft
-from compilecheck.fix.strategies.registrations import switched
+from compilecheck.fixing.codegen.source import each_in
+from compilecheck.fixing.draft import Draft
+from compilecheck.fixing.strategies.registrations import switched
 
 CHAIN = """
 from torch.library import custom_op

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from compilecheck.commands.trace import Tracer
-from compilecheck.fix import strategies
-from compilecheck.fix.run import fix_with
+from compilecheck.fixing import strategies
+from compilecheck.fixing.run import fix_with
 from compilecheck.model.report import Outcome, Report, Result
 from compilecheck.model.request import BACKENDS, CompileOptions, Job, Limits
 from compilecheck.render import text

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from compilecheck.fix.reasons import Reason
+from compilecheck.fixing.reasons import Reason
 
 from .conftest import both_ways
 

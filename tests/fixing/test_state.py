@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from compilecheck.fix.reasons import Reason
+from compilecheck.fixing.reasons import Reason
 
 
 def test_a_flag_that_no_trial_raises_is_declared(fix):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from compilecheck.fix.strategies import wrapping
+from compilecheck.fixing.strategies import wrapping
 
 from .. import warm
 from .conftest import both_ways
