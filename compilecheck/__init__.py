@@ -11,7 +11,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ._torch.own_code import with_own_code
     from .adapting import adapt
-    from .api import CheckReport, check
+    from .api.checking import check
+    from .api.fixing import fix
+    from .api.report import CheckReport
+    from .api.timing import bench
     from .model.errors import UsageError
     from .ops.custom import Op, custom_op
     from .ops.hoisting import hoist
@@ -28,8 +31,10 @@ __all__ = [
     "Stream",
     "UsageError",
     "adapt",
+    "bench",
     "check",
     "custom_op",
+    "fix",
     "hoist",
     "jit_op",
     "like",
@@ -39,8 +44,10 @@ __all__ = [
 # Loaded on first use: the command must start without torch, and the worker without rich.
 _HOMES = {
     "adapt": ".adapting",
-    "check": ".api",
-    "CheckReport": ".api",
+    "bench": ".api.timing",
+    "check": ".api.checking",
+    "fix": ".api.fixing",
+    "CheckReport": ".api.report",
     "UsageError": ".model.errors",
     "custom_op": ".ops.custom",
     "Op": ".ops.custom",

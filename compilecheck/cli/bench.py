@@ -47,6 +47,7 @@ def bench(
     timeout: options.Timeout = None,
     max_memory: options.MaxMemory = None,
     fail_on: options.FailOn = None,
+    select: options.Select = None,
     ignore: options.Ignore = None,
     report_format: options.Format = "text",
     output: options.Output = None,
@@ -63,7 +64,7 @@ def bench(
 
     config = options.settings()
     destination = Destination(report_format, output, verbose > 0)
-    limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore)
+    limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore, select)
     compiling = jobs.compile_options(
         config, backends or [max(config.backends, key=BACKENDS.index, default="inductor")], dynamic, mode
     )

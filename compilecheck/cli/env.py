@@ -22,6 +22,7 @@ def env(
     timeout: options.Timeout = None,
     max_memory: options.MaxMemory = None,
     fail_on: options.FailOn = None,
+    select: options.Select = None,
     ignore: options.Ignore = None,
     report_format: options.Format = "text",
     output: options.Output = None,
@@ -39,7 +40,7 @@ def env(
 
     config = options.settings()
     destination = Destination(report_format, output, verbose > 0, config.baseline)
-    limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore)
+    limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore, select)
     chosen = python or config.python
     if source is not None:
         if python is not None:

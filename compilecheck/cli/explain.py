@@ -20,6 +20,7 @@ def explain(
         ),
     ] = None,
     fail_on: options.FailOn = None,
+    select: options.Select = None,
     ignore: options.Ignore = None,
     report_format: options.Format = "",
     output: options.Output = None,
@@ -40,7 +41,7 @@ def explain(
         raise UsageError(f"unknown rule `{subject}`, and no file has that name. {advice(subject, RULES, most=20)}")
     config = options.settings()
     destination = Destination(report_format or config.format, output or config.output, baseline_file=config.baseline)
-    policy = config.policy(fail_on, ignore)
+    policy = config.policy(fail_on, ignore, select)
     with pasting.opened(subject, LARGEST_LOG, destination.output) as chunks:
         report = diagnose(chunks, pasting.name_of(subject), policy)
     destination.finish(report)
@@ -50,8 +51,8 @@ def _show_rules(rule: str | None, destination: Destination) -> None:
     from ..render import json_, rule_pages
     from ..rules.catalog import RULES
 
-    if destination.format == "sarif":
-        raise UsageError("SARIF holds findings, not rule pages. Choose text, markdown, html or json.")
+    if destination.format in ("sarif", "github"):
+        raise UsageError("That format holds findings, not rule pages. Choose text, markdown, html or json.")
     chosen = [RULES[rule]] if rule else list(RULES.values())
     if destination.format == "json":
         text = json_.render_rules(chosen)

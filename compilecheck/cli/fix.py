@@ -32,6 +32,7 @@ def fix(
     timeout: options.Timeout = None,
     max_memory: options.MaxMemory = None,
     fail_on: options.FailOn = None,
+    select: options.Select = None,
     ignore: options.Ignore = None,
     report_format: options.Format = "text",
     output: options.Output = None,
@@ -49,7 +50,7 @@ def fix(
 
     config = options.settings()
     destination = Destination(report_format, output, verbose > 0)
-    limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore)
+    limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore, select)
     compiling = jobs.compile_options(config, backends, dynamic)
     # The settings' `adapt` is left out, since the changed code has to compile without compilecheck's commands.
     job = jobs.job_for(
@@ -57,7 +58,7 @@ def fix(
     )
 
     (job,) = jobs.with_inputs([job], recorded, autocast)
-    with reporting.status_line() as show:
+    with reporting.status_line(in_logs_too=True) as show:
         report = fix_target(
             job,
             python,

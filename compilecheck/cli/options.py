@@ -73,6 +73,11 @@ FailOn = Annotated[
 Ignore = Annotated[
     list[str] | None, Option("--ignore", metavar="RULE", help="Leave out this rule's findings. Repeats.")
 ]
+Select = Annotated[
+    list[str] | None,
+    Option("--select", metavar="RULE", help="Report only this rule, or this family such as `correctness`. Repeats."),
+]
+Statistics = Annotated[bool, Option("--statistics", help="Show how many findings each rule has, and not each one.")]
 Baseline = Annotated[Path | None, Option("--baseline", metavar="FILE", help="Let the findings in this file pass.")]
 UpdateBaseline = Annotated[bool, Option("--update-baseline", help="Write the findings to the baseline.")]
 Format = Annotated[

@@ -35,9 +35,12 @@ class Destination:
     on_stderr: bool = False
     start: Path | None = None
     """The report's paths are relative to this folder, or to the working directory if it is `None`."""
+    statistics: bool = False
 
     def __post_init__(self) -> None:
         choose("format", self.format, FORMATS)
+        if self.statistics and self.format not in ("text", "json"):
+            raise UsageError("--statistics is shown as text or json.")
         require_output(self.output, self.baseline_file)
 
     def finish(self, report: "Report", policy: "Policy | None" = None, baseline: "Baseline | None" = None) -> NoReturn:
@@ -52,11 +55,22 @@ class Destination:
             raise
         finally:
             deliver(self._rendered(report, stream), self.output, stream)
+            if self.output:
+                deliver(self._summary(report), None, sys.stderr)
         raise typer.Exit(report.exit_status)
+
+    def _summary(self, report: "Report") -> str:
+        from ..render import literal, words
+
+        return literal.one_line(f"{words.tally(report)}. The report is in {self.output}.") + "\n"
 
     def _rendered(self, report: "Report", stream: TextIO) -> str:
         from ..render.formats import render
 
+        if self.statistics:
+            from ..render import statistics
+
+            return statistics.render(report, self.format)
         if self.format == "text" and self.output is None and stream.isatty():
             from ..render import text
 
@@ -90,10 +104,10 @@ def deliver(text: str, output: Path | None = None, stream: TextIO | None = None)
 
 
 @contextlib.contextmanager
-def status_line() -> Iterator[Callable[[str], None]]:
-    """Yield a function that shows a status beside a spinner on standard error, if that is a terminal."""
+def status_line(*, in_logs_too: bool = False) -> Iterator[Callable[[str], None]]:
+    """Yield a function that shows a status on standard error: beside a spinner on a terminal, or else as a line."""
     if not is_fancy(sys.stderr):
-        yield lambda text: None
+        yield lambda text: deliver(f"{text}\n" * in_logs_too, None, sys.stderr)
         return
     from rich.console import Console
     from rich.text import Text

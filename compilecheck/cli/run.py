@@ -29,9 +29,11 @@ def run(
         str | None, Option("--max-memory", metavar="SIZE", help="Stop it at this much, such as 2G. Default: no limit.")
     ] = None,
     fail_on: options.FailOn = None,
+    select: options.Select = None,
     ignore: options.Ignore = None,
     baseline_file: options.Baseline = None,
     update_baseline: options.UpdateBaseline = False,
+    statistics: options.Statistics = False,
     report_format: options.Format = "text",
     output: Annotated[
         Path | None,
@@ -55,8 +57,8 @@ def run(
             raise UsageError("--update-baseline needs all the ranks on one machine.")
         if output and launch.machine:  # the machines may share a disk
             output = output.with_stem(f"{output.stem}-node{launch.machine}")
-    destination = Destination(report_format, output, verbose > 0, baseline_file, on_stderr=True)
-    policy, limits = config.policy(fail_on, ignore), Limits.validated(timeout, max_memory)
+    destination = Destination(report_format, output, verbose > 0, baseline_file, on_stderr=True, statistics=statistics)
+    policy, limits = config.policy(fail_on, ignore, select), Limits.validated(timeout, max_memory)
     baseline = Baseline.opened(baseline_file, Path.cwd(), command[1:], updating=update_baseline)
     packages = config.packages_to_adapt(adapt)
     program = engine.Program(find_interpreter(python), command[0], is_module, tuple(command[1:]), packages)

@@ -50,9 +50,11 @@ def survey(
     ] = None,
     max_memory: options.MaxMemory = None,
     fail_on: options.FailOn = None,
+    select: options.Select = None,
     ignore: options.Ignore = None,
     baseline_file: options.Baseline = None,
     update_baseline: options.UpdateBaseline = False,
+    statistics: options.Statistics = False,
     report_format: options.Format = "text",
     output: options.Output = None,
     verbose: options.Verbose = 0,
@@ -75,9 +77,9 @@ def survey(
 
     _validate(package, command, record, recorded)
     config = options.settings()
-    destination = Destination(report_format, output, verbose > 0, baseline_file)
+    destination = Destination(report_format, output, verbose > 0, baseline_file, statistics=statistics)
     limits = Limits.validated(config.timeout if timeout is None else timeout, max_memory)
-    policy, most_bytes = config.policy(fail_on, ignore), parse_size(max_disk)
+    policy, most_bytes = config.policy(fail_on, ignore, select), parse_size(max_disk)
     baseline = Baseline.opened(baseline_file, Path.cwd(), updating=update_baseline)
     compiling = jobs.compile_options(config, backends, dynamic, mode, quick)
     template = jobs.job_for(Target(package), Path.cwd(), compiling, device, True, config.packages_to_adapt(adapt))

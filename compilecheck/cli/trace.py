@@ -37,6 +37,9 @@ def trace(
         str | None,
         Option(metavar="MODULE:FN", help="Also compare the target and its gradients with this plain implementation."),
     ] = None,
+    export: Annotated[
+        bool, Option("--export", help="Also export it, load the saved program in a new process, and compare.")
+    ] = False,
     repro: Annotated[
         Path | None, Option(metavar="DIR", help="Write a script there for each silently wrong result, to show it.")
     ] = None,
@@ -44,9 +47,11 @@ def trace(
     timeout: options.Timeout = None,
     max_memory: options.MaxMemory = None,
     fail_on: options.FailOn = None,
+    select: options.Select = None,
     ignore: options.Ignore = None,
     baseline_file: options.Baseline = None,
     update_baseline: options.UpdateBaseline = False,
+    statistics: options.Statistics = False,
     report_format: options.Format = "text",
     output: options.Output = None,
     verbose: options.Verbose = 0,
@@ -70,10 +75,11 @@ def trace(
         raise UsageError("give a TARGET, such as `kernels.py:fn`, or list `targets` in [tool.compilecheck].")
     if specs or inputs or recorded:
         chosen = tuple(Target(entry.target, tuple(specs or ()), inputs) for entry in chosen)
-    destination = Destination(report_format, output, verbose > 0, baseline_file, start=start)
-    limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore)
+    destination = Destination(report_format, output, verbose > 0, baseline_file, start=start, statistics=statistics)
+    limits, policy = Limits.validated(timeout, max_memory), config.policy(fail_on, ignore, select)
     baseline = Baseline.opened(baseline_file, start, updating=update_baseline)
     compiling = compile_options(config, backends, dynamic, mode, quick and not reference)
+    compiling = dataclasses.replace(compiling, export=export)
     scripts = ScriptFolder(repro) if repro else None
     jobs = [job_for(target, start, compiling, device, grad, config.packages_to_adapt(adapt)) for target in chosen]
     jobs = with_inputs([dataclasses.replace(job, reference=reference) for job in jobs], recorded, autocast)

@@ -21,7 +21,7 @@ from ..model.events import (
 from ..model.phrases import counted, duration
 from ..model.report import Bench, Pace, Report, Result, Timing
 from ..model.request import BenchTask, Job, Limits
-from ..model.timings import CUDA_GRAPHS, UNCOMPILED, CaptureFailed, EntryTimed, PeakMeasured, Timed, WarmedUp
+from ..model.timings import CUDA_GRAPHS, UNCOMPILED, CaptureFailed, EntryTimed, PeakMeasured, Profiled, Timed, WarmedUp
 from ..settings.policy import Policy
 from .results.problems import why_stopped
 from .trace import Progress, Tracer, tracer_for
@@ -29,6 +29,7 @@ from .trace import Progress, Tracer, tracer_for
 _NOTICEABLE = 0.1
 _SMALLEST_DIFFERENCE = 0.02
 """Two copies of one program differ by about this much, through where their memory happens to lie."""
+_MOST_OPS, _SMALLEST_SHARE = 5, 0.01
 _FEWEST_WINS = 0.75
 _MOST_CHANCE = 0.01
 
@@ -46,8 +47,12 @@ def bench_with(tracer: Tracer, job: Job) -> tuple[Result, list[Event]]:
         plan = dataclasses.replace(job.task, cuda_graphs=False)
         events = [*tracer.observe(dataclasses.replace(job, task=plan)), failure]
     events = _with_timing_kept(events)
-    result, timed = tracer.judged(job, events), summarised(events)
-    return dataclasses.replace(result, bench=timed, notes=(*result.notes, *_notes(events, timed))), events
+    return with_timings(tracer.judged(job, events), events), events
+
+
+def with_timings(result: Result, events: Sequence[Event]) -> Result:
+    timed = summarised(events)
+    return dataclasses.replace(result, bench=timed, notes=(*result.notes, *_notes(events, timed)))
 
 
 def _failed_capture(events: Sequence[Event]) -> CaptureFailed | None:
@@ -102,7 +107,10 @@ def summarised(events: Sequence[Event]) -> Bench | None:
         before, pace = statistics.median(plain), pace_of(rounds, plain)
         pays_off = math.ceil(compiles[way] / (before - median)) if pace is Pace.FASTER else None
         timings[way] = Timing(median, low, high, peaks.get(way), compiles[way], pace, before / median, pays_off)
-    return Bench(timed.device, timed.backward, len(plain), timings)
+    profiled = last(events, Profiled)
+    largest = sorted(profiled.shares.items(), key=lambda pair: -pair[1])[:_MOST_OPS] if profiled else []
+    shares = {op: round(share, 3) for op, share in largest if share >= _SMALLEST_SHARE}
+    return Bench(timed.device, timed.backward, len(plain), timings, shares)
 
 
 def pace_of(rounds: Sequence[float], others: Sequence[float]) -> Pace:

@@ -13,7 +13,7 @@ from ..rules import logs
 from ..settings.policy import Policy
 from .results import overview
 
-_LOOKS_LIKE_LISTING = ("pytorch version:", "[pip3] torch==")
+_LOOKS_LIKE_LISTING = ("pytorch version:", "[pip3] torch==", "\ntorch==")
 
 
 def diagnose(chunks: Iterator[str], name: str, policy: Policy) -> Report:
@@ -48,7 +48,7 @@ def diagnose(chunks: Iterator[str], name: str, policy: Policy) -> Report:
 def _described_with(head: str, name: str) -> Environment:
     """Return the environment in the log. A bug report often holds `collect_env`, which makes the fix command exact."""
     lowered = head.lower()
-    if any(mark in lowered for mark in _LOOKS_LIKE_LISTING):
+    if any(mark in f"\n{lowered}" for mark in _LOOKS_LIKE_LISTING):
         with contextlib.suppress(UsageError):
             return described_in(head, name)
     return Environment(Host(System.WINDOWS if "\\site-packages\\" in lowered else None))

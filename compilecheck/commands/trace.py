@@ -21,11 +21,12 @@ from ..settings.policy import Policy
 from . import recorded_jobs
 from .audit import with_audit
 from .env_probes import run_env_check
+from .export import export_events
 from .results.blame import faults_of_environment
 from .results.fixable import with_fixable_marked
 from .results.judge import judge
 from .results.library_calls import with_library_calls_merged
-from .results.problems import crashed_before_reference
+from .results.problems import crashed_before_reference, find_problem
 from .results.repro import ScriptFolder
 
 Progress = Callable[[Job, Entered], None]
@@ -73,6 +74,8 @@ class Tracer:
         spent = time.monotonic() - began
         seconds = min(trial_timeout(spent), max(self._limits.seconds - spent, 1))
         events = with_audit(events, job.options, functools.partial(self._audit, job), seconds)
+        if job.options.export and not find_problem(events):
+            events += export_events(job, self.supervisor)
         return self.judged(job, events), events
 
     def with_calls_that_replay(self, job: Job) -> Job:

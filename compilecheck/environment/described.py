@@ -8,7 +8,7 @@ from packaging.version import Version
 from ..model.env_checks import Gpu, Vendor
 from ..model.errors import UsageError
 from .builds import PROVIDERS, vendor_in, version_in
-from .facts import Environment, Host, Installer, Provider, Python, System, Tool, Tools, Torch
+from .facts import Environment, Host, Installer, Library, Provider, Python, System, Tool, Tools, Torch
 from .listing import Line, Listing, Row, tidy
 
 LARGEST_LISTING = 2**23
@@ -48,7 +48,13 @@ def described_in(text: str, name: str) -> Environment:
         lists_every_provider=by_collect_env or not _ALWAYS_BESIDE_TORCH.isdisjoint(listing.names),
         gpus=_gpus(build, fields, lines),
         tools=_tools(build, host, fields),
+        libraries=tuple(Library(row.name, str(row.version), ()) for row in listing.rows if _is_extension(row)),
     )
+
+
+def _is_extension(row: Row) -> bool:
+    """Return whether its version has the tag of a build, as in `2.8.3+cu12torch2.9`."""
+    return bool(row.version.local) and row.name != "torch" and row.name not in PROVIDERS
 
 
 def _known(fields: dict[str, str], key: str) -> str | None:

@@ -18,7 +18,7 @@ _LOCATION = r"(?:[/~]|[a-z]:\\).*"
 _ROWS = tuple(
     re.compile(pattern)
     for pattern in (
-        rf"{_NAME}(?:\[[\w,-]*\])? ?={{1,3}} ?{_VERSION}(?:=(?P<build>\S+))?(?: ?[;\\(].*| --hash.*)?",
+        rf"(?:[\w./-]+::)?{_NAME}(?:\[[\w,-]*\])? ?={{1,3}} ?{_VERSION}(?:=(?P<build>\S+))?(?: ?[;\\(].*| --hash.*)?",
         rf"{_NAME}(?: version)?(?: ?[:,;] ?| ){_VERSION}(?: {_LOCATION}| \(.*\))?",
         rf"{_NAME} {_VERSION} (?P<build>\d+|\S*_\S*|py\d+|pypi|dev|h[0-9a-f]{{7}})(?: (?P<channel>\S+))?",
         rf"{_NAME} {_VERSION} {_LOCATION}",
@@ -26,8 +26,9 @@ _ROWS = tuple(
         rf"(?:https?|file)://\S*/{_NAME}-{_VERSION}-(?P<build>[^-/\s]+)\.(?:conda|tar\.bz2)\S*",
     )
 )
-_IN_JSON = re.compile(r'\{[^{}]{0,600}?"name": ?"([\w.-]+)"[^{}]{0,600}?"version": ?"([^"]{1,100})"')
-_SHOWN = re.compile(r"^name: ([\w.-]+)\n+version: (\S+)", re.MULTILINE)
+_IN_JSON = re.compile(r"\{[^{}]{0,2000}\}")
+_JSON_FIELD = re.compile(r'"(name|version|build_string)": ?"([^"]{1,100})"')
+_SHOWN = re.compile(r"^name: (?P<name>[\w.-]+)\n+version: (?P<version>\S+)", re.MULTILINE)
 _IN_PROSE = re.compile(r"(?<![\w/.-])([a-z][a-z-]{0,30}?)(?: version)?(?:==|: | |-)v?(\d+\.\d[\w.+]{0,80}(?<!\.))")
 _DECORATION = re.compile(r"^(?:[-*+•] |\d+[.)] |[├└─│ ]+)+|[`|\"]|\*\*|</?\w{1,10} ?/?>|\s#.*")
 _OTHER_NAMES = {"pytorch": "torch"}
@@ -75,6 +76,11 @@ class Listing:
     def names(self) -> Sequence[str]:
         return list(self._rows)
 
+    @property
+    def rows(self) -> list[Row]:
+        """Return the first row of each package."""
+        return [rows[0] for rows in self._rows.values()]
+
     def find(self, name: str) -> Row | None:
         rows = self._rows.get(name, [])
         current = [row for row in rows if row.by_pip] or [row for row in rows if not row.by_conda] or rows
@@ -106,13 +112,17 @@ def _row(line: Line) -> Row | None:
 
 
 def _records(lines: Sequence[Line]) -> Iterator[Row]:
-    """Yield the rows of `pip list --format json` and `pip show`, which spread a package over several lines."""
+    """Yield the rows of pip's and conda's JSON and of `pip show`, which spread a package over several lines."""
     text = "\n".join(line.text for line in lines)
     for pattern in (_IN_JSON, _SHOWN):
         index, counted = 0, 0
         for match in pattern.finditer(text):
             index, counted = index + text.count("\n", counted, match.start()), match.start()
-            yield from filter(None, [_made(match[1], match[2], lines[index].number)])
+            fields = match.groupdict() or dict(_JSON_FIELD.findall(match[0]))
+            if row := _made(fields.get("name", ""), fields.get("version", ""), lines[index].number):
+                build = fields.get("build_string", "")
+                by_conda = bool(build) and not build.startswith(("pypi", "dev"))
+                yield replace(row, build=build, by_conda=by_conda, by_pip=not by_conda)
 
 
 def _mentions(lines: Sequence[Line]) -> Iterator[Row]:
@@ -127,4 +137,4 @@ def _mentions(lines: Sequence[Line]) -> Iterator[Row]:
 
 def _made(name: str, version: str, line: int) -> Row | None:
     name, parsed = canonicalize_name(name), version_in(version)
-    return Row(_OTHER_NAMES.get(name, name), parsed, line) if parsed else None
+    return Row(_OTHER_NAMES.get(name, name), parsed, line) if name and parsed else None

@@ -53,8 +53,8 @@ class Draft:
     def write(self) -> None:
         """Write every edited file, or none of them if any write fails."""
         for path, original in self.originals.items():
-            if path in self.edited and not (os.access(path, os.W_OK) and os.access(os.path.dirname(path), os.W_OK)):
-                raise UsageError(f"`{path}` or its folder is read-only, so nothing was written.")
+            if path in self.edited:
+                require_writable(path)
             if _read(path) != original:
                 raise UsageError(f"`{path}` changed while `fix` was running, so nothing was written. Run it again.")
         begun = []
@@ -67,6 +67,11 @@ class Draft:
                 if _read(path) != self.originals[path]:
                     write_atomically(Path(path), self.originals[path])
             raise
+
+
+def require_writable(path: str) -> None:
+    if not (os.access(path, os.W_OK) and os.access(os.path.dirname(path), os.W_OK)):
+        raise UsageError(f"`{path}` or its folder is read-only, so nothing was written.")
 
 
 def _read(path: str) -> bytes:

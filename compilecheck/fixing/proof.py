@@ -113,18 +113,23 @@ class Prover:
         final = self._runner.trace(draft, options).result
         require_no_errors(final, new_errors(self._original.result, final))
         launches = self.require_same_results(draft, steps, compiled=compiles(final))
-        results = (
-            "Results, written inputs and gradients" if self._recorded[0].has_gradients else "Results and written inputs"
-        )
-        proved = [f"{results} equal the original's, uncompiled, on {_counted(self._recorded)}."]
+        proved = [self._same_results()]
         gaps = [*(gap for step in steps for gap in step.not_proved), *self._gaps_in_record(), *final.not_checked]
         if compiles(final):
             compiled, varied_gaps = self._compile_variants(draft)
             gaps += varied_gaps
             backends = joined(list(options.backends))
+            everywhere = compiled
+            if self._runner.job.is_large and options.backends != ("eager",):
+                everywhere = [call for call in compiled if call.kind is Varied.NOTHING]
+                gaps.append(
+                    NotChecked(f"other shapes under {options.backends[-1]}", "so large a target is compiled once")
+                )
             proved.append(
-                f"It compiles with `fullgraph=True` under {backends}, and gives the same on {_counted(compiled)}."
+                f"It compiles with `fullgraph=True` under {backends}, and gives the same on {_counted(everywhere)}."
             )
+            if everywhere != compiled:
+                proved.append(f"Under eager, it gives the same on {_counted(compiled)}.")
         else:
             before, after = (sum(count_findings(result).values()) for result in (self._original.result, final))
             proved.append(f"Findings go from {before} to {after}.")
@@ -136,6 +141,17 @@ class Prover:
         if clean := [f"`{op}`" for op in final.probes if not any(fault.op == op for fault in faults)]:
             proved.append(f"The audit finds nothing in {joined(clean)}.")
         return Proof(final, tuple(proved), tuple(dict.fromkeys(gaps)))
+
+    def so_far(self, last: Diagnosis, steps: Sequence[Step]) -> Proof:
+        """Return what was shown for each of the steps as it was taken."""
+        unfinished = NotChecked("the edits together, under every backend", "`fix` stopped before its last check")
+        gaps = (unfinished, *(gap for step in steps for gap in step.not_proved), *self._gaps_in_record())
+        return Proof(last.result, (self._same_results(),), tuple(dict.fromkeys(gaps)))
+
+    def _same_results(self) -> str:
+        has_gradients = self._recorded[0].has_gradients
+        results = "Results, written inputs and gradients" if has_gradients else "Results and written inputs"
+        return f"{results} equal the original's, uncompiled, on {_counted(self._recorded)}."
 
     def _gaps_in_record(self) -> Iterator[NotChecked]:
         example = self._recorded[0]
@@ -155,6 +171,8 @@ class Prover:
         shapes = list({call.size: call for call in reversed(by_kind[Varied.SHAPE])}.values())[::-1]
         shapes += [call for call in by_kind[Varied.SHAPE] if call not in shapes]
         others = [*shapes[:_MOST_SHAPES_COMPILED], *by_kind[Varied.LAYOUT][:1], *by_kind[Varied.SETTING][:1]]
+        if self._runner.job.is_large:
+            others = [*by_kind[Varied.SHAPE][:1], *by_kind[Varied.SETTING][:1]]
         base = [self._recorded[0], *by_kind[Varied.VALUES]]
         if not self._obstacle(draft, [*base, *others]):
             return [*by_kind[Varied.NOTHING], *base[1:], *others], []
@@ -165,6 +183,8 @@ class Prover:
     def _obstacle(self, draft: Draft, calls: Sequence[Recorded]) -> str | None:
         """Return why these calls do not compile, if they do not. Decline the change if it is at fault."""
         options = dataclasses.replace(self._runner.job.options, quick=True)
+        if self._runner.job.is_large:
+            options = dataclasses.replace(options, backends=("eager",), mode=None)
         traced = self._runner.trace(
             draft, options, TraceRecordedTask(self._folder, tuple(call.trial for call in calls))
         )

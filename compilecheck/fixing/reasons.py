@@ -11,6 +11,7 @@ class Reason(enum.Enum):
 
     UNKNOWN = "no safe change is known for it"
     INSTALLED = "no line of this project leads to it, and installed packages are never edited"
+    TRAINING_STEP = "it is torch's own part of training, which no op can hold"
     NOT_REPRODUCIBLE = "two equal calls of the original give different results, so a change could not be proved"
     CALL_DROPPED = "compiled code leaves out the call of `{op}`"
     RESULTS_DIFFER = "{how}, on {call}, {difference}"

@@ -6,21 +6,25 @@ import tempfile
 import traceback
 from collections.abc import Callable
 
+from ..commands.results.fixable import Project
 from ..commands.results.problems import internal_error
 from ..commands.trace import Tracer, tracer_for
 from ..model.code import is_inside
 from ..model.errors import UsageError
-from ..model.events import Failure, last
+from ..model.events import Failure, OperationsCounted, last
 from ..model.fixing import ModulesListed
-from ..model.report import Finding, Fix, Outcome, Report, Result
+from ..model.report import Finding, Fix, Outcome, Problem, Report, Result
 from ..model.request import Job, Limits
 from ..settings.policy import Policy
 from .costs import CostResult, cut_dispatch
-from .draft import Draft
-from .proof import key_of
+from .draft import Draft, require_writable
+from .proof import Proof, key_of
 from .reasons import left_as_it_is
 from .search import Search, Stage, identity
 from .workers import Diagnosis, DraftRunner, WorkerFailed
+
+_LARGE = 200
+"""A target that runs more of torch's operations than this is compiled under all the backends only once."""
 
 
 def fix(
@@ -48,7 +52,13 @@ def fix_with(
         announce("tracing")
         try:
             original = runner.trace(Draft(), job.options)
-            return original.result if original.result.problem else _fixed(runner, original, write, plain, cost)
+            if original.result.problem:
+                return original.result
+            if write:
+                _require_writable(original)
+            counted = last(original.events, OperationsCounted)
+            runner.job = dataclasses.replace(job, is_large=counted is not None and counted.count > _LARGE)
+            return _fixed(runner, original, write, plain, cost)
         except (UsageError, OSError):
             raise
         except WorkerFailed as failed:
@@ -58,14 +68,21 @@ def fix_with(
         return Result(job.target, Outcome.INTERNAL_ERROR, problem=internal_error("fixing the target", failure))
 
 
+def _require_writable(original: Diagnosis) -> None:
+    project = Project(original.events)
+    for finding in original.result.findings:
+        for place in project.lines_to(finding)[-1:] if finding.fixable else ():
+            require_writable(project.path_of(place.file))
+
+
 def _fixed(runner: DraftRunner, original: Diagnosis, write: bool, plain: bool, cost: bool) -> Result:
     listed_modules, notes = last(original.events, ModulesListed), []
     if listed_modules and not listed_modules.has_compilecheck and not plain:
         plain, notes = True, ["The target's interpreter has no compilecheck, so the change uses only torch."]
     search = Search(runner, original, plain=plain)
-    found = search.run()
+    found, stopped = _searched(search)
     latest = found[0] if found else Stage(original)
-    costs = cut_dispatch(runner, original, latest, plain=plain) if cost else CostResult()
+    costs = cut_dispatch(runner, original, latest, plain=plain) if cost and not stopped else CostResult()
     found, about_cost = costs.proved or found, (costs.note,) if costs.note else ()
 
     def explained(finding: Finding) -> Finding:
@@ -101,6 +118,9 @@ def _fixed(runner: DraftRunner, original: Diagnosis, write: bool, plain: bool, c
         proof.not_proved,
         remaining,
     )
+    if stopped:
+        made = dataclasses.replace(made, complete=False)
+        return dataclasses.replace(proof.final, outcome=stopped[0], problem=stopped[1], findings=remaining, fix=made)
     if write:
         return dataclasses.replace(proof.final, findings=remaining, notes=(*proof.final.notes, *notes), fix=made)
     left = set(map(key_of, remaining))
@@ -109,6 +129,18 @@ def _fixed(runner: DraftRunner, original: Diagnosis, write: bool, plain: bool, c
     return dataclasses.replace(
         original.result, outcome=Outcome.FINDINGS, findings=findings, notes=(*original.result.notes, *notes), fix=made
     )
+
+
+def _searched(search: Search) -> tuple[tuple[Stage, Proof] | None, tuple[Outcome, Problem] | None]:
+    """Return what the search finds or, if it is stopped, the edits that it has proved so far and why it stopped."""
+    try:
+        return search.run(), None
+    except (KeyboardInterrupt, WorkerFailed) as stop:
+        if not (found := search.so_far()):
+            raise
+        if isinstance(stop, WorkerFailed):
+            return found, (Outcome.INTERNAL_ERROR, internal_error("fixing the target", stop.failure))
+        return found, (Outcome.TARGET_ERROR, Problem("`fix` was interrupted", "Run it again to go on from here."))
 
 
 def _shown(path: str, start: str) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..model.report import Finding, Severity
+from ..rules.breaks import training
+from ..rules.breaks.classify import classify
 from ..rules.catalog import RULES
 from ..rules.rule import Family
 from .context import AttemptDepth, FixContext, Step
@@ -43,9 +45,10 @@ class Search:
         self.reasons: dict[tuple[str, ...], Declined] = {}
         """This maps a finding's identity to the reason why it is not fixed."""
         # AOTAutograd shows most faults of an op, in a fraction of inductor's time.
-        backends = runner.job.options.backends
+        # Each edit to a large target still meets it, when its results are compared.
+        is_enough = runner.job.is_large or runner.job.options.backends == ("eager",)
         self._options = dataclasses.replace(
-            runner.job.options, backends=("aot_eager",) if backends != ("eager",) else backends, mode=None
+            runner.job.options, backends=("eager" if is_enough else "aot_eager",), mode=None
         )
 
     def run(self) -> tuple[Stage, Proof] | None:
@@ -63,6 +66,12 @@ class Search:
                 self.reasons.clear()
         self._retract(0, next(reversed(self._refuted.values())))
         return None
+
+    def so_far(self) -> tuple[Stage, Proof] | None:
+        """Return the edits that have been proved one by one. This starts no further work."""
+        self._retract_new_errors()
+        stage = self._stages[-1]
+        return (stage, self._prover.so_far(stage.diagnosis, stage.steps)) if stage.steps else None
 
     def _retract_new_errors(self) -> None:
         """Take steps back, the last one first, until the draft has no error that the original lacks."""
@@ -98,6 +107,8 @@ class Search:
             cause = context.cause(finding)
             if not cause.places:
                 raise Declined(Reason.INSTALLED)
+            if any(classify(site) in training.KINDS for site in context.sites(cause)):
+                raise Declined(Reason.TRAINING_STEP)
             self._runner.announce(f"fixing {finding.rule} in `{cause.places[-1].location.function}`")
             for _, step in zip(range(_MOST_TRIED), proposals(cause, context), strict=False):
                 with context.attempt(AttemptDepth.PLANNED if step.is_last_resort else AttemptDepth.TRIED):

@@ -268,6 +268,33 @@ class BackendRan:
     needs_fullgraph: bool = False
 
 
+class ExportStage(enum.Enum):
+    EXPORT = "`torch.export.export`"
+    SAVE = "`torch.export.save`"
+    LOAD = "`torch.export.load` in a new process"
+    RUN = "the exported program in a new process"
+
+
+@dataclass(frozen=True)
+class ExportEnded:
+    stage: ExportStage
+    failure: Failure | None = None
+    """It has no kind if the process has died."""
+    difference: str | None = None
+
+
+@dataclass(frozen=True)
+class OperationsCounted:
+    """The first example call, with its backward, runs this many of torch's operations."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class TargetPrinted:
+    text: str
+
+
 @dataclass(frozen=True)
 class KernelsAdapted:
     packages: tuple[str, ...]
@@ -379,6 +406,7 @@ Event = (
     | BreakSeen | Compiled | BreaksSearched | Recompiled | LimitReached | FrameSkipped | BackendRaised | Differed
     | BackendRan | Unchecked | GpusFound | EnvChecked | CheckerFailed | Finished | Exited
     | Interrupted | Died | Printed | SwitchedOff | Unwatched | TrialBegun | TrialsEnded | KernelsAdapted
+    | ExportEnded | OperationsCounted | TargetPrinted
     | PackageImported | Defined | Replayable | AuditEvent | StudyEvent | BenchEvent
 )  # fmt: skip
 Emit = Callable[[Event], None]

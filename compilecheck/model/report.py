@@ -227,6 +227,8 @@ class Bench:
     backward: bool
     rounds: int
     timings: dict[str, Timing]
+    shares: dict[str, float] = field(default_factory=dict)
+    """Maps the ops that take most of a compiled call's time to their shares of it."""
 
 
 class Mechanism(str, enum.Enum):
@@ -283,6 +285,8 @@ class Result:
     bench: Bench | None = None
     adapted: tuple[Adapted, ...] = ()
     kernel: SurveyedKernel | None = None
+    output: str | None = None
+    """The target printed this in one uncompiled call."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from .errors import UsageError, choose
 BACKENDS = ("eager", "aot_eager", "inductor")
 """The backends are in the order of torch.compile's stages: each runs the ones before it."""
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-FORMATS = ("text", "json", "markdown", "sarif", "html")
+FORMATS = ("text", "json", "markdown", "sarif", "html", "github")
 DEFAULT_TIMEOUT = 600.0
 DEFAULT_BENCH_SECONDS = 2.0
 
@@ -26,6 +26,7 @@ class CompileOptions:
     mode: str | None = None
     quick: bool = False
     """Leave out the audit."""
+    export: bool = False
     ops_only: bool = False
     """Audit only custom ops, as `fix` does, which has no change for another kernel."""
 
@@ -114,6 +115,14 @@ class TraceRecordedTask(Tagged):
 
 
 @dataclass(frozen=True)
+class ExportTask(Tagged):
+    """Export the target into the folder or, if it `loads`, compare the target with the program that is there."""
+
+    folder: str
+    loads: bool
+
+
+@dataclass(frozen=True)
 class ReproduceTask(Tagged):
     """Make each of the job's recorded calls again, and compare its results with the recorded ones."""
 
@@ -127,6 +136,7 @@ Task = (
     ReproduceTask
     | ListKernelsTask
     | TraceTask
+    | ExportTask
     | AuditTask
     | BenchTask
     | ValuesTask
@@ -166,6 +176,8 @@ class Job:
     reference: str | None = None
     autocast: str | None = None
     recording: FromRecording | None = None
+    is_large: bool = False
+    """Each run of the whole target is costly, so few variants of its inputs are tried. Only `fix` gives it."""
     worker: int = 0
     """Workers that run side by side take turns among the GPUs."""
     task: Task = TraceTask()

@@ -42,6 +42,13 @@ class GpuBusy:
 
 
 @dataclass(frozen=True)
+class Profiled:
+    way: str
+    shares: dict[str, float]
+    """Maps each op that no other op has called to its share of the call's time."""
+
+
+@dataclass(frozen=True)
 class EntryTimed:
     """Says what entering and leaving the smallest compiled function costs."""
 
@@ -127,5 +134,5 @@ class OpUsed:
 
 BenchEvent = (
     WarmedUp | Timed | PeakMeasured | GpuBusy | EntryTimed | Dispatched | Copied | LeftUnwritten | RanInside
-    | GraphsReplayed | CaptureFailed | OpUsed
+    | GraphsReplayed | CaptureFailed | OpUsed | Profiled
 )  # fmt: skip

@@ -1,5 +1,6 @@
 """Runs the `trace` probes in order."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from types import ModuleType
@@ -37,6 +38,7 @@ from .target.calls import Call
 from .target.describe import Describer
 from .target.exercise import summary
 from .target.observation import Observation
+from .target.printing import prints_noted
 from .target.subject import Subject, came_from_target
 
 _MOST_NAMED = 3
@@ -179,10 +181,11 @@ def run_references(
 ) -> list[Observation] | None:
     """Run each call uncompiled and return the observations. If the target raises, report that and return `None`."""
     emit(Entered(Phase.REFERENCE))
-    references = []
+    references: list[Observation] = []
     for call in calls:
         try:
-            reference = run_uncompiled(subject, call)
+            with contextlib.nullcontext() if references else prints_noted(emit):
+                reference = run_uncompiled(subject, call)
         except (Exception, SystemExit) as error:
             if not came_from_target(error):
                 raise

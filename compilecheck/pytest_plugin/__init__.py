@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from ..api import CheckReport
+    from ..api.report import CheckReport
     from .checker import Checker
     from .watcher import Watcher
 

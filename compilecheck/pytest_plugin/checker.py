@@ -25,7 +25,7 @@ from .summary import Summary, Verdict
 from .watcher import Observed, Watcher
 
 if TYPE_CHECKING:
-    from ..api import CheckReport
+    from ..api.report import CheckReport
 
 
 @dataclass
@@ -214,7 +214,7 @@ class Checker:
         )
 
     def assertion_for(self, item: pytest.Item) -> Callable[..., "CheckReport"]:
-        from ..api import check_from
+        from ..api.checking import check_from
 
         if _TEST not in item.stash:  # the fixture has woken the plugin, in the middle of this test's set-up
             item.stash[_TEST] = _Test(self._name(item), ItemSettings.of(item, self._settings))

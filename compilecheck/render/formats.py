@@ -15,6 +15,10 @@ def render(report: Report, report_format: str, start: Path, *, verbose: bool = F
         from . import sarif
 
         return sarif.render(report, start)
+    if report_format == "github":
+        from . import github
+
+        return github.render(report, start)
     if report_format == "markdown":
         from . import markdown
 

@@ -56,6 +56,8 @@ def _result(command: str, result: Result, verbose: bool) -> Iterator[str]:
         columns, *rows = words.timing_table(result.bench)
         yield f"Timed: {_prose(words.setting(result.bench))}"
         yield _table([column.capitalize() for column in columns], rows)
+        if shares := words.shares(result.bench, verbose=verbose):
+            yield f"Time: {_prose(shares)}"
     if result.fix and result.fix.diff:
         yield from _fix(result.fix)
     for finding in words.shown_findings(result):

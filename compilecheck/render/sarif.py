@@ -13,7 +13,7 @@ from ..model.report import Finding, Location, Report, Result
 from ..rules.catalog import RULES
 from ..rules.rule import Rule
 from ..settings.source_files import source_file
-from . import words
+from . import survey_table, words
 from .literal import literal
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
@@ -38,6 +38,10 @@ def render(report: Report, start: Path) -> str:
         "columnKind": "unicodeCodePoints",
         "results": [_result(result, finding, rules.index(finding.rule), start) for result, finding in findings],
     }
+    if report.survey:
+        run["properties"] = {
+            "kernels": [dict(zip(survey_table.HEADING, row, strict=True)) for row in survey_table.rows(report)]
+        }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 

@@ -41,15 +41,19 @@ _WORD = re.compile(r"(?:`[^`]{1,70}`|\S)+")
 
 def render(report: Report, *, verbose: bool = False, colour: bool = False, width: int = PLAIN_WIDTH) -> str:
     page = _Page(verbose, width, keeps_order=report.command in ("run", "pytest"))
-    results = survey_table.shown_in_full(report, verbose=verbose)
-    lines = [line for result in results for line in (*page.result(result), Text())]
-    lines += page.survey(report)
-    lines += page.summary(report)
+    lines = page.report(report)
     if not colour:
         return _plain(lines)
     buffer = io.StringIO()
     Console(file=buffer, force_terminal=True, color_system="standard", soft_wrap=True).print(Text("\n").join(lines))
     return buffer.getvalue()
+
+
+def render_for_notebook(report: Report) -> str:
+    """Return the coloured text as HTML. It has no style sheet, which would change the whole notebook."""
+    console = Console(file=io.StringIO(), record=True, soft_wrap=True, force_jupyter=False)
+    console.print(Text("\n").join(_Page(False, PLAIN_WIDTH, keeps_order=False).report(report)))
+    return console.export_html(inline_styles=True, code_format="<pre>{code}</pre>")
 
 
 def render_findings(result: Result, *, verbose: bool = False) -> str:
@@ -81,6 +85,11 @@ class _Page:
     def __init__(self, verbose: bool, width: int, *, keeps_order: bool) -> None:
         self._verbose, self._width, self._keeps_order = verbose, width, keeps_order
 
+    def report(self, report: Report) -> list[Text]:
+        results = survey_table.shown_in_full(report, verbose=self._verbose)
+        lines = [line for result in results for line in (*self.result(result), Text())]
+        return [*lines, *self.survey(report), *self.summary(report)]
+
     def result(self, result: Result) -> Iterator[Text]:
         yield Text(one_line(result.target), "bold underline")
         if function := words.through(result):
@@ -90,6 +99,9 @@ class _Page:
             yield from self._paragraph(Text("  inputs     ", "dim"), f"{arguments} ({words.source_of(inputs)})")
         for name, value in result.facts.items():
             yield from self._paragraph(Text(f"  {name:11}", "dim"), value)
+        if result.output:
+            for number, line in enumerate(literal(result.output.rstrip()).split("\n")):
+                yield Text.assemble((f"  {'' if number else 'printed':11}", "dim"), line)
         if result.fix and result.fix.diff:
             yield from self._fix(result.fix, result)
             return
@@ -102,6 +114,9 @@ class _Page:
         if result.bench:
             yield Text()
             yield from _timings(result.bench)
+            if shares := words.shares(result.bench, verbose=self._verbose):
+                yield Text()
+                yield from self._paragraph(Text("  time       ", "dim"), shares)
         if result.probes:
             yield Text()
             yield from self._runs(result.probes)

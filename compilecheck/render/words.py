@@ -181,6 +181,14 @@ def timing_table(timed: Bench) -> list[tuple[str, ...]]:
     return rows
 
 
+def shares(timed: Bench, *, verbose: bool = False) -> str | None:
+    """Return where the time of a compiled call goes. Unless `verbose`, that is said only if compiling gains nothing."""
+    if not timed.shares or (not verbose and any(timing.pace is Pace.FASTER for timing in timed.timings.values())):
+        return None
+    parts = ", ".join(f"{share:.0%} in `{op}`" for op, share in timed.shares.items())
+    return f"{parts}, and {max(1 - sum(timed.shares.values()), 0):.0%} in generated code, Python and smaller ops"
+
+
 def fixable(report: Report) -> str | None:
     """Return a sentence with the `fix` command to run next, if any finding is fixable."""
     results = [result for result in report.results if any(finding.fixable for finding in result.findings)]

@@ -11,8 +11,8 @@ from .compiling import backend_failure
 from .environment import inspect
 
 _HAVE_SEVERAL_CAUSES = ("build-tool-missing", "compiler-missing", "cuda-toolchain", "rocm-toolchain", "extension-abi")
-_HIDDEN_FROM_PROBES = ("cache-unusable", "triton-shadowed")
-"""Probes build in folders of their own, and do not import from the working directory."""
+_HIDDEN_FROM_PROBES = ("cache-unusable", "triton-shadowed", "extension-abi")
+"""Compile probes build in folders of their own, and import neither from the working directory nor any extension."""
 
 
 def signs_in(error: str, environment: Environment) -> list[Finding]:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "timeout": lambda seconds: Limits.validated(seconds, None),
     "max_memory": parse_size,
     "fail_on": lambda name: Policy.validated(name, ()),
+    "select": lambda rules: Policy.validated("error", (), rules),
     "ignore": lambda rules: Policy.validated("error", rules),
     "format": lambda name: choose("format", name, FORMATS),
 }
@@ -54,13 +55,18 @@ class Config:
     timeout: float = DEFAULT_TIMEOUT
     max_memory: str | None = None
     fail_on: str = "error"
+    select: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     baseline: Path | None = None
     format: str = "text"
     output: Path | None = None
 
-    def policy(self, fail_on: str | None = None, ignore: Iterable[str] | None = None) -> Policy:
-        return Policy.validated(self.fail_on if fail_on is None else fail_on, (*self.ignore, *(ignore or ())))
+    def policy(
+        self, fail_on: str | None = None, ignore: Iterable[str] | None = None, select: Sequence[str] | None = None
+    ) -> Policy:
+        """Return the policy. As in Ruff, a `select` that is given replaces both lists of the settings."""
+        ignored = (*(() if select else self.ignore), *(ignore or ()))
+        return Policy.validated(self.fail_on if fail_on is None else fail_on, ignored, select or self.select)
 
     def packages_to_adapt(self, more: Iterable[str] | None = None) -> tuple[str, ...]:
         return tuple(dict.fromkeys(map(package_name, (*self.adapt, *(more or ())))))

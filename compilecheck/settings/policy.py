@@ -1,6 +1,6 @@
 """Decides which findings are shown, and which fail a check."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..model.errors import choose
@@ -13,9 +13,10 @@ class Policy:
     ignored: frozenset[str] = frozenset()
 
     @classmethod
-    def validated(cls, fail_on: str, ignored: Iterable[str]) -> "Policy":
+    def validated(cls, fail_on: str, ignored: Iterable[str], selected: Sequence[str] = ()) -> "Policy":
         threshold = Severity(choose("severity", fail_on, ("error", "warning")))
-        return cls(threshold, frozenset(map(known_rule, ignored)))
+        unselected = rules_named(["all"]) - rules_named(selected) if selected else frozenset()
+        return cls(threshold, rules_named(ignored) | unselected)
 
     def kept(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
         return tuple(finding for finding in findings if finding.rule not in self.ignored)
@@ -30,6 +31,17 @@ class Policy:
     def notes(self, findings: Iterable[Finding]) -> Iterator[str]:
         if ignored := sum(finding.rule in self.ignored for finding in findings):
             yield f"{ignored} ignored finding{'s are' if ignored > 1 else ' is'} not shown."
+
+
+def rules_named(lists: Iterable[str]) -> frozenset[str]:
+    """Return the rules in these lists, each of which has rules, families or `all` between commas."""
+    if not (names := [name.strip().lower() for listed in lists for name in str(listed).split(",")]):
+        return frozenset()
+    from ..rules.catalog import RULES
+
+    groups = {id_: ("all", rule.family.value.lower()) for id_, rule in RULES.items()}
+    found = ([id_ for id_ in RULES if name in groups[id_]] or [known_rule(name)] for name in names)
+    return frozenset().union(*found)
 
 
 def known_rule(rule: str) -> str:

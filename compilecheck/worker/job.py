@@ -19,6 +19,7 @@ from ..model.mailbox import Mailbox
 from ..model.request import (
     AuditTask,
     BenchTask,
+    ExportTask,
     Job,
     ListKernelsTask,
     RecordTask,
@@ -32,6 +33,7 @@ from ..model.request import (
 from ..model.targets import parse_reference
 from ..probes.audit.reference import Reference
 from ..probes.audit.trials import audit
+from ..probes.export import export
 from ..probes.fix.records import Recorder, replay, replay_compiled, trace_recorded
 from ..probes.fix.samples import Capture, sample_kernel
 from ..probes.fix.values import ValueLog
@@ -97,6 +99,7 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
     _set_modes(job)
     subject = subject_for(loaded.target, loaded.name, calls, describer, emit, loaded.module)
 
+    subject.is_large = job.is_large
     reference = _reference(job.reference, job.start, loaded.module) if job.reference else None
 
     def list_modules() -> None:
@@ -118,6 +121,8 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
 
             bench(subject, job.options, job.task, emit, scratch)
             emit(take_adapted())
+        case ExportTask():
+            export(subject, job.task, emit)
         case ValuesTask():
             for event in values.events(subject, lambda: choose_inputs(job, loaded)[0]):
                 emit(event)

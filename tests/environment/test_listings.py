@@ -160,3 +160,32 @@ def test_the_command_suits_the_installer(listing, command):
 def test_what_cannot_be_judged(content, complaint):
     with pytest.raises(UsageError, match=complaint):
         listing_result(content)
+
+
+CONDA = [
+    ("pytorch", "2.5.1", "py3.12_cuda12.4_cudnn9.1.0_0"),
+    ("torchtriton", "3.2.0", "py312"),
+    ("sympy", "1.13", "py_0"),
+]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps([{"build_string": build, "name": name, "version": at} for name, at, build in CONDA], indent=2),
+        json.dumps([{"version": at, "name": name, "build_string": build} for name, at, build in CONDA]),
+        json.dumps({"name": "base", "dependencies": list(map("=".join, CONDA))}, indent=2),
+        "name: base\ndependencies:\n" + "".join(f"  - pytorch/linux-64::{'='.join(row)}\n" for row in CONDA),
+        "# platform: linux-64\n" + "".join(f"{'='.join(row)}\n" for row in CONDA),
+    ],
+    ids=["list --json", "on one line", "env export --json", "with channels", "list --export"],
+)
+def test_condas_listings_give_condas_command(text):
+    (finding,) = listing_result(text).findings
+    assert (finding.rule, "conda install" in finding.command) == ("triton-skew", True)
+
+
+def test_an_extension_for_another_cuda_is_seen_in_its_version():
+    text = "torch==2.9.1+cu130\ntriton==3.5.1\nfused==2.8+cu12torch2.9\ntorchvision==0.24.1+cu128\nother==1.0+cu132\n"
+    found = [(finding.message.split()[0], finding.severity.value) for finding in listing_result(text).findings]
+    assert found == [("`fused`", "warning"), ("`torchvision`", "error")]

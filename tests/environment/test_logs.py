@@ -1,10 +1,13 @@
 """`explain FILE`, on the environment's failures."""
 
+import pkgutil
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compilecheck.environment.log import spots
+from compilecheck.rules.environment import torch_too_old
 from compilecheck.rules.logs import SIGNS
 
 from ..pastes import every_way, log_result, rules_in_log
@@ -20,6 +23,12 @@ def raised(error, *files):
 NO_JSON = "json.decoder.JSONDecodeError: Expecting value: line 1 column 1 (char 0)"
 BUILD_FAILED = raised("RuntimeError: Error building extension 'blend': [1/2] c++ -c main.cpp", "/app/build.py")
 LOGS = {
+    "torch-too-old": [
+        raised("AttributeError: module 'torch.library' has no attribute 'wrap_triton'", "fused/rotary.py"),
+        "ImportError: cannot import name 'fully_shard' from 'torch.distributed.fsdp' (/x/__init__.py)",
+        "ModuleNotFoundError: No module named 'torch.nn.attention.flex_attention'",
+        "AttributeError: type object 'torch._C.Tag' has no attribute 'cudagraph_unsafe'",
+    ],
     "triton-skew": [
         raised("ImportError: cannot import name 'AttrsDescriptor' from 'triton.compiler.compiler' (/x/compiler.py)"),
         raised("ImportError: cannot import name 'never_seen' from 'triton.runtime.jit'", "torch/_inductor/x.py"),
@@ -159,3 +168,38 @@ WORDS = sorted({word for logs in LOGS.values() for log in logs for word in log.s
 def test_any_text_gives_a_verdict(words):
     result = log_result(("log " + " ".join(words)).encode(errors="replace"))
     assert result.findings or "recognises nothing" in result.notes[0]
+
+
+NO_RUNTIME = "ImportError: libcudart.so.12: cannot open shared object file: No such file or directory"
+
+
+@pytest.mark.parametrize(
+    ("log", "rules"),
+    [
+        (
+            'a.h(3): fatal error C1083: Datei (Include) kann nicht geöffnet werden: "omp.h": No such file',
+            {"compiler-missing"},
+        ),
+        ("a.h(3): fatal error C1083: 无法打开包括文件: “algorithm”: No such file or directory", {"compiler-missing"}),
+        ("main.cpp(1): fatal error C1034: stdio.h: no include path set", {"compiler-missing"}),
+        ("main.cpp(1): fatal error C1083: Cannot open include file: 'mine/math.h': No such file", set()),
+        ("torch==2.9.1+cu130\n" + raised(NO_RUNTIME, "fused/__init__.py"), {"extension-abi"}),
+        ("torch==2.9.1+cu128\n" + raised(NO_RUNTIME, "fused/__init__.py"), set()),
+        (raised(NO_RUNTIME, "fused/__init__.py", "torch/__init__.py"), set()),
+        ("torch==2.9.1\nAttributeError: module 'torch.library' has no attribute 'triton_op'", set()),
+    ],
+)
+def test_a_sign_depends_on_what_else_the_log_says(log, rules):
+    assert set(rules_in_log(log)) == rules
+
+
+def test_this_torch_has_what_the_table_says_it_has():
+    import torch
+
+    for release, names in torch_too_old.ADDED.items():
+        for name in names.split():
+            try:
+                exists = pkgutil.resolve_name(f"torch.{name}") is not None
+            except AttributeError:
+                exists = False
+            assert exists == (torch.__version__ >= release) or name == "library.impl_abstract", name

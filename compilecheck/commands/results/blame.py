@@ -29,7 +29,7 @@ def faults_of_environment(events: Sequence[Event], python: str, control: Control
     if not control_error and not signs_in(error, Environment()):
         return []
 
-    diagnosis = Diagnosis(examine(python, with_libraries="undefined symbol" in error))
+    diagnosis = Diagnosis(examine(python, with_libraries="undefined symbol" in error or "shared object" in error))
     if control_error:
         diagnosis.blame("a one-line function, compiled in a fresh process,", control_error)
     else:

@@ -13,6 +13,7 @@ from ...model.events import (
     InputsChosen,
     Printed,
     TargetLoaded,
+    TargetPrinted,
     TargetRaised,
     Unchecked,
     adapted_kernels,
@@ -37,13 +38,13 @@ from ...model.request import CompileOptions, format_size
 from ...rules import breaks, correctness, cost
 from ...rules.breaks import data_dependent
 from ...rules.catalog import RULES
-from ...rules.compiling import backend_failure, recompile, shared_wrapper
+from ...rules.compiling import backend_failure, export, recompile, shared_wrapper
 from ...rules.correctness import causes, out_of_bounds_write, wrong_result
 from ...rules.rule import Family
 from ...settings.policy import Policy
 from .problems import crashed_only_compiled, find_problem, how_it_died
 
-_JUDGES = (breaks, shared_wrapper, recompile, backend_failure, correctness, cost)
+_JUDGES = (breaks, shared_wrapper, recompile, backend_failure, correctness, cost, export)
 _MUCH_OUTPUT = 2**20
 _STAGES = {
     "eager": "Dynamo captures the graph, but replaying it fails",
@@ -83,13 +84,14 @@ def judge(
     return Result(
         target,
         policy.outcome(kept),
-        backends,
+        backends | export.as_backend(events),
         kept,
         tuple(dict.fromkeys(_not_checked(events, options, findings))),
         inputs,
         (*_notes(events), *policy.notes(findings)),
         probes=audited_ops(events, kept),
         adapted=adapted_kernels(events),
+        output=next((printed.text for printed in each(events, TargetPrinted)), None),
     )
 
 

@@ -28,7 +28,7 @@ class OpCounter(Interceptor):
     def __init__(self) -> None:
         super().__init__()
         self.ops: Counter[str] = Counter()
-        self.collectives = 0
+        self.collectives = self.operations = 0
         self.is_inside_op = False
 
     def on_custom_op(self, op: Overload, arguments: Arguments) -> Any:
@@ -40,6 +40,7 @@ class OpCounter(Interceptor):
             self.is_inside_op = False
 
     def on_torch_op(self, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.operations += 1
         self.collectives += dispatch.is_collective(op)
         return op(*args, **kwargs)
 
@@ -63,6 +64,8 @@ class Kernels:
     takes_addresses: bool = False
     """The user's own code calls `data_ptr` outside any op."""
     error: BaseException | None = None
+    operations: int = 0
+    """The first call runs this many of torch's operations."""
 
     def only_ops(self) -> "Kernels":
         """Return the ops, and the Functions whose gradient is made of ops."""
@@ -81,6 +84,7 @@ def discover(subject: Subject) -> Kernels:
     finder = _Finder(subject.describer)
     for call in subject.calls[:MOST_CALLS_EXPLORED]:
         finder.found.error = finder.found.error or exercise(subject, call, finder.watching())
+        finder.found.operations = finder.found.operations or finder.counter.operations
     return finder.found
 
 
@@ -88,15 +92,15 @@ class _Finder:
     """Notices each time that a tensor's memory leaves torch, and looks outwards for the kernel that this is part of."""
 
     def __init__(self, describer: Describer) -> None:
-        self._describer, self._counter = describer, OpCounter()
-        self.found = Kernels(self._counter.ops)
+        self._describer, self.counter = describer, OpCounter()
+        self.found = Kernels(self.counter.ops)
         self._passes: list[tuple[AutogradFunction, str]] = []
         self._launching: set[FrameType] = set()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         earlier = sys.getprofile()
-        with self._counter, passes_intercepted(own_functions(self._describer), self._on_forward, self._on_backward):
+        with self.counter, passes_intercepted(own_functions(self._describer), self._on_forward, self._on_backward):
             sys.setprofile(self._on_event)
             try:
                 yield
@@ -105,7 +109,7 @@ class _Finder:
                 self._launching.clear()
 
     def _on_forward(self, function: Any, arguments: Arguments, proceed: Proceed) -> Any:
-        if function not in self.found.functions and not self._counter.is_inside_op:
+        if function not in self.found.functions and not self.counter.is_inside_op:
             self.found.functions[function] = AutogradFunction(self._describer.stack_beneath(exercise.__code__))
         return self._in_pass(function, "forward", arguments, proceed)
 
@@ -115,14 +119,14 @@ class _Finder:
     def _in_pass(self, function: Any, name: str, arguments: Arguments, proceed: Proceed) -> Any:
         if not (known := self.found.functions.get(function)):
             return proceed(arguments)
-        ops, collectives = self._counter.ops.copy(), self._counter.collectives
+        ops, collectives = self.counter.ops.copy(), self.counter.collectives
         self._passes.append((known, name))
         try:
             return proceed(arguments)
         finally:
             self._passes.pop()
-            known.ops.update(self._counter.ops - ops)
-            known.communicates |= self._counter.collectives > collectives
+            known.ops.update(self.counter.ops - ops)
+            known.communicates |= self.counter.collectives > collectives
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
         if launching := launching_frame(frame, event, value):
@@ -138,7 +142,7 @@ class _Finder:
         return self._describer.owner(frame.f_code.co_filename, module=str(frame.f_globals.get("__name__")))
 
     def _on_launch(self, frame: FrameType, *, takes_address: bool = False) -> None:
-        if self._counter.is_inside_op or not (owner := self._owner(frame)).can_be_blamed:
+        if self.counter.is_inside_op or not (owner := self._owner(frame)).can_be_blamed:
             return
         self.found.takes_addresses |= takes_address and owner is Owner.USER
         if self._passes:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..._torch import custom_ops
 from ...model.audit import AuditWanted
-from ...model.events import Event, Unchecked
+from ...model.events import Event, OperationsCounted, Unchecked
 from ..target.exercise import summary
 from ..target.subject import Subject
 from .discovery import discover
@@ -14,6 +14,7 @@ def find_audit_work(subject: Subject, *, has_breaks: bool, ops_only: bool) -> It
     if ops_only and not (has_breaks or custom_ops.foreign_ops()):
         return
     found = discover(subject)
+    yield OperationsCounted(found.operations)
     if found.error:
         yield Unchecked("kernels", f"while its calls are watched, the target raises {summary(found.error)}")
     follows_addresses, has_others = has_breaks and found.takes_addresses, bool(found.functions or found.launchers)

@@ -18,6 +18,7 @@ from ..trials import Trial, run_trials
 from .copies import extra_copies
 from .insides import time_inner_ops
 from .runners import CompiledRunner, Runner
+from .shares import profiled
 from .usage import Site, Usage
 from .workload import seconds_each
 from .writes import left_unwritten
@@ -37,6 +38,7 @@ def measure_costs(uncompiled: Runner, compiled: Sequence[CompiledRunner], timed:
         "custom ops": lambda: (OpUsed(of_op[0].call) for of_op in sites.values()),
         "the cost of entering compiled code": lambda: _entry(main),
         "dispatch overhead": lambda: _dispatch(main, sites, statistics.median(timed.rounds[main.name])),
+        "each op's share of the time": lambda: profiled(main),
         "the GPU's own time": lambda: _gpu_time(main),
         "CUDA graphs": lambda: _replays(compiled[-1]),
         "extra copies": lambda: _copies(main, sites),

@@ -27,6 +27,8 @@ from .state import Root, State
 class Subject:
     def __init__(self, target: Callable[..., Any], name: str, calls: Sequence[Call], describer: Describer) -> None:
         self.target, self.name, self.calls, self.describer = target, name, calls, describer
+        self.is_large = False
+        """Few variants of its inputs are tried."""
         shared = {id(value): (label, value) for call in calls for label, value in self._shared_parts(call)}
         self.state = State((name, target), list(shared.values()), lambda file: describer.owner(file) is Owner.USER)
 

@@ -27,6 +27,8 @@ _PAST_BLOCKS = (1025, 129)
 IGNORED_LABEL = -100
 _OTHER_DTYPES = {torch.float32: torch.bfloat16, torch.bfloat16: torch.float16, torch.int64: torch.int32}
 
+_MOST_SHAPES_IF_LARGE = 2
+
 Convert = Callable[[torch.Tensor], torch.Tensor]
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -85,14 +87,20 @@ class InputVariations:
         self.are_too_large = self._bytes(self._base) > LARGEST_VARIED
 
     def all(self) -> list[Variant]:
-        return [] if self.are_too_large else [*self._layouts(), *self._values(), *self._flags(), *self._reshapings()]
+        if self.are_too_large:
+            return []
+        layouts, reshapings = list(self._layouts()), list(self._reshapings())
+        if self._subject.is_large:  # the variant that changes every size has no size of its own
+            reshapings.sort(key=lambda variant: variant.variation.size is not None)
+            del layouts[1:], reshapings[_MOST_SHAPES_IF_LARGE:]
+        return [*layouts, *self._values(), *self._flags(), *reshapings]
 
     def for_the_audit(self, has_ignored_label: bool) -> list[Variant]:
         """Return `all`, and variants that may hang or be refused too often to be worth recording for `fix`."""
         if self.are_too_large:
             return []
-        more = (*self._offsets(), *self._special_values(has_ignored_label), *self._dtypes(), *self._far_larger())
-        return [*self.all(), *more]
+        more = (*self._offsets(), *self._special_values(has_ignored_label), *self._dtypes())
+        return [*self.all(), *more, *(() if self._subject.is_large else self._far_larger())]
 
     def _variant(self, kind: Varied, words: str, convert: Convert, **options: Any) -> Variant:
         make = functools.partial(self._made, self._base, convert)
@@ -137,6 +145,8 @@ class InputVariations:
             reason = f"the inputs exceed {format_size(LARGEST_VARIED)}B, and cannot be cut down"
             yield Unchecked("other layouts and shapes", reason)
             return
+        if self._subject.is_large:
+            yield Unchecked("further layouts and shapes", "few are tried on so large a target. `trace` tries more")
         for what, count, most in (
             ("sizes", len(self._sizes()), _MOST_SIZES),
             ("flags", len(self._bools()), _MOST_SINGLED_OUT),

@@ -33,7 +33,7 @@ def _beside_its_break(finding: Finding, findings: Sequence[Finding]) -> Finding:
 
 
 def _with_cause_for_failure(findings: Sequence[Finding], verdicts: Sequence[Verdict]) -> list[Finding]:
-    failure = next((finding for finding in findings if finding.rule == backend_failure.RULE.id), None)
+    failure = next((finding for finding in findings if _is_failure_of_a_backend(finding)), None)
     cause = next((verdict.finding for verdict in verdicts if failure and _explains(verdict, failure)), None)
     if failure is None or cause is None:
         return list(findings)
@@ -44,6 +44,10 @@ def _with_cause_for_failure(findings: Sequence[Finding], verdicts: Sequence[Verd
         torch_error=failure.torch_error,
     )
     return [both if finding == cause else finding for finding in findings if finding is not failure]
+
+
+def _is_failure_of_a_backend(finding: Finding) -> bool:
+    return finding.rule == backend_failure.RULE.id and finding.backend != "export"
 
 
 def _explains(verdict: Verdict, failure: Finding) -> bool:

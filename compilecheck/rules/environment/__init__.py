@@ -13,6 +13,7 @@ from . import (
     python_headers_missing,
     python_unsupported,
     rocm_toolchain,
+    torch_too_old,
     triton_duplicate,
     triton_missing,
     triton_shadowed,
@@ -25,7 +26,7 @@ FAULTS = tuple(
     for module in (
         triton_skew, triton_duplicate, triton_missing, triton_wrong_vendor, triton_shadowed, python_unsupported,
         compiler_missing, python_headers_missing, build_tool_missing, cuda_toolchain, rocm_toolchain, gpu_unsupported,
-        cache_unusable, extension_abi, extension_build,
+        cache_unusable, extension_abi, extension_build, torch_too_old,
     )
 )  # fmt: skip
 

@@ -63,6 +63,11 @@ def _for_windows(environment: Environment) -> Remedy:
 
 
 _NO_CXX = "inductor finds no C++ compiler to build its CPU kernels with"
+_NO_HEADERS = "MSVC cannot find its own `{0}`, since it runs without the variables of its developer prompt"
+_MSVC_HEADERS = (
+    r"(?:omp|std(?:def|lib|io|int|bool|arg)|crtdbg|corecrt|vcruntime|io|assert|math|limits|string|windows|basetsd)\.h"
+    r"|algorithm|array|atomic|cmath|cstd(?:def|int|lib|io)|limits|memory|string|vector"
+)
 _BUILDERS = ("torch/_inductor", "cpp_extension")
 FAULT = Fault(
     RULE,
@@ -123,5 +128,8 @@ FAULT = Fault(
             "the compiler is installed without its own `{0}`",
             _for_cxx,
         ),
+        # MSVC translates its messages, but not their codes. C1034 says that no include path is set.
+        sign(RULE, "c1083", rf"\bC1083\b.*?(?<![\w/\\.-])({_MSVC_HEADERS})(?![\w/\\.-])", _NO_HEADERS, _for_windows),
+        sign(RULE, "c1034", r"\bC1034\b\W*([\w.]+)", _NO_HEADERS, _for_windows),
     ),
 )

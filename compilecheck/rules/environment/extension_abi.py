@@ -1,20 +1,22 @@
 import re
+from collections.abc import Iterator
 
 from packaging.utils import canonicalize_name
 
 from ...environment.facts import Environment, Installer, Library
 from ...environment.log import Spot, frame_at, frames_in
 from ...model.code import Owner
+from ...model.env_checks import Vendor
 from ...model.report import Finding
 from ..rule import Family, Rule, Sign
-from .fault import Fault, Remedy, found, sign
+from .fault import Fault, Remedy, error_if, found, sign
 from .shell import Shell, in_turn
 from .wanted import index_of
 
 RULE = Rule(
     id="extension-abi",
     family=Family.ENVIRONMENT,
-    summary="A compiled extension was built for another torch, or another C++ library.",
+    summary="A compiled extension was built for another torch, another CUDA or another C++ library.",
     why="""
         torch's C++ interface changes with each release, and its strings changed ABI in 2.6. An extension links
         against the torch that it was built with; pip builds in an isolated environment, with whichever torch is
@@ -40,6 +42,35 @@ def _undefined(match: re.Match[str], spot: Spot, environment: Environment) -> Fi
         evidence.append(f"it needs a torch that was built with {gpu[1].upper()}")
     message = f"{f'`{name}`' if name else 'an extension'} was built for another torch than {torch}"
     return found(RULE, message, _rebuild(environment, name, library), *evidence)
+
+
+def _for_another_cuda(match: re.Match[str], spot: Spot, environment: Environment) -> Finding | None:
+    """Return a finding for a missing CUDA library, unless it is torch's own or of the release that torch has."""
+    (name, library), torch, frames = _culprit(spot, environment), environment.torch, frames_in(spot.traceback)
+    own = _cuda_major(torch.toolkit) if torch and torch.vendor is Vendor.CUDA else None
+    is_torchs = bool(frames) and frames[-1].owner is Owner.TORCH and frames[-1].module != "torch._ops"
+    if own == match[1] or (is_torchs and not (own and name)) or not (name or own):
+        return None
+    but = f"torch has CUDA {own}" if own else "this environment does not have it"
+    message = f"{f'`{name}`' if name else 'an extension'} was built for CUDA {match[1]}, and {but}"
+    return found(RULE, message, _rebuild(environment, name, library))
+
+
+def _inspect(environment: Environment) -> Iterator[Finding]:
+    """Yield a finding for each package whose version says that it was built for another major release of CUDA."""
+    torch = environment.torch
+    own = _cuda_major(torch.toolkit) if torch and torch.vendor is Vendor.CUDA else None
+    for library in environment.libraries if own else ():
+        tag = re.search(r"\+.*?cu(?:da)?(1\d)", library.version)
+        if tag and tag[1] != own:
+            message = f"`{library.name}` was built for CUDA {tag[1]}, and torch has CUDA {own}"
+            remedy, evidence = _rebuild(environment, library.name, library), f"its version is {library.version}"
+            # The others load if the older CUDA's libraries are installed too.
+            yield found(RULE, message, remedy, evidence, severity=error_if(library.name in _MATCHED_WHEELS))
+
+
+def _cuda_major(toolkit: str | None) -> str | None:
+    return toolkit.partition(".")[0] if toolkit else None
 
 
 def _culprit(spot: Spot, environment: Environment) -> tuple[str | None, Library | None]:
@@ -93,7 +124,18 @@ def _newer_runtime(environment: Environment) -> Remedy:
 _OLD_RUNTIME = "the libstdc++ that is loaded is too old: a binary needs `{0}`"
 FAULT = Fault(
     RULE,
+    _inspect,
     signs=(
+        Sign(
+            "cannot open shared object",
+            r"\blib(?:cudart|cublas(?:Lt)?|nvrtc)\.so\.(\d+)[\d.]*: cannot open",
+            _for_another_cuda,
+        ),
+        Sign(
+            "different cuda",
+            r"were compiled with different CUDA (?:major )?versions\. .*(?:vision|audio) has CUDA version[= ](\d+)",
+            _for_another_cuda,
+        ),
         Sign(
             "undefined symbol",
             r"undefined symbol: (?:_Z(?:T[IVS])?NK?(?:3c10|2at|5torch|6caffe2)|_Z\w*N(?:3c10|2at)\d"

@@ -1,0 +1,1 @@
+"""Defines `check`, `bench` and `fix`, which run the commands from Python."""
