@@ -40,7 +40,7 @@ def as_git_url(checkout):
 
 
 @pytest.mark.parametrize("distribute", [as_wheel, as_git_url])
-def test_an_installed_copy_traces_an_example(tmp_path, checkout, distribute):
+def test_an_installed_copy_traces_adapts_and_surveys(tmp_path, checkout, distribute):
     home = tmp_path / "environment"
     venv.create(home, symlinks=True)
     call(
@@ -57,8 +57,7 @@ def test_an_installed_copy_traces_an_example(tmp_path, checkout, distribute):
     # Lends torch and the other dependencies. Their folder's own .pth files, one of which is us, are not read.
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     shutil.rmtree(checkout)
-    for example in ROOT.glob("examples/softplus*.py"):
-        shutil.copy(example, tmp_path)
+    shutil.copy(ROOT / "examples/softplus.py", tmp_path)
 
     options = {
         "cwd": tmp_path,
@@ -68,6 +67,9 @@ def test_an_installed_copy_traces_an_example(tmp_path, checkout, distribute):
         str(site)
     )
     assert (site / "compilecheck/py.typed").exists()
-    assert "1 passed" in call(
-        home / "bin/compilecheck", "trace", "softplus_by_hand.py:fn", "--backend", "aot_eager", **options
+    script = ("--", home / "bin/python", "-c", "import softplus; softplus.fn(*softplus.example_inputs())")
+    command = ("trace", "softplus.py:fn") if distribute is as_git_url else ("survey", "softplus")
+    arguments = (*command, "--adapt", "softplus", "--backend", "aot_eager", *script * (distribute is as_wheel))
+    assert ("1 passed" if distribute is as_git_url else "1 compiling") in call(
+        home / "bin/compilecheck", *arguments, **options
     )

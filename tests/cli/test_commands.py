@@ -96,7 +96,8 @@ def test_explain():
 
 
 @pytest.mark.parametrize(
-    ("command", "page"), [*((name, name) for name in ("trace", "fix", "bench", "run", "env")), ("explain", "env")]
+    ("command", "page"),
+    [*((name, name) for name in ("trace", "survey", "fix", "bench", "run", "env")), ("explain", "env")],
 )
 def test_the_manual_lists_every_option(command, page):
     options = set(re.findall(r"(?<![\w-])--[a-z-]+", run(command, "--help").stdout)) - {"--help"}

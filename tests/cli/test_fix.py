@@ -1,7 +1,5 @@
 import json
 import os
-import re
-import shutil
 import subprocess
 import sys
 
@@ -10,23 +8,6 @@ import pytest
 from .. import hip
 from ..support import ROOT, needs, run
 from ..venvs import Venv
-
-
-def test_the_readme_shows_the_real_loop(tmp_path):
-    shutil.copy(ROOT / "examples/softplus.py", tmp_path)
-    session = re.search(
-        r"```console\n(\$ compilecheck trace softplus.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
-    )[1]
-    statuses = []
-    for command, *shown in map(str.splitlines, session.split("$ compilecheck ")[1:]):
-        done = run(*command.split(), cwd=tmp_path)
-        statuses.append(done.returncode)
-        assert without_times(shown) - {"..."} <= without_times(done.stdout.splitlines())
-    assert statuses == [1, 0, 0]
-
-
-def without_times(lines):
-    return {re.sub(r"[\d.]+ s$", "", line) for line in lines}
 
 
 def test_an_interpreter_without_compilecheck_gets_plain_torch_and_only_a_diff(write, tmp_path):

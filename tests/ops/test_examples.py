@@ -94,7 +94,7 @@ def test_a_launch_on_the_stand_in_is_not_audited(tmp_path):
 
 
 def test_the_manuals_examples_run(load):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/wrapping.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/wrappers.md").read_text(), re.DOTALL)
     first, second, third = map(load, blocks)
     assert third.tile.cache_info().misses == 1
     assert first.cumsum(torch.ones(3)).tolist() == [1, 2, 3]

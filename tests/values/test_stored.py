@@ -75,7 +75,9 @@ def test_a_module_is_rebuilt_with_its_tied_weights():
     assert loaded[2].weight is loaded[0].weight
 
 
-@pytest.mark.parametrize("value", [io.BytesIO(), print, lambda: 0, torch.ones(2).data_ptr(), torch.eye(2).to_sparse()])
+@pytest.mark.parametrize(
+    "value", [io.BytesIO(), print, lambda: 0, [torch.ones(2).data_ptr()], torch.eye(2).to_sparse()]
+)
 def test_a_handle_or_an_address_is_not_saved(value):
     with pytest.raises(NotSaved):
         round_trip([value])
