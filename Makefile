@@ -39,6 +39,7 @@ benchmarks: .venv/ready .venv-libraries/ready .venv-torch-2.16.0/ready
 	$(BIN)/python benchmarks/trace.py > reports/benchmarks.md
 	$(BIN)/python benchmarks/audit.py > reports/audit.md
 	$(BIN)/python benchmarks/fix.py > reports/fix.md
+	$(BIN)/python benchmarks/survey.py > reports/survey.md
 	$(BIN)/python benchmarks/bench.py > reports/bench.md
 	$(BIN)/python benchmarks/env.py > reports/env.md
 	$(BIN)/python benchmarks/watching.py > reports/watching.md

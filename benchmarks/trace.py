@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import COMMAND, Command, heading, own_peak_megabytes, side_by_side
+from measuring import COMMAND, Command, heading, own_peak_megabytes, seconds, side_by_side
 
 TRANSFORMER = Path(__file__).resolve().with_name("transformer.py")
 TARGETS = 20
@@ -68,6 +68,17 @@ def depth() -> None:
     print(f"\nFrom 12 to 120 layers, time grows {ours:.2f}x for compilecheck and {theirs:.2f}x for torch.")
 
 
+def width() -> None:
+    print("\n## Many breaks\n\nA function has one ctypes launch on each of its lines. Target: at most 10x the time.\n")
+    print("| Lines that break | `trace` |\n|---|---|")
+    for sites in (10, 100):
+        launches = "    ctypes.memmove(y.data_ptr(), x.data_ptr(), 4)\n    x = x + y\n" * sites
+        Path("wide.py").write_text(f"import ctypes\ndef fn(x):\n    y = x.sin()\n{launches}    return x\n")
+        print(
+            f"| {sites} | {seconds([[COMMAND, 'trace', 'wide.py:fn', '-i', 'f32[8]']], status=1):.1f} s |", flush=True
+        )
+
+
 def main() -> None:
     heading("Benchmarks")
     with tempfile.TemporaryDirectory() as folder:
@@ -78,6 +89,7 @@ def main() -> None:
             Path(f"small{index}.py").write_text(SMALL.format(gain=index + 2))
         start_up_and_throughput()
         depth()
+        width()
 
 
 if __name__ == "__main__":

@@ -111,7 +111,7 @@ Inputs = Annotated[
     str | None, Option(metavar="SOURCE", help="module:factory, or a .pt file, that gives the arguments.")
 ]
 From = Annotated[
-    Path | None, Option("--from", metavar="DIR", help="Take the calls from this folder, which survey --record wrote.")
+    Path | None, Option("--from", metavar="DIR", help="Take the calls that a survey recorded in this folder.")
 ]
 Autocast = Annotated[str | None, Option("--autocast", metavar="DTYPE", help="Run under torch.autocast: bf16 or f16.")]
 Backends = Annotated[

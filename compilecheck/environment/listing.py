@@ -101,7 +101,7 @@ class Listing:
 def _row(line: Line) -> Row | None:
     if len(line.text) > _LONGEST_ROW:
         return None
-    text = " ".join(_DECORATION.sub(" ", unquote(line.text).replace("\\_", "_")).split()).rstrip(",.")
+    text = " ".join(_DECORATION.sub(" ", unquote(line.text).replace("\\_", "_")).split()).rstrip(",. ")
     match = next(filter(None, (pattern.fullmatch(text) for pattern in _ROWS)), None)
     if match is None:
         return None

@@ -222,7 +222,7 @@ def test_a_forked_child_is_counted_exactly_and_an_optimizer_is_explained(write):
     )
     assert run("run", *JSON, "forks.py").returncode == 1
     assert causes()[0] == ("data-dependent", 7)
-    assert "on purpose" in result()["findings"][1]["notes"][-1]
+    assert "on purpose" in result()["findings"][1]["message"]
 
 
 def test_children_that_were_not_watched_are_named_and_keep_their_entries_in_the_baseline(write):

@@ -188,4 +188,4 @@ def test_condas_listings_give_condas_command(text):
 def test_an_extension_for_another_cuda_is_seen_in_its_version():
     text = "torch==2.9.1+cu130\ntriton==3.5.1\nfused==2.8+cu12torch2.9\ntorchvision==0.24.1+cu128\nother==1.0+cu132\n"
     found = [(finding.message.split()[0], finding.severity.value) for finding in listing_result(text).findings]
-    assert found == [("`fused`", "warning"), ("`torchvision`", "error")]
+    assert found == [("`torchvision`", "error"), ("`fused`", "warning")]

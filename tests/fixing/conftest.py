@@ -119,7 +119,8 @@ def fix(tracer, site, tmp_path, monkeypatch):
             source = (_HEAD + source + ("" if "def example_" in source else _INPUTS)).encode()
         if isinstance(source, bytes):
             path.write_bytes(source)
-        before, job = path.read_bytes(), Job(f"{path.name}:{target}", str(path.parent), CompileOptions(backends))
+        name, start = (path.stem, tmp_path) if path.parent == site else (path.name, path.parent)
+        before, job = path.read_bytes(), Job(f"{name}:{target}", str(start), CompileOptions(backends))
         fixed = Fixed(fix_with(tracer, job, lambda doing: None, write=write, plain=plain, cost=cost), path, before)
         print(fixed.report)
         assert may_fail or fixed.result.outcome is not Outcome.INTERNAL_ERROR

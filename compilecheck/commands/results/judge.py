@@ -177,7 +177,7 @@ def audited_ops(events: Sequence[Event], findings: Sequence[Finding]) -> dict[st
         varied = {run.variation for run in examined if run.op == op and run.variation.kind is not Varied.NOTHING}
         names = (op, op.removesuffix(".backward"))
         is_faulty = any(finding.op in names for finding in faults)
-        remark = f"audited on the example and {len(varied)} variation{'s' * (len(varied) != 1)} of it"
+        remark = "audited on the example" + f" and {counted(len(varied), 'variation')} of it" * bool(varied)
         results[op] = BackendResult(Status.FAIL if is_faulty else Status.PASS, remark)
     if compared := each(events, ComparedWithReference):
         status = Status.FAIL if last(events, ReferenceDiffered) else Status.PASS

@@ -12,7 +12,7 @@ from ..._torch.dispatch import Arguments, Overload
 from ...kernels.call import labelled_tensors
 from ...kernels.intercept import Signatures
 from ...kernels.passes import Proceed, passes_intercepted
-from ...model.audit import BackwardMissing, Gap, KernelKind
+from ...model.audit import BackwardMissing, Examined, Gap, KernelKind
 from ...model.events import Emit, Unchecked
 from ...model.kernels import Variation
 from ...values.tensors import is_plain
@@ -61,7 +61,9 @@ class Backwards:
             self._try(recorded, functools.partial(_is_among, outputs, edges))
         for function, recorded in self._functions:
             numbers = {number for node, number in edges if autograd.function_of_node(node) is function}
-            self._try(recorded, functools.partial(_has_number, numbers))
+            has_run = self._try(recorded, functools.partial(_has_number, numbers))
+            if has_run and numbers and not self._kernels.functions[function].launching:  # else its passes are listed
+                self._emit(Examined(recorded.name, Variation()))
         self._applied.clear()
         self._functions.clear()
         needed = [missing for nodes, missing in self._suspects if not nodes or reached.intersection(nodes)]
@@ -128,11 +130,14 @@ class Backwards:
         floats = (tensor for tensor in written if is_plain(tensor) and tensor.is_floating_point())
         return any(dispatch.storage_of(arg) not in kept and not (arg.is_leaf and arg.requires_grad) for arg in floats)
 
-    def _try(self, recorded: RecordedCall, is_used: Callable[[int, torch.Tensor], bool]) -> None:
-        if not any(self._histories[name].overruns or self._histories[name].skipped for name in recorded.ops):
-            with self._experimenting():
-                for event in Derivatives(recorded, is_used).events():
-                    self._emit(event)
+    def _try(self, recorded: RecordedCall, is_used: Callable[[int, torch.Tensor], bool]) -> bool:
+        """Check the call's gradients, and return whether that was safe to do."""
+        if any(self._histories[name].overruns or self._histories[name].skipped for name in recorded.ops):
+            return False
+        with self._experimenting():
+            for event in Derivatives(recorded, is_used).events():
+                self._emit(event)
+        return True
 
     @contextlib.contextmanager
     def _experimenting(self) -> Iterator[None]:

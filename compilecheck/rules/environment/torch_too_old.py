@@ -45,7 +45,7 @@ _FIRST_WITH: dict[str, Series] = {
 
 def _lacks(match: re.Match[str], spot: Spot, environment: Environment) -> Finding | None:
     name = ".".join(filter(None, (match["module"], match.groupdict().get("name"))))
-    name = re.sub(r"^(torch\._C\.)?Tag\b", "torch.Tag", name)
+    name = re.sub(r"^(torch\._C\.)?Tag\b", "torch.Tag", name, flags=re.IGNORECASE)
     needed, torch = _FIRST_WITH.get(name.lower()), environment.torch
     if needed is None or (torch and series(torch.version) >= needed):
         return None
