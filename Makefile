@@ -7,7 +7,7 @@ TORCH_FACING = tests/_torch tests/kernels tests/values tests/ops tests/adapting 
 KERNEL_LIBRARIES = cffi flydsl==0.5.0 ninetoothed==0.26.0 ninja numba tilelang==0.1.16 triton
 ORDINARY = not libraries and not round_trip
 
-.PHONY: demo test lint matrix libraries docs benchmarks compatibility
+.PHONY: demo test slow lint matrix libraries docs benchmarks compatibility
 
 demo: .venv/ready
 	mkdir -p build/demo && cp examples/softplus.py build/demo
@@ -16,7 +16,10 @@ demo: .venv/ready
 	cd build/demo && ../../$(BIN)/compilecheck trace softplus.py:fn
 
 test: .venv/ready
-	$(BIN)/pytest -n $(JOBS) -m "$(ORDINARY)"
+	$(BIN)/pytest -n $(JOBS) -m "$(ORDINARY) and not slow"
+
+slow: .venv/ready
+	$(BIN)/pytest -n $(JOBS) -m slow
 
 lint: .venv/ready
 	$(BIN)/ruff check .

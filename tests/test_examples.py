@@ -21,6 +21,7 @@ def causes(result):
     return [(f["rule"], f["library"], f["boundary"] and f["boundary"]["function"]) for f in result["findings"]]
 
 
+@pytest.mark.slow
 def test_ctypes():
     (broken,), (fixed,) = example("softplus", "fn"), example("softplus_by_hand", "fn")
     assert [rule for rule, _, _ in causes(broken)] == ["subprocess", "ctypes", "ctypes"]

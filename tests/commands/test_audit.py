@@ -78,6 +78,7 @@ def test_crashes_do_not_become_the_outcome_and_runs_repeat(write):
     assert "was killed by" in overruns["notes"][0]
 
 
+@pytest.mark.slow
 def test_findings_survive_a_hang(write):
     write("kernels.py", KERNELS)
     (result,) = trace("kernels.py:hangs", "--backend", "eager", "--timeout", 12).values()

@@ -20,6 +20,7 @@ def test_a_missing_compiler_is_not_the_kernels_fault():
     assert (found["backend"], found["location"]) == ("inductor", None)
 
 
+@pytest.mark.slow
 def test_a_fault_that_did_not_cause_the_failure_is_not_blamed(write):
     write(
         "own.py",

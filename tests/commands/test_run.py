@@ -161,6 +161,7 @@ def test_two_ranks_give_one_report(write):
     assert "= rank: 1\n" in one
 
 
+@pytest.mark.slow
 def test_a_rank_that_fails_is_named_though_the_other_hangs(write):
     done = torchrun(write, "time.sleep(600) if dist.get_rank() == 0 else 1 / 0")
     assert done.stderr.count("target-error: rank 1 exited with status 1") == 1
@@ -186,6 +187,7 @@ def test_sizes_that_settle_are_a_note_and_a_value_that_does_not_is_a_warning(wri
     assert [(one["severity"], one["count"]) for one in result()["findings"]] == [("warning", 3), ("note", 4)]
 
 
+@pytest.mark.slow
 def test_a_run_with_other_arguments_or_no_compiles_leaves_the_baseline_alone(write):
     write("kernels.py", KERNELS)
     write(
@@ -225,6 +227,7 @@ def test_a_forked_child_is_counted_exactly_and_an_optimizer_is_explained(write):
     assert "on purpose" in result()["findings"][1]["message"]
 
 
+@pytest.mark.slow
 def test_children_that_were_not_watched_are_named_and_keep_their_entries_in_the_baseline(write):
     write("kernels.py", KERNELS)
     for name in ("own_path", "isolated", "replaced"):
@@ -251,6 +254,7 @@ def test_children_that_were_not_watched_are_named_and_keep_their_entries_in_the_
         assert len(json.load(file)["entries"]) == 1
 
 
+@pytest.mark.slow
 def test_torchs_own_helpers_are_not_listed_and_no_tensor_is_kept(write):
     write(
         "helpers.py",
@@ -294,6 +298,7 @@ def test_torchs_own_helpers_are_not_listed_and_no_tensor_is_kept(write):
         ("force_eager", "fn(torch.ones(3)); torch.compiler.set_stance('force_eager')", 0),
     ],
 )
+@pytest.mark.slow
 def test_a_switch_that_turns_dynamo_off_is_named(write, switch, line, status):
     write("off.py", f"import torch\nfn = torch.compile(lambda x: x + 1, backend='eager')\n{line}\nfn(torch.ones(3))")
     variables = {} if line else dict([switch.split("=")])

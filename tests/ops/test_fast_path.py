@@ -26,6 +26,7 @@ def call(sabotage="", **variables):
     return done.stdout.split(), done.stderr
 
 
+@pytest.mark.slow
 def test_it_is_built_once_and_again_if_damaged(tmp_path):
     cache = {"COMPILECHECK_CACHE_DIR": str(tmp_path / "a cache's folder")}
     assert call(**cache) == (["direct", "2.0"], "")
@@ -35,6 +36,7 @@ def test_it_is_built_once_and_again_if_damaged(tmp_path):
     assert call(**cache) == (["direct", "2.0"], "")
 
 
+@pytest.mark.slow
 def test_without_a_cache_folder(tmp_path):
     (tmp_path / "file").touch()
     assert call(COMPILECHECK_CACHE_DIR=str(tmp_path / "file/cache")) == (["direct", "2.0"], "")
@@ -61,6 +63,7 @@ def test_ops_work_without_it(tmp_path, sabotage, compiler, reason):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_switching_it_off_is_silent_and_env_says_so(monkeypatch):
     monkeypatch.setenv("COMPILECHECK_FAST_PATH", "0")
     assert call() == (["dispatched", "2.0"], "")

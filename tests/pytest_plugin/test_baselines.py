@@ -14,6 +14,7 @@ def test_locked(assert_compiles): assert_compiles(locked, torch.ones(3), backend
 """
 
 
+@pytest.mark.slow
 def test_a_baseline_is_shared_with_the_commands_and_lets_only_known_findings_pass(pytester, suite):
     pytester.makepyprojecttoml('[tool.compilecheck]\nbaseline = "known.json"')
     known = pytester.path / "known.json"

@@ -201,6 +201,7 @@ def test_variable(monkeypatch):
 """
 
 
+@pytest.mark.slow
 def test_what_counts_against_no_test_is_listed_as_not_checked(suite):
     run = suite(UNWATCHED, "--compilecheck", "-n", "1")
     assert (run.status, run.failures) == (0, {})

@@ -144,6 +144,7 @@ CAUSES = {
 
 
 @pytest.mark.parametrize("order", ["written", "shuffled", "xdist"])
+@pytest.mark.slow
 def test_the_verdicts_do_not_depend_on_the_order(pytester, suite, order):
     if order == "shuffled":
         pytester.makeconftest(SHUFFLE)

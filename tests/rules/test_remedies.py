@@ -86,10 +86,10 @@ GRAD = True
 SUMS = {}
 @torch.library.custom_op("ops::center", mutates_args=())
 def center(x: torch.Tensor) -> torch.Tensor:
-    return x - SUMS.setdefault(x.data_ptr(), (x, x.sum()))[1]
-center.register_fake(lambda x: torch.empty_like(x))
+    return x[0] - SUMS.setdefault(x.data_ptr(), (x, x.sum()))[1]
+center.register_fake(lambda x: x.new_empty(x.shape[1]))
 def fn(x):
-    return center(x * center(x * 2).sum())
+    return center(x * center(x * 2))
 """,
         ("wrong-result", "cache by the address of `x`"),
         [("SUMS.setdefault(x.data_ptr(), (x, x.sum()))[1]", "x.sum()")],

@@ -75,6 +75,7 @@ def test_each_death_has_its_outcome_and_line_and_stops_no_other_target(write):
     assert results["healthy"]["outcome"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_hang_in_c_that_holds_the_gil(write):
     results = run_all(write, {"hang": in_op("while True: ctypes.PyDLL(None).sleep(1000)")}, "--timeout", "10")
     assert (results["hang"]["outcome"], results["hang"]["problem"]["location"]["line"]) == (
@@ -91,6 +92,7 @@ def test_a_crash_only_when_compiled_is_a_finding(write):
     assert "SIGSEGV" in finding["message"]
 
 
+@pytest.mark.slow
 def test_unruly_targets_still_pass_and_leave_nothing_behind(write, tmp_path):
     healthy = in_op("pass")
     daemon = "sleep 600 & echo $! > daemon.pid"
@@ -116,6 +118,7 @@ def test_unruly_targets_still_pass_and_leave_nothing_behind(write, tmp_path):
     assert is_gone(int((tmp_path / "daemon.pid").read_text()))
 
 
+@pytest.mark.slow
 def test_scripts_and_a_target_that_kills_its_parent(write):
     parser = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('size')\nparser.parse_args()"
     results = run_all(
@@ -140,6 +143,7 @@ def test_scripts_and_a_target_that_kills_its_parent(write):
 
 
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_an_interrupted_command_leaves_no_process(write, tmp_path, interruption):
     write(
         "m.py",

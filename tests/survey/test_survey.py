@@ -67,6 +67,7 @@ def test_each_kind_of_kernel_is_checked_and_its_calls_serve_the_other_commands(s
     assert fixed.returncode == 0, fixed.stdout + fixed.stderr
 
 
+@pytest.mark.slow
 def test_a_baseline_guards_a_package_and_each_format_has_the_table(survey):
     done, _ = survey("widgets.careless(x)", "--record", "calls", "--quick", "--baseline", "b.json", "--update-baseline")
     assert done.returncode == 0, done.stderr

@@ -110,8 +110,9 @@ class Logs:
         found = None if compiled is None or plain is None else _compare(plain, compiled, tolerance)
         if found and found.divergence is Divergence.PRODUCES:
             self._plain(log := _Log(keeps=lambda op: op.name() == found.op))
-            for name in filter(None, itertools.starmap(op_experiments.cached_by_address, log.kept.items())):
-                return replace(found, divergence=Divergence.CACHES_BY_ADDRESS, what=name)
+            with self._subject.fresh(Call()):
+                for name in filter(None, itertools.starmap(op_experiments.cached_by_address, log.kept.items())):
+                    return replace(found, divergence=Divergence.CACHES_BY_ADDRESS, what=name)
         return found
 
     def redrawn_in_checkpoint(self) -> Redrawn | None:

@@ -19,7 +19,7 @@ def profiled(runner: Runner) -> Iterator[Profiled]:
     activities = [torch.profiler.ProfilerActivity.CPU, *[torch.profiler.ProfilerActivity.CUDA] * on_gpu]
     with runner.steps() as step, torch.profiler.profile(activities=activities) as profile:
         began = time.perf_counter()
-        for _ in range(_MOST_CALLS):
+        for _ in range(runner.workload.most_calls or _MOST_CALLS):
             step()
             synchronize()
             if (whole := time.perf_counter() - began) > _SECONDS:

@@ -204,7 +204,7 @@ def _describe_divergence(diverged: Diverged) -> str:
     if diverged.divergence is Divergence.SHARES_MEMORY:
         return f"The first op to differ is {op}: only in the compiled run are `{diverged.what}` in one storage."
     if diverged.divergence is Divergence.CACHES_BY_ADDRESS:
-        return f"The first op to differ is {op}: it ignores new values of `{diverged.what}` at a known address."
+        return f"The first op to differ is {op}: its result depends on the address of `{diverged.what}`."
     if diverged.divergence is Divergence.RECEIVES:
         since = f" Up to `{diverged.after}` the runs agree." if diverged.after else ""
         return f"The first op to differ is {op}: it is given another {diverged.what}.{since}"

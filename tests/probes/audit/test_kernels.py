@@ -29,7 +29,7 @@ def test_each_kernel_gets_its_finding_and_a_script_that_shows_it(name, tmp_path,
         assert not finding["fixable"]
         assert "AssertionError" in warm.python(finding["repro"]).stderr
     if name == "sound":
-        assert set(result["probes"]) == {"Cube.forward", "Cube.backward", "cube", "copy_rows"}
+        assert set(result["probes"]) == {"Cube.forward", "Cube.backward", "cube", "copy_rows", "StraightThrough"}
 
 
 def compared(write, source, *options):
