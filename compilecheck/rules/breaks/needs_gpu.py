@@ -18,12 +18,13 @@ RULE = Rule(
         import triton.language as tl
 
         @triton.jit
-        def double(source, target, N: tl.constexpr):
-            tl.store(target + tl.arange(0, N), 2 * tl.load(source + tl.arange(0, N)))
+        def double(source, target, count, BLOCK: tl.constexpr):
+            at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+            tl.store(target + at, 2 * tl.load(source + at, at < count), at < count)
 
         def fn(x):
-            out = torch.empty_like(x)
-            double[(1,)](x, out, N=64)
+            x, out = x.contiguous(), x.new_empty(x.shape)
+            double[(triton.cdiv(x.numel(), 64),)](x, out, x.numel(), BLOCK=64)
             return out
     """,
     good="""
@@ -33,12 +34,13 @@ RULE = Rule(
         import triton.language as tl
 
         @triton.jit
-        def double(source, target, N: tl.constexpr):
-            tl.store(target + tl.arange(0, N), 2 * tl.load(source + tl.arange(0, N)))
+        def double(source, target, count, BLOCK: tl.constexpr):
+            at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+            tl.store(target + at, 2 * tl.load(source + at, at < count), at < count)
 
         def fn(x):
-            out = torch.empty_like(x)
-            double[(1,)](x, out, N=64)
+            x, out = x.contiguous(), x.new_empty(x.shape)
+            double[(triton.cdiv(x.numel(), 64),)](x, out, x.numel(), BLOCK=64)
             return out
     """,
 )
