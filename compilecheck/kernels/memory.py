@@ -10,6 +10,7 @@ import torch
 from .._torch import dispatch
 from .._torch.dispatch import Interceptor, Overload
 from .._torch.gpu import synchronize
+from ..values.copying import copied
 from ..values.tensors import bits, is_plain, pieces
 from ..values.walk import tensors_in
 
@@ -135,6 +136,17 @@ def guarded_copies(tensors: Iterable[torch.Tensor], byte: int) -> dict[int, tupl
         for original, view in zip(originals, block.views, strict=True):
             copies[id(original)] = copy_into(view, original), block
     return copies
+
+
+def with_band_after(value: Any, byte: int) -> Any:
+    """Return a copy whose storages go on past their ends with this byte. A copy of that copy keeps the bands."""
+    twin = copied(value)
+    tensors = filter(_can_be_moved, tensors_in(twin).values())
+    for tensor in {dispatch.storage_of(tensor): tensor for tensor in tensors}.values():
+        storage = tensor.untyped_storage()
+        end = storage.nbytes()
+        storage.resize_(end + _BAND)[end:].fill_(ZEROS if may_be_index(tensor) else byte)
+    return twin
 
 
 def may_be_index(tensor: torch.Tensor) -> bool:

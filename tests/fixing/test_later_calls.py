@@ -53,6 +53,22 @@ def test_an_optional_tensor_may_be_given_or_not(fix, address, example):
     fixed.holds((torch.randn(5), None), (torch.randn(5), torch.randn(5)))
 
 
+def test_a_variant_on_which_the_kernel_reads_past_an_input_is_no_part_of_the_proof(fix):
+    fixed = fix(
+        """
+        def fn(x, by):
+            out = torch.empty_like(x)
+            lib.shift(x.data_ptr(), by.data_ptr(), out.data_ptr(), x.numel())
+            return out * x
+
+        def example_inputs():
+            return torch.randn(8), torch.randn(8)
+        """
+    )
+    # `x` and `by` grow together twice, and `by` grows alone once. Growing `x` alone is left out.
+    assert "3 other shapes" in fixed.result.fix.proved[0]
+
+
 _SCALED = """
 def fn(x, by):
     out = torch.empty_like(x)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..._torch import custom_ops, entry, isolation
-from ...kernels.memory import ONES, ZEROS, Allocations, copy_into, holds_memory
+from ...kernels.memory import ONES, ZEROS, Allocations, copy_into, holds_memory, with_band_after
 from ...model.events import Emit
 from ...model.fixing import Launched, Recorded, Replayed
 from ...model.kernels import Label, Part, Variation, Varied
@@ -144,9 +144,12 @@ def observed(subject: Subject, call: Call, byte: int) -> Observation:
         with allocations:
             return subject.target(*args, **kwargs)
 
+    # A variant's sizes may not fit each other. What a kernel then reads past an input must not be left to chance.
+    if is_variant := all(call is not example for example in subject.calls):
+        call = Call(*with_band_after((tuple(call.args), dict(call.kwargs)), byte))
     with isolation.uncompiled():
         seen = subject.observe(run, call, around_backward=allocations)
-    if all(call is not example for example in subject.calls) and any(block.damage() for block in allocations.guarded):
+    if is_variant and any(block.damage() for block in allocations.guarded):
         raise OverflowError("a kernel writes outside a tensor")
     return seen
 
