@@ -1,6 +1,7 @@
 """Imports the modules that every target needs, once, before the worker forks."""
 
 import importlib
+import inspect
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -25,6 +26,17 @@ def preload(backends: Sequence[str]) -> None:
         for module in modules:
             importlib.import_module(module)
         torch.compiler.list_backends()  # Dynamo otherwise searches for them in each fork
+
+
+def prepare_inductor() -> None:
+    """Do the work that inductor does once in each process. It takes longer than compiling a small graph."""
+    from torch._inductor.codecache import torch_key
+    from torch._inductor.fx_passes.joint_graph import lazy_init
+
+    torch_key()
+    importlib.import_module("sympy.tensor.tensor")
+    if not _has_accelerator():  # making the patterns would start it
+        lazy_init(*[torch.device("cpu")] * bool(inspect.signature(lazy_init).parameters))
 
 
 def _has_accelerator() -> bool:

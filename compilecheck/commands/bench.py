@@ -35,7 +35,7 @@ _MOST_CHANCE = 0.01
 
 
 def bench(job: Job, python: str | None, limits: Limits, policy: Policy, progress: Progress) -> Report:
-    with tracer_for([job], python, limits, policy, progress) as tracer:
+    with tracer_for([job], python, limits, policy, progress, is_timed=True) as tracer:
         result, _ = bench_with(tracer, tracer.with_calls_that_replay(job))
     return Report("bench", tracer.environment, (result,))
 

@@ -51,12 +51,18 @@ def trace(
 
 @contextlib.contextmanager
 def tracer_for(
-    jobs: Sequence[Job], python: str | None, limits: Limits, policy: Policy, progress: Progress
+    jobs: Sequence[Job],
+    python: str | None,
+    limits: Limits,
+    policy: Policy,
+    progress: Progress,
+    *,
+    is_timed: bool = False,
 ) -> Iterator["Tracer"]:
     for job in jobs:
         _validate_inputs(job)
     python = find_interpreter(python)
-    with Supervisor(python, jobs[0].options.backends, limits) as supervisor:
+    with Supervisor(python, jobs[0].options.backends, limits, is_timed=is_timed) as supervisor:
         yield Tracer(supervisor, python, limits, policy, progress)
 
 

@@ -38,7 +38,7 @@ def fix(
     plain: bool,
     cost: bool = False,
 ) -> Report:
-    with tracer_for([job], python, limits, policy, lambda job, entered: None) as tracer:
+    with tracer_for([job], python, limits, policy, lambda job, entered: None, is_timed=cost) as tracer:
         result = fix_with(tracer, tracer.with_calls_that_replay(job), announce, write=write, plain=plain, cost=cost)
     return Report("fix", tracer.environment, (result,))
 

@@ -45,9 +45,11 @@ class Supervisor:
         *,
         fork: bool = sys.platform == "linux",
         variables: Mapping[str, str] = os.environ,
+        is_timed: bool = False,
     ) -> None:
         """Prepare a worker that runs jobs or, if there are no backends, environment checks."""
-        self._variables = variables
+        # OpenMP's threads spin while they wait. On busy cores, that makes the audit's small operations far slower.
+        self._variables = variables if is_timed else {"OMP_WAIT_POLICY": "PASSIVE", **variables}
         self._command = [python, "-u", str(_BOOT), "fork" if fork else "spawn", *backends]
         self._seconds = limits.seconds
         self._memory = limits.memory or processes.default_memory_limit()

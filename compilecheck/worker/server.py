@@ -23,6 +23,8 @@ from . import stack_dump
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.01
+_FEW_JOBS = 3
+"""One `trace` takes no more. A worker that gets more will probably compile many times."""
 
 
 def serve(arguments: Sequence[str]) -> NoReturn:
@@ -48,7 +50,10 @@ def serve(arguments: Sequence[str]) -> NoReturn:
     forks = way == "fork" and preload.can_fork()
     if forks:  # orphans then become our children, even those that started a session of their own
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    while line := requests.readline():
+    for served, line in enumerate(requests):
+        if served == _FEW_JOBS and "inductor" in backends:
+            preload.prepare_inductor()
+            gc.freeze()
         mailbox = Mailbox(json.loads(line))
         child = os.fork() if forks else 0
         if child == 0:
