@@ -17,9 +17,10 @@ OnOp = Callable[[Overload, Arguments], Any]
 class OpCalls(TorchFunctionMode):  # type: ignore[misc]
     """Passes each custom op call from Python code to `on_op`, which then makes the call."""
 
-    def __init__(self, on_op: OnOp) -> None:
+    def __init__(self, on_op: OnOp, on_backward: Callable[[Any], None]) -> None:
+        """`on_backward` gets the tensors that each backward pass has started from, once it has run."""
         super().__init__()
-        self._on_op = on_op
+        self._on_op, self._on_backward = on_op, on_backward
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, op = kwargs or {}, function
@@ -27,7 +28,10 @@ class OpCalls(TorchFunctionMode):  # type: ignore[misc]
             op = getattr(op, torch._C._jit_resolve_packet(name, *args, **kwargs))
         if isinstance(op, OpOverload) and is_foreign(op.name()) and not is_composite(op):
             return self._on_op(op, named(op, args, kwargs))
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            self._on_backward(args[0])
+        return result
 
 
 def function_of_node(node: Any) -> type | None:

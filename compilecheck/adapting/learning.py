@@ -275,12 +275,28 @@ def _with_other_values(call: AdaptedCall) -> Iterator[KernelCall]:
         keeps = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(randomness.SEED), device="cpu") < 0.5
         return tensor * keeps.to(tensor.device)
 
-    yield with_larger_values(call)
-    for change in (torch.abs, half_zeroed):
-        arguments = {
-            name: change(tensor) if has_arithmetic(tensor) else tensor for name, tensor in call.arguments.items()
-        }
-        yield call.varied(arguments, call.variation)
+    floats = {name: tensor for name, tensor in call.arguments.items() if has_arithmetic(tensor) and tensor.numel()}
+    larger = with_larger_values(call).arguments
+    for change in (None, torch.abs, half_zeroed):
+        changed = {name: _in_range(change(old) if change else larger[name], old) for name, old in floats.items()}
+        yield call.varied({**call.arguments, **changed}, call.variation)
+
+
+def _in_range(changed: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+    """Return the changed values as far as they are safe. A trial runs in the user's process, and must not crash it.
+
+    A kernel may compute a place in memory from a mask, a length, a probability or a coordinate.
+    """
+    low, high = (ends := torch.stack(original.aminmax())).tolist()
+    if low == high == 0:
+        return changed
+    if not low < high or torch.equal(original, original.round()):
+        return original
+    if low < 0 < high and max(-low, high) > 1:
+        return changed
+    # The least step outwards shows code that keeps a running maximum. A whole number may be the limit itself.
+    wider = ends.nextafter(ends.new_tensor([-torch.inf, torch.inf]))
+    return changed.clamp(*torch.where((ends.frac() == 0) | (wider.frac() == 0), ends, wider))
 
 
 def _with_other_sizes(call: AdaptedCall, sizes: Sequence[replay.Size]) -> Iterator[KernelCall]:

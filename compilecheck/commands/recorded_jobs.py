@@ -1,8 +1,7 @@
 """Makes jobs from the calls that `survey` has recorded."""
 
 import dataclasses
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,7 @@ from ..model.audit import OpCall
 from ..model.errors import UsageError, advice
 from ..model.events import CheckerFailed, Event, Replayable, each, last
 from ..model.kernels import Varied
-from ..model.recorded import Kernel
+from ..model.recorded import Header, Kernel
 from ..model.request import FromRecording, Job, ReproduceTask
 from ..model.targets import parse_reference
 from ..runner.supervisor import Supervisor
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from ..settings.calls_folder import RecordedCall, Recording
 
 _CALLED_AS = (".apply", ".forward", ".__call__")
+_ENOUGH_ELEMENTS = 16
 
 
 def best_call_for(kernel: Kernel, calls: Iterable["RecordedCall"]) -> "RecordedCall":
@@ -33,12 +33,12 @@ def best_call_for(kernel: Kernel, calls: Iterable["RecordedCall"]) -> "RecordedC
     return max((call for call in calls if kernel in call.header.kernels), key=merit)
 
 
-def jobs_for(function: str, recording: "Recording", template: Job) -> list[Job]:
-    """Return a job for each grad mode and autocast that the function was called under, those with gradients first."""
+def jobs_for(function: str, recording: "Recording", template: Job) -> list[tuple[Header, Job]]:
+    """Return a job for each kind of call, those with gradients first. The audit varies only a job's first call."""
     calls = [call for call in recording.calls if call.header.function == function and not call.header.not_saved]
     groups: dict[object, list[RecordedCall]] = {}
-    for call in sorted(calls, key=lambda call: (not call.header.needs_gradients, os.path.getsize(call.path))):
-        groups.setdefault((call.header.no_grad, call.header.autocast), []).append(call)
+    for call in sorted(calls, key=lambda call: _as_an_example(call.header)):
+        groups.setdefault((call.header.kind, call.header.autocast, frozenset(call.header.kernels)), []).append(call)
     jobs = []
     for group in groups.values():
         header = group[0].header
@@ -50,8 +50,25 @@ def jobs_for(function: str, recording: "Recording", template: Job) -> list[Job]:
             is_entry=any(call.header.is_entry for call in calls),
         )
         no_grad, autocast = template.no_grad or header.no_grad, template.autocast or header.autocast
-        jobs.append(dataclasses.replace(template, recording=source, no_grad=no_grad, autocast=autocast))
+        jobs.append((header, dataclasses.replace(template, recording=source, no_grad=no_grad, autocast=autocast)))
     return jobs
+
+
+def _as_an_example(header: Header) -> tuple[bool, int, int]:
+    """Return a key that puts the best example first. That is the smallest call whose tensors can show a fault."""
+    return not header.needs_gradients, max(_ENOUGH_ELEMENTS - header.elements, 0), header.elements
+
+
+def without_spare_failures(jobs: Sequence[tuple[Header, Job]]) -> Iterator[tuple[Header, Job]]:
+    """Leave out each job whose calls cannot be made again, if others check its kernels. They then give the reason."""
+    sources = [(header, job, job.recording) for header, job in jobs if job.recording]
+    checked = {kernel for header, _, source in sources if source.files for kernel in header.kernels}
+    spare = [source for header, _, source in sources if not source.files and checked.issuperset(header.kernels)]
+    reasons = [reason for source in spare for reason in source.left_out]
+    for header, job, source in sources:
+        if source not in spare:
+            source = dataclasses.replace(source, left_out=(*source.left_out, *reasons))
+            yield header, dataclasses.replace(job, recording=source)
 
 
 def job_from(job: Job, recording: "Recording") -> Job:
@@ -84,9 +101,11 @@ def job_from(job: Job, recording: "Recording") -> Job:
     if header.not_saved:
         raise UsageError(f"--from: the call of `{header.function}` could not be saved: {header.not_saved}.")
     template = dataclasses.replace(job, recording=FromRecording(recording.package, search_path=folders))
-    first, *others = jobs_for(header.function, recording, template)
+    jobs = jobs_for(header.function, recording, template)
+    reaching = [job for kind, job in jobs if matches[0] in (kind.function, *(kernel.target for kernel in kind.kernels))]
+    first, *others = reaching
     assert first.recording
-    left_out = ("it was made under another grad mode or autocast, which `survey --from` checks",) * bool(others)
+    left_out = ("it has other dtypes, flags or modes than the example. `survey --from` checks it",) * bool(others)
     return dataclasses.replace(first, recording=dataclasses.replace(first.recording, left_out=left_out))
 
 

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import as_completed
 
 from ..environment.interpreter import find_interpreter
 from ..model.events import Defined, Event, Unchecked, each
+from ..model.phrases import joined
 from ..model.recorded import Kernel
 from ..model.report import NotChecked, Outcome, Problem, Report, Result
 from ..model.request import FromRecording, Job, Limits, ListKernelsTask
@@ -15,10 +16,10 @@ from ..runner.trials import run_trials
 from ..settings.calls_folder import RecordedCall, Recording
 from ..settings.policy import Policy
 from .pool import Pool
-from .recorded_jobs import best_call_for, jobs_for
+from .recorded_jobs import best_call_for, jobs_for, without_spare_failures
 from .results import kernel_rows
 from .results.judge import stops_capture
-from .results.kernel_rows import Checked
+from .results.kernel_rows import Checked, CheckedKind
 from .results.never_called import never_called
 from .results.problems import find_problem, why_stopped
 from .survey_recording import CommandRun
@@ -56,7 +57,7 @@ def survey(
         defined, gaps = listing.result()
     rows = [kernel_rows.row(kernel, checked[_unit(chosen[kernel])], checked.values(), policy) for kernel in kernels]
     rows += map(_never_saved, {seen.kernel for seen in recording.reached if seen.kernel} - set(kernels))
-    whole = dataclasses.replace(run.survey, not_checked=(*run.survey.not_checked, *gaps))
+    whole = dataclasses.replace(run.survey, not_checked=(*run.survey.not_checked, *gaps, *_not_kept(recording)))
     if not rows and not whole.problem:
         remedy = "A kernel is a custom op, an `autograd.Function`, or a function that launches Triton or native code."
         whole = dataclasses.replace(whole, problem=Problem(f"no kernel of `{recording.package}` was called", remedy))
@@ -68,6 +69,12 @@ def survey(
 def _unit(call: RecordedCall) -> str:
     """Return a key for what is checked together: all the saved calls of one function, or one live call."""
     return call.path if call.header.not_saved else call.header.function
+
+
+def _not_kept(recording: Recording) -> Iterator[NotChecked]:
+    if names := sorted(f"`{seen.target.partition(':')[2]}`" for seen in recording.reached if seen.has_more_calls):
+        reason = "they have other dtypes, flags or numbers than those that are kept. Survey fewer tests at a time"
+        yield NotChecked(f"further calls of {joined(names)}", reason)
 
 
 def _never_saved(kernel: Kernel) -> Result:
@@ -85,12 +92,13 @@ def _check(
     template = dataclasses.replace(template, target=function, worker=worker)
     if call.header.not_saved:
         return _checked_live(call, run, template, tracer)
-    jobs = [tracer.with_calls_that_replay(job) for job in jobs_for(function, recording, template)]
-    results = [tracer.check(job)[0] for job in jobs]
-    broken = (job for job, result in zip(jobs, results, strict=True) if any(map(stops_capture, result.findings)))
-    adapted = [tracer.check(_adapted(job))[0] for job in broken if recording.package not in template.adapt]
-    headers = [other.header for other in recording.calls if other.header.function == function]
-    return Checked(function, tuple(headers), tuple(results), tuple(adapted))
+    kinds = []
+    jobs = [(header, tracer.with_calls_that_replay(job)) for header, job in jobs_for(function, recording, template)]
+    for header, job in without_spare_failures(jobs):
+        result, _ = tracer.check(job)
+        tries_adapt = any(map(stops_capture, result.findings)) and recording.package not in template.adapt
+        kinds.append(CheckedKind(header, result, tracer.check(_adapted(job))[0] if tries_adapt else None))
+    return Checked(function, tuple(kinds))
 
 
 def _adapted(job: Job) -> Job:
@@ -104,13 +112,16 @@ def _checked_live(call: RecordedCall, run: CommandRun, job: Job, tracer: Tracer)
     plain, adapted = (run.folder.live_mailbox(name, it).events() if run.folder else [] for it in (False, True))
     if not plain:
         problem = Problem(f"its call could not be saved: {header.not_saved}")
-        return Checked(header.function, (header,), (Result(job.target, Outcome.TARGET_ERROR, problem=problem),), ())
+        return Checked(
+            header.function, (CheckedKind(header, Result(job.target, Outcome.TARGET_ERROR, problem=problem)),)
+        )
     assert job.recording
     job = dataclasses.replace(job, recording=dataclasses.replace(job.recording, is_entry=header.is_entry))
     result = tracer.judged(job, plain)
     note = f"Its call could not be saved, since {header.not_saved}. It was checked in the command's own process."
-    with_adapt = (tracer.judged(_adapted(job), adapted),) if adapted else ()
-    return Checked(header.function, (header,), (dataclasses.replace(result, notes=(*result.notes, note)),), with_adapt)
+    result = dataclasses.replace(result, notes=(*result.notes, note))
+    with_adapt = tracer.judged(_adapted(job), adapted) if adapted else None
+    return Checked(header.function, (CheckedKind(header, result, with_adapt),))
 
 
 def _list_kernels(template: Job, limits: Limits, tracer: Tracer, worker: int) -> tuple[list[Defined], list[NotChecked]]:

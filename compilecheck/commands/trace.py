@@ -95,7 +95,8 @@ class Tracer:
             return [Refused(str(error))]
 
         if job.recording and not job.recording.files:
-            return [Refused(f"no recorded call can be made again: {job.recording.left_out[0]}.")]
+            reason = job.recording.left_out[0]
+            return [Refused(f"no recorded call can be made again: {reason}. If the code has changed, record again.")]
 
         def on_event(event: Event) -> None:
             if isinstance(event, Entered):

@@ -18,6 +18,7 @@ ZEROS, ONES = 0x00, 0xFF
 """Memory is filled with these bytes. `ONES` reads as NaN in a float and as -1 in an integer."""
 _BAND = 64 * 1024
 _ALIGNMENT = 512
+_TINY_BYTES = 15
 _MOST_GUARDED = 64
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _INITIALIZED = (
@@ -41,7 +42,14 @@ class Damage:
 class Guarded:
     """Holds views of one storage between two guard bands. Each view keeps its strides and alignment."""
 
-    def __init__(self, originals: Sequence[torch.Tensor], byte: int) -> None:
+    def __init__(self, originals: Sequence[torch.Tensor], byte: int, number: int = 0) -> None:
+        """Give each of a call's tensors another `number`.
+
+        Most kernels turn 0 into 0 and NaN into NaN, so a stray write would put back what it finds. In place of zeros,
+        floats therefore get a tiny value around them, which goes by this number.
+        """
+        if byte == ZEROS and all(tensor.is_floating_point() or tensor.is_complex() for tensor in originals):
+            byte = 1 + number % _TINY_BYTES
         self._start = min(_first_byte(tensor) for tensor in originals) // _ALIGNMENT * _ALIGNMENT
         self._used = (
             _BAND + min(_first_byte(tensor) for tensor in originals) - self._start,
@@ -114,8 +122,8 @@ class Allocations(Interceptor):
     def _prepared(self, tensor: torch.Tensor, *, is_blank: bool) -> torch.Tensor:
         # Pinned memory would stop being so.
         if self._guard and len(self.guarded) < _MOST_GUARDED and not _is_pinned(tensor):
-            self.guarded.append(block := Guarded([tensor], self._byte))
-            tensor = block.views[0] if is_blank else copy_into(block.views[0], tensor)
+            self.guarded.append(block := Guarded([tensor], self._byte, -1 - len(self.guarded)))
+            tensor = fill(block.views[0], self._byte) if is_blank else copy_into(block.views[0], tensor)
         elif is_blank:
             tensor.untyped_storage().fill_(self._byte)
         if self._waits and not tensor.is_cpu:
@@ -129,10 +137,10 @@ def guarded_copies(tensors: Iterable[torch.Tensor], byte: int) -> dict[int, tupl
     for tensor in filter(_can_be_moved, tensors):
         groups.setdefault(dispatch.storage_of(tensor), {})[id(tensor)] = tensor
     copies = {}
-    for group in groups.values():
+    for number, group in enumerate(groups.values()):
         originals = list(group.values())
         # A kernel that strays beside an index must find a valid one there.
-        block = Guarded(originals, ZEROS if any(map(may_be_index, originals)) else byte)
+        block = Guarded(originals, ZEROS if any(map(may_be_index, originals)) else byte, number)
         for original, view in zip(originals, block.views, strict=True):
             copies[id(original)] = copy_into(view, original), block
     return copies
@@ -158,13 +166,15 @@ def copy_into(view: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return view
 
 
-def fill(view: torch.Tensor, byte: int) -> None:
-    _unexpanded(bits(view), like=view).fill_(_as_integer(byte))
+def fill(view: torch.Tensor, byte: int) -> torch.Tensor:
+    integers = _unexpanded(bits(view), like=view)
+    integers.fill_(_as_integer(byte, integers))
+    return view
 
 
 def holding(tensor: torch.Tensor, byte: int) -> torch.Tensor:
     """Return a mask of the elements that consist of this byte alone."""
-    matches = bits(tensor) == _as_integer(byte)
+    matches = (integers := bits(tensor)) == _as_integer(byte, integers)
     return matches.all(-1) if matches.dim() > tensor.dim() else matches
 
 
@@ -172,8 +182,8 @@ def holds_only(tensor: torch.Tensor, byte: int) -> bool:
     return all(bool(holding(part, byte).all()) for _, (part,) in pieces(tensor))
 
 
-def _as_integer(byte: int) -> int:
-    return {ZEROS: 0, ONES: -1}[byte]
+def _as_integer(byte: int, like: torch.Tensor) -> int:
+    return int.from_bytes(bytes([byte] * like.itemsize), "little", signed=True)
 
 
 def _unexpanded(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

@@ -93,6 +93,7 @@ class InputsChosen:
     calls: int = 1
     guessed: bool = False
     no_grad: bool = False
+    autocast: str | None = None
 
 
 @dataclass(frozen=True)
@@ -281,6 +282,7 @@ class ExportEnded:
     failure: Failure | None = None
     """It has no kind if the process has died."""
     difference: str | None = None
+    is_all_compared: bool = True
 
 
 @dataclass(frozen=True)

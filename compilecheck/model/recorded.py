@@ -1,5 +1,6 @@
 """Describes the calls that `survey` records, and the files that hold them."""
 
+import enum
 import json
 import os
 import re
@@ -18,9 +19,20 @@ OPS = "torch:ops."
 SURVEY_VARIABLE = "COMPILECHECK_SURVEY"
 """Under `survey`, this variable names the package."""
 
-MOST_CALLS = 4
 _SHARE_OF_ONE_CALL = 8
 _NO_LIBRARY_CODE = re.compile(r"tests?|test_.*|.*_test|conftest|setup|__main__")
+
+
+class Novelty(str, enum.Enum):
+    """Says how a call differs from those of its function that are kept already."""
+
+    KIND = "kind"
+    NUMBERS = "numbers"
+    SIZE = "size"
+
+
+PLACES = {Novelty.KIND: 6, Novelty.NUMBERS: 3, Novelty.SIZE: 3}
+MOST_CALLS = sum(PLACES.values())
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,10 @@ class Header:
     needs_gradients: bool
     no_grad: bool
     autocast: str | None
+    kind: str
+    """Calls with the same dtypes, ranks, layouts and flags have the same text here."""
+    elements: int
+    """The tensors among the arguments have this many in all."""
     not_saved: str | None = None
     """The file holds no values, for this reason."""
 
@@ -55,6 +71,8 @@ class Reached:
     target: str
     kernel: Kernel | None = None
     """It is an op or an `autograd.Function`, and it ran outside any other kernel."""
+    has_more_calls: bool = False
+    """A call of a new kind, or with new numbers, found no place."""
 
     def to_line(self) -> bytes:
         return json.dumps(encode(self)).encode() + b"\n"

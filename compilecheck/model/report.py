@@ -160,6 +160,7 @@ class Inputs:
     calls: int
     guessed: bool
     no_grad: bool = False
+    autocast: str | None = None
 
 
 @dataclass(frozen=True)
@@ -267,6 +268,8 @@ class SurveyedKernel:
     with_adapt: BackendResult | None = None
     """It is tried only where the graph breaks."""
     audit: Status = Status.SKIPPED
+    with_gradients: bool = False
+    """A recorded call needs gradients, so the audit could check the backward."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Exports and saves the target, or loads what another process has saved and compares it with the target."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +9,13 @@ import torch
 
 from .._torch import isolation
 from ..model.events import Emit, ExportEnded, ExportStage, Unchecked
-from ..model.kernels import Label
+from ..model.kernels import Label, Part
 from ..model.request import ExportTask
 from ..values.compare import differences
+from ..values.tolerance import Tolerance
 from .backends.agreement import with_other_values
-from .backends.sequence import run_uncompiled
 from .fix.records import restore_first_values
-from .target.observation import Observation
+from .target.calls import Call
 from .target.subject import Subject
 
 
@@ -25,9 +26,9 @@ def export(subject: Subject, task: ExportTask, emit: Emit) -> None:
     try:
         with isolation.quiet(), isolation.fresh_dynamo():
             if task.loads:
-                program = torch.export.load(path)
+                torch.export.load(path)
                 stage = ExportStage.RUN
-                emit(ExportEnded(stage, difference=_difference(subject, program, path, emit)))
+                emit(_compared(subject, path, emit))
                 return
             with subject.fresh(subject.calls[0]) as call:
                 program = torch.export.export(_as_module(subject.target), tuple(call.args), dict(call.kwargs))
@@ -51,23 +52,43 @@ def _as_module(target: Callable[..., Any]) -> torch.nn.Module:
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
-def _difference(subject: Subject, program: Any, path: str, emit: Emit) -> str | None:
-    """Compare on the example, and then on other values, which show a result that was fixed while tracing."""
-    example = subject.calls[0]
-    inputs = {name for name, _ in subject.named_inputs(example)}
-
-    def results(seen: Observation) -> dict[Label, Any]:
-        return seen.outputs | {what: value for what, value in seen.afterwards.items() if what.path in inputs}
-
-    for call in (example, with_other_values(example)):
-        seen = subject.observe(program.module(), call)  # first, since the target may set up what the program lacks
-        expected, again = run_uncompiled(subject, call), run_uncompiled(subject, call)
-        tolerance = expected.estimated_tolerance()
-        unsteady = {found.what for found in differences(results(expected), results(again), tolerance)}
+def _compared(subject: Subject, path: str, emit: Emit) -> ExportEnded:
+    """Compare on the example, on other values and on a second call. The last two show what tracing has fixed."""
+    example, is_all_compared = dataclasses.replace(subject.calls[0], state=subject.state.first), True
+    for occasion, call, times in (
+        ("the example", example, 1),
+        ("other values", dataclasses.replace(with_other_values(example), state=example.state), 1),
+        ("a second call", example, 2),
+    ):
+        # The program goes first, since the target may set up what it lacks. Each call may change its buffers.
+        seen = _results(subject, torch.export.load(path).module(), call, times)[0]
+        with isolation.uncompiled():
+            (expected, tolerance), (again, _) = (_results(subject, subject.target, call, times) for _ in range(2))
+        unsteady = {found.what for found in differences(expected, again, tolerance)}
         for what in unsteady:
+            is_all_compared = False
             emit(Unchecked(f"{what} of the exported program", "two uncompiled runs give different values"))
-        for found in differences(results(expected), results(seen), tolerance):
+        # Export leaves out a buffer that it has no use for, and names those of a method's owner differently.
+        expected, seen = (
+            {what: value for what, value in ours.items() if what.part is Part.OUTPUT or what in theirs}
+            for ours, theirs in ((expected, seen), (seen, expected))
+        )
+        for found in differences(expected, seen, tolerance):
             if found.what not in unsteady:
-                return f"{found.what} differs on {'the example' if call is example else 'other values'}: {found.detail}"
-        program = torch.export.load(path)  # a call may have changed its buffers
-    return None
+                return ExportEnded(ExportStage.RUN, difference=f"{found.what} differs on {occasion}: {found.detail}")
+    return ExportEnded(ExportStage.RUN, is_all_compared=is_all_compared)
+
+
+def _results(subject: Subject, function: Any, call: Call, times: int) -> tuple[dict[Label, Any], Tolerance]:
+    """Return the outputs of the last call, and the inputs and the buffers after it."""
+    buffers: dict[Label, torch.Tensor] = {}
+
+    def repeated(*args: Any, **kwargs: Any) -> Any:
+        *_, result = (function(*args, **kwargs) for _ in range(times))
+        named = function.named_buffers() if isinstance(function, torch.nn.Module) else ()
+        buffers.update({Label(Part.AFTERWARDS, name): buffer.clone() for name, buffer in named})
+        return result
+
+    seen, inputs = subject.observe(repeated, call), {name for name, _ in subject.named_inputs(call)}
+    written = {what: value for what, value in seen.afterwards.items() if what.path in inputs}
+    return seen.outputs | buffers | written, seen.estimated_tolerance()

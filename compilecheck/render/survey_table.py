@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Iterator
 
-from ..model.report import Finding, Report, Result, Severity, Status
+from ..model.audit import KernelKind
+from ..model.report import Finding, Report, Result, Scope, Severity, Status
 from ..rules.catalog import RULES
 from ..rules.rule import Family
 
@@ -29,8 +30,18 @@ def shown_in_full(report: Report, *, verbose: bool) -> Iterator[Result]:
         if result.kernel.with_adapt and result.kernel.with_adapt.status is Status.PASS:
             findings = tuple(finding for finding in result.findings if not _is_break(finding))
             result = dataclasses.replace(result, findings=findings, backends={}, adapted=())
-        if result.problem or any(finding.severity is not Severity.NOTE for finding in result.findings):
+        if (
+            result.problem
+            or is_unaudited(result)
+            or any(finding.severity is not Severity.NOTE for finding in result.findings)
+        ):
             yield result
+
+
+def is_unaudited(result: Result) -> bool:
+    """Return whether the kernel was checked without an audit, although the user has asked for one."""
+    is_quick = any(gap.scope is Scope.AUDIT for gap in result.not_checked)
+    return result.kernel is not None and result.kernel.audit is Status.SKIPPED and not (is_quick or result.problem)
 
 
 def adapt_failure(result: Result) -> str | None:
@@ -54,9 +65,11 @@ def _cells(result: Result, package: str) -> tuple[str, ...]:
     others = [finding for finding in findings if finding not in faults]
     compiles = _ANSWERS[kernel.compiles] + (f": {_rules(others)}" if others and kernel.compiles is Status.FAIL else "")
     audit = _rules(faults) or {Status.PASS: "pass", Status.FAIL: "known", Status.SKIPPED: "not checked"}[kernel.audit]
+    if audit == "pass" and kernel.kind is not KernelKind.FUNCTION and not kernel.with_gradients:
+        audit = "pass, forward only"
     adapts = kernel.with_adapt is not None and kernel.with_adapt.status is Status.PASS
     if result.problem:
-        remedy = f"See the {result.outcome.value} below."
+        remedy = f"See its {result.outcome.value}."
     elif faults and (faults[0].severity is Severity.ERROR or not others):
         remedy = faults[0].advice
     else:

@@ -136,6 +136,8 @@ class _Page:
             yield from self._paragraph(Text("never called: ", "bold"), ", ".join(report.not_called))
         for gap in report.survey.not_checked:
             yield from self._paragraph(Text("not checked: ", "bold"), f"{gap.what}: {gap.reason}")
+        if not self._verbose and any(result.not_checked for result in report.results):
+            yield Text("-v lists what was not checked for each kernel.", "dim")
         if report.survey.problem:
             yield from self._problem(Outcome.TARGET_ERROR, report.survey.problem)
         yield Text()

@@ -26,6 +26,7 @@ from ..model.report import (
     Status,
     Timing,
 )
+from . import survey_table
 
 _CHANGES = {
     Change.WRAP: "Wrap `{}` in a custom op",
@@ -73,7 +74,7 @@ def change(boundary: Boundary) -> str:
 
 def source_of(inputs: Inputs) -> str:
     more = f", the first of {inputs.calls} calls" if inputs.calls > 1 else ""
-    more += ", under no_grad" * inputs.no_grad
+    more += ", under no_grad" * inputs.no_grad + f", under autocast to {inputs.autocast}" * bool(inputs.autocast)
     source = "recorded" if inputs.source == "--from" else f"from {inputs.source}"
     return f"{'guessed from the signature' if inputs.guessed else source}{more}"
 
@@ -137,6 +138,8 @@ def _verdict_on_package(report: Report) -> str:
         parts += (f"{plain} compiling", *[f"{adapted} more with adapt"] * bool(adapted))
     if unchecked := sum(result.problem is not None for result in report.results):
         parts.append(f"{unchecked} not checked")
+    if unaudited := sum(map(survey_table.is_unaudited, report.results)):
+        parts.append(f"{unaudited} not audited")
     return ", ".join(parts)
 
 
@@ -198,6 +201,7 @@ def fixable(report: Report) -> str | None:
     same = " with the same inputs" if inputs and inputs.source.startswith("-") else ""
     command = f"compilecheck fix {shlex.quote(results[0].target)}{' --cost' * (report.command == 'bench')}"
     command += " --no-grad" * bool(inputs and inputs.no_grad)
+    command += f" --autocast {inputs.autocast}" if inputs and inputs.autocast else ""
     return f"For a proved change to what is marked fixable, run `{command}`{same}."
 
 

@@ -93,7 +93,7 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
         run_trials(replays, job.first_trial, emit)
         return
     calls, chosen = choose_inputs(job, loaded)
-    emit(dataclasses.replace(chosen, no_grad=job.no_grad))
+    emit(dataclasses.replace(chosen, no_grad=job.no_grad, autocast=job.autocast))
     for reason in recording.left_out if recording else ():
         emit(Unchecked("a recorded call", reason))
     _set_modes(job)

@@ -153,3 +153,15 @@ class Layer(torch.nn.Module):
 
     def forward(self, x):
         return gate(self.linear(x), self.weight)
+
+
+def note_stray():
+    raise IndexError
+
+
+def last_valid(x, mask, places):
+    """Finds its way through memory by a mask and by fractions, which C would do without any check."""
+    lengths, columns = raw(mask).sum(1).astype(int), (raw(places) * x.shape[1]).astype(int)
+    if not all(0 <= at < x.shape[1] for at in (*(lengths - 1), *columns)):
+        note_stray()
+    return launch(lambda x: x[np.arange(len(x)), lengths - 1] + x[np.arange(len(x)), columns], x)

@@ -299,3 +299,11 @@ sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 def test_ddp_and_fsdp2_on_two_ranks(site, tmp_path):
     assert python("-c", RANKS, site, tmp_path / "store").returncode == 0
+
+
+def test_trials_keep_masks_and_fractions_in_range(monkeypatch):
+    strays = []
+    monkeypatch.setattr(gadgets, "note_stray", lambda: strays.append(1))
+    mask = (torch.arange(16) < torch.tensor([[1], [16], [9]])).float()
+    agrees(gadgets.last_valid, (torch.randn(3, 16), mask, torch.rand(3)))
+    assert not strays

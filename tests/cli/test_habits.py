@@ -99,14 +99,31 @@ def test_export_is_saved_loaded_and_compared(write):
         def by_process(x):
             return x * (PROCESS % 1000 + 1)
 
+        class Counting(torch.nn.Module):
+            calls = 0
+
+            def forward(self, x):
+                self.calls += 1
+                return x * self.calls
+
+        class Forgetful(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("calls", torch.zeros(()))
+
+            def forward(self, x):
+                if not torch.compiler.is_exporting():
+                    self.calls += 1
+                return x * 2
+
         def example_inputs():
             return (torch.randn(4, 3) / 64,)
         """,
     )
-    results = trace(
-        *(f"served.py:{name}" for name in ("net", "sound", "an_object", "by_process")), *QUICKLY, "--export"
-    )
+    names = ("net", "sound", "an_object", "by_process", "Counting", "Forgetful")
+    results = trace(*(f"served.py:{name}" for name in names), *QUICKLY, "--export")
     found = [
-        (got["backends"]["export"]["status"], [seen["rule"] for seen in got["findings"]]) for got in results.values()
+        (got["backends"]["export"]["status"], [seen["rule"] for seen in got["findings"] if seen["backend"] == "export"])
+        for got in results.values()
     ]
-    assert found == [("pass", []), ("pass", []), ("fail", ["backend-failure"]), ("fail", ["wrong-result"])]
+    assert found == [("pass", []), ("pass", []), ("fail", ["backend-failure"]), *[("fail", ["wrong-result"])] * 3]

@@ -53,7 +53,9 @@ def test_each_kind_of_kernel_is_checked_and_its_calls_serve_the_other_commands(s
         "noisy": ("fail", "pass", []),
         "with_handle": ("fail", "pass", []),
     }
-    assert report["not_called"] == ["widgets:by_process", "widgets:fragile", "widgets:unused"]
+    assert report["not_called"] == [
+        f"widgets:{name}" for name in ("by_mode", "by_process", "fragile", "own_dropout", "unused")
+    ]
     assert "its own output" in done.stderr
     assert "[7/7] checked" in done.stderr
     headers = [json.loads(zipfile.ZipFile(file).read("call.json")) for file in Path("calls").glob("*.call")]
@@ -77,6 +79,28 @@ def test_a_baseline_guards_a_package_and_each_format_has_the_table(survey):
     assert table.returncode == 1
     assert "| `careless` | no" in table.stdout
     assert "assumes-contiguous" in table.stdout
+
+
+def test_a_fault_is_found_whichever_test_comes_first(survey):
+    script = """
+for rows in (0, 2, 3, 4, 1000):
+    widgets.switching(torch.randn(rows, 8))
+widgets.switching(x[:0], "fast"), widgets.switching(x, "fast")
+"""
+    done, report = survey(script, "--backend", "eager")
+    assert {name: faults for name, (_, _, faults) in rows(report).items()} == {
+        "by_mode": ["assumes-contiguous"],
+        "careless": ["assumes-contiguous"],
+    }, done.stderr
+
+
+def test_what_a_survey_leaves_out_is_named(survey):
+    script = "[widgets.Scale.apply(x, float(gain)) for gain in range(9)]; widgets.own_dropout(x)"
+    _, report = survey(script, "--quick")
+    assert ([gap["what"] for gap in report["survey"]["not_checked"]], problems(report)) == (
+        ["further calls of `Scale`"], {},
+    )  # fmt: skip
+    assert "its backward" in [gap["what"] for gap in report["results"][0]["not_checked"]]
 
 
 def test_child_processes_and_a_failing_command_give_one_report(survey, write):

@@ -84,5 +84,20 @@ def fragile(x):
     return torch.from_numpy(raw(x.contiguous()) * 3)
 
 
+def switching(x, mode="safe"):
+    """It has a careless path for one mode, and another kernel for large tensors."""
+    if x.numel() > 5000:
+        return careless(x)
+    return by_mode(x, mode)
+
+
+def by_mode(x, mode):
+    return torch.from_numpy(raw(x if mode == "fast" else x.contiguous()) * 2)
+
+
+def own_dropout(x):
+    return torch.from_numpy(raw(x.contiguous()) * (np.random.default_rng().random(x.shape) < 0.5))
+
+
 def by_process(x):
     return torch.from_numpy(raw(x.contiguous()) + np.float32(os.getpid()))

@@ -58,7 +58,11 @@ def judge(
 ) -> Result:
     """Return the target's result. `faults` are the environment's faults that caused the failure among the events."""
     chosen = last(events, InputsChosen)
-    inputs = Inputs(chosen.source, chosen.arguments, chosen.calls, chosen.guessed, chosen.no_grad) if chosen else None
+    inputs = (
+        Inputs(chosen.source, chosen.arguments, chosen.calls, chosen.guessed, chosen.no_grad, chosen.autocast)
+        if chosen
+        else None
+    )
     stopped = find_problem(events)
     if stopped and stopped[0] is Outcome.CRASH and (overruns := policy.kept(out_of_bounds_write.blamed_for(events))):
         backends = _backends(events, options, (), unreached="the overrun crashed the process")
@@ -89,7 +93,7 @@ def judge(
         tuple(dict.fromkeys(_not_checked(events, options, findings))),
         inputs,
         (*_notes(events), *policy.notes(findings)),
-        probes=audited_ops(events, kept),
+        probes=audited_ops(events, findings),
         adapted=adapted_kernels(events),
         output=next((printed.text for printed in each(events, TargetPrinted)), None),
     )

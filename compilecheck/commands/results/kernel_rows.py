@@ -13,6 +13,7 @@ from ...model.report import (
     Outcome,
     Problem,
     Result,
+    Scope,
     Severity,
     Status,
     SurveyedKernel,
@@ -25,17 +26,35 @@ from .judge import stops_capture
 
 
 @dataclass(frozen=True)
+class CheckedKind:
+    """Holds the results for recorded calls of one kind, which all reach the same kernels."""
+
+    header: Header
+    plain: Result
+    adapted: Result | None = None
+
+
+@dataclass(frozen=True)
 class Checked:
-    """Holds the results for one recorded function, one for each grad mode and autocast."""
+    """Holds the results for one recorded function, one for each kind of call."""
 
     function: str
-    headers: tuple[Header, ...]
-    plain: tuple[Result, ...]
-    adapted: tuple[Result, ...]
+    kinds: tuple[CheckedKind, ...]
 
     @property
     def kernels(self) -> list[Kernel]:
-        return list(dict.fromkeys(kernel for header in self.headers for kernel in header.kernels))
+        return list(dict.fromkeys(kernel for kind in self.kinds for kernel in kind.header.kernels))
+
+    @property
+    def plain(self) -> list[Result]:
+        return [kind.plain for kind in self.kinds]
+
+    @property
+    def adapted(self) -> list[Result]:
+        return [kind.adapted for kind in self.kinds if kind.adapted]
+
+    def only_for(self, kernel: Kernel) -> "Checked":
+        return Checked(self.function, tuple(kind for kind in self.kinds if kernel in kind.header.kernels))
 
 
 def unchecked_row(kernel: Kernel, problem: Problem) -> Result:
@@ -44,17 +63,21 @@ def unchecked_row(kernel: Kernel, problem: Problem) -> Result:
 
 def row(kernel: Kernel, own: Checked, everything: Iterable[Checked], policy: Policy) -> Result:
     """Return the kernel's result. What the audit found in it through another function counts too."""
+    own = own.only_for(kernel)
     results = sorted(own.plain, key=lambda result: result.problem is not None)
     findings = [finding for finding in _findings(own) if kernel in _owners(finding, own.kernels)]
     for other in sorted(everything, key=lambda checked: checked.function):
         findings += (found for found in _findings(other) if found.op and _owners(found, other.kernels) == [kernel])
     kept = _each_cause_once(findings)
     problems = [result for result in results if result.problem]
-    probes = {
-        name: run for result in reversed(results) for name, run in result.probes.items() if _is_part(name, kernel)
-    }
+    runs = [
+        (name, run) for result in reversed(results) for name, run in result.probes.items() if _is_part(name, kernel)
+    ]
+    probes = dict(sorted(runs, key=lambda pair: pair[1].status is Status.FAIL))
     compiles = _compiles(results, kept)
-    audit = Status.FAIL if any(map(_is_fault, kept)) else Status.PASS if probes else Status.SKIPPED
+    is_faulty = any(map(_is_fault, kept)) or any(run.status is Status.FAIL for run in probes.values())
+    audit = Status.FAIL if is_faulty else Status.PASS if probes else Status.SKIPPED
+    with_gradients = any(kind.header.needs_gradients for kind in own.kinds)
     return dataclasses.replace(
         results[0],
         target=kernel.target,
@@ -62,10 +85,10 @@ def row(kernel: Kernel, own: Checked, everything: Iterable[Checked], policy: Pol
         problem=problems[0].problem if problems else None,
         findings=kept,
         probes=probes,
-        not_checked=tuple(dict.fromkeys(_gaps(kernel, own))),
+        not_checked=tuple(dict.fromkeys(_gaps(kernel, own, audit, with_gradients))),
         notes=tuple(dict.fromkeys(note for result in results for note in result.notes)),
         adapted=tuple(dict.fromkeys(entry for result in (*results, *own.adapted) for entry in result.adapted)),
-        kernel=SurveyedKernel(kernel.kind, own.function, compiles, _with_adapt(own.adapted), audit),
+        kernel=SurveyedKernel(kernel.kind, own.function, compiles, _with_adapt(own.adapted), audit, with_gradients),
     )
 
 
@@ -121,7 +144,10 @@ def _with_adapt(results: Sequence[Result]) -> BackendResult | None:
     return list(results[0].backends.values())[-1] if results else None
 
 
-def _gaps(kernel: Kernel, checked: Checked) -> Iterator[NotChecked]:
-    yield from (gap for result in checked.plain for gap in result.not_checked)
-    if kernel.kind is KernelKind.AUTOGRAD_FUNCTION and not any(header.needs_gradients for header in checked.headers):
+def _gaps(kernel: Kernel, checked: Checked, audit: Status, with_gradients: bool) -> Iterator[NotChecked]:
+    yield from (gaps := [gap for result in checked.plain for gap in result.not_checked])
+    is_explained = any(result.problem for result in checked.plain) or any(gap.scope is Scope.AUDIT for gap in gaps)
+    if audit is Status.SKIPPED and not is_explained:
+        yield NotChecked(f"`{kernel.name}`", "the audit saw no call of it that it could make again on copies")
+    if kernel.kind is not KernelKind.FUNCTION and not with_gradients:
         yield NotChecked("its backward", "no recorded call needs gradients")

@@ -96,10 +96,11 @@ def _identity(finding: Finding) -> object:
 def _script(verdict: Verdict, imported: Imported, job: Job, folder: Path) -> str:
     finding, device = verdict.finding, job.device or _gpu_in(verdict)
     subject = _op(verdict.op) if verdict.op else _target(imported, verdict.calls[0], device)
+    autocast = f"torch.autocast({(device or 'cpu').partition(':')[0]!r}, torch.{job.autocast}).__enter__()\n"
     parts = [
         subject,
         *map(_factory, _FACTORIES, verdict.calls),
-        "torch.set_grad_enabled(False)\n" * job.no_grad + verdict.script.strip(),
+        "torch.set_grad_enabled(False)\n" * job.no_grad + autocast * bool(job.autocast) + verdict.script.strip(),
     ]
     imports, definitions = _needed_by("\n".join(parts))
     remarks = (f"{finding.rule}: {finding.message}.", *finding.evidence)

@@ -36,6 +36,8 @@ class Backwards:
         self._signatures = Signatures(MOST_DIFFERENTIATED)
         self._kernels, self._functions = kernels, list[tuple[type, RecordedCall]]()
         self._applied: list[tuple[list[Edge], RecordedCall]] = []
+        self._own_roots: list[torch.Tensor] = []
+        """The target has run a backward pass from these itself, as a training step does."""
         self._is_experimenting = False
         self._suspects: list[tuple[list[Any], BackwardMissing]] = []
         """Each of these is reported if a gradient reaches one of its nodes."""
@@ -50,11 +52,17 @@ class Backwards:
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
-        with autograd.OpCalls(self._on_op), passes_intercepted(self._kernels.functions, self._on_forward, None):
+        with (
+            autograd.OpCalls(self._on_op, self._on_backward),
+            passes_intercepted(self._kernels.functions, self._on_forward, None),
+        ):
             yield
 
+    def _on_backward(self, tensors: object) -> None:
+        self._own_roots += () if self._is_experimenting else roots_of(tensors)
+
     def _finish(self, output: object) -> None:
-        roots = roots_of(output)
+        roots, self._own_roots = [*roots_of(output), *self._own_roots], []
         reached = set(nodes_under(roots))
         edges = {*map(_edge, roots), *(edge for node in reached for edge in node.next_functions)}
         for outputs, recorded in self._applied:

@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
-import torch
-
 from ..._torch import dispatch
 from ..._torch.dispatch import Arguments, Interceptor, Overload
 from ...kernels.passes import Proceed, autograd_functions, passes_intercepted
@@ -162,4 +160,4 @@ class _Finder:
         # A replay would hand the kernel an address that is not that of its copy.
         has_address = any(map(looks_like_address, values))
         gives_tensors = holds_tensors(result) or (result is None and owner is Owner.USER)
-        return gives_tensors and not has_address and any(isinstance(value, torch.Tensor) for value in values)
+        return gives_tensors and not has_address and holds_tensors(values)

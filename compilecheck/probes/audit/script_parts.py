@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..._torch.dispatch import TorchDispatchMode
-from ...kernels.memory import Guarded, copy_into
+from ...kernels.memory import Guarded, copy_into, fill
 from ...kernels.randomness import GRADIENT_SEED
 from ...values.tolerance import Tolerance
 
@@ -28,8 +28,8 @@ class Bands(TorchDispatchMode):  # type: ignore[misc]
             return list(map(self.guarded, tensor))
         if not torch.is_tensor(tensor) or not tensor.numel():
             return tensor
-        self.blocks.append(block := Guarded([tensor], self.byte))
-        return block.views[0] if is_blank else copy_into(block.views[0], tensor.detach())
+        self.blocks.append(block := Guarded([tensor], self.byte, len(self.blocks)))
+        return fill(block.views[0], self.byte) if is_blank else copy_into(block.views[0], tensor.detach())
 
     def around(self, args: dict[str, Any]) -> dict[str, Any]:
         return {name: self.guarded(value) for name, value in args.items()}

@@ -53,12 +53,15 @@ class RecordedCalls:
         if not compare.differences(expected, actual, tolerance):
             return None
         # What two replays disagree on is uninitialized or drawn from the kernel's own generator, and cannot repeat.
-        again, _ = self._results(function, path, expected, ONES)
+        repeated, again = (self._results(function, path, expected, byte)[0] for byte in (ZEROS, ONES))
+        is_random = {found.what for found in compare.differences(actual, repeated, tolerance)}
         for label, first in actual.items():
             recorded, second = expected.get(label), again.get(label)
             parts = first, second, recorded
             if all(isinstance(part, torch.Tensor) and part.shape == first.shape for part in parts):
-                actual[label] = torch.where(compare.gaps(first, second) != 0, recorded.to(first.device), first)
+                # Two draws agree on some elements by chance.
+                is_unsteady = (compare.gaps(first, second) != 0) | (label in is_random)
+                actual[label] = torch.where(is_unsteady, recorded.to(first.device), first)
             elif not isinstance(first, torch.Tensor) and first != second:
                 actual[label] = recorded
         if not (found := compare.differences(expected, actual, tolerance)):

@@ -8,6 +8,8 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from ..._torch import custom_ops
 from ...model.recorded import OPS, belongs_to
 from ...values.stored import Find
@@ -43,6 +45,8 @@ def find(package: str, name: str) -> Any:
     if name in _ALLOWED:
         return _ALLOWED[name]
     module, _, attributes = name.partition(":")
+    if module == "torch" and inspect.isbuiltin(vars(torch).get(attributes)) and attributes in vars(torch.nn.functional):
+        return vars(torch)[attributes]  # such as `torch.relu`
     if not _may_name(package, module):
         raise LookupError(f"`{name}` is not part of `{package}`")
     value: Any = sys.modules.get(module) or importlib.import_module(module)

@@ -17,13 +17,13 @@ from ..._torch import kernel_calls
 from ..._torch.own_code import never_a_frame
 from ...model.audit import KernelKind
 from ...model.events import CheckerFailed, Emit, Unchecked
-from ...model.recorded import REACHED, Kernel, Reached, RecordingPlan, belongs_to
+from ...model.recorded import REACHED, Kernel, Novelty, Reached, RecordingPlan, belongs_to
 from ...values.classes import looks_like_address
 from ...values.scopes import object_scopes
 from ...values.walk import holds_tensors, tensors_in
 from ..launches import KNOW_NO_TENSORS, launching_frame
 from .saving import Draft
-from .signatures import Quota, signature_of
+from .signatures import Quota, Signature, signature_of
 
 Function = Callable[..., Any]
 CheckLive = Callable[[str, Function, tuple[Any, ...], dict[str, Any]], None]
@@ -82,12 +82,12 @@ class Recorder:
             return self._watched(_Step(callee, is_saving=True), function, args, kwargs)
         if callee.quota.is_open and not (thread.is_covered and callee.is_known):
             signature = signature_of(args, kwargs)
-            if callee.quota.admits(signature) and kernel_calls.is_plain_call():
-                return self._recorded(callee, signature, function, args, kwargs)
+            if (novelty := callee.quota.novelty(signature)) and kernel_calls.is_plain_call():
+                return self._recorded(callee, signature, novelty, function, args, kwargs)
         if thread.steps:
             return self._watched(_Step(callee, is_saving=False), function, args, kwargs)
         was_covered = thread.is_covered
-        thread.is_covered, thread.is_in_kernel = was_covered or callee.quota.kept > 0, callee.kernel is not None
+        thread.is_covered, thread.is_in_kernel = was_covered or callee.quota.has_kept, callee.kernel is not None
         try:
             return function(*args, **kwargs)
         finally:
@@ -122,16 +122,25 @@ class Recorder:
         if callee.has_run and is_inner:
             return
         callee.has_run, callee.has_run_alone = True, not is_inner
-        with self.own_errors_reported(), open(self._plan.path(REACHED), "ab") as file:
-            file.write(Reached(callee.target, None if is_inner else callee.kernel).to_line())
+        self._write(Reached(callee.target, None if is_inner else callee.kernel))
 
-    def _recorded(self, callee: Callee, signature: Any, function: Function, args: Any, kwargs: Any) -> Any:
-        draft = Draft(self._plan, callee.target, signature)
+    def _write(self, reached: Reached) -> None:
+        with self.own_errors_reported(), open(self._plan.path(REACHED), "ab") as file:
+            file.write(reached.to_line())
+
+    def _recorded(
+        self, callee: Callee, signature: Signature, novelty: Novelty, function: Function, args: Any, kwargs: Any
+    ) -> Any:
+        draft = Draft(self._plan, callee.target, signature, novelty)
         with self.own_errors_reported():
             draft.begin(args, kwargs, callee.not_saved)
         callee.is_known = True
+        if draft.is_full:
+            callee.quota.close(novelty)
+            if novelty is not Novelty.SIZE:
+                self._write(Reached(callee.target, has_more_calls=True))
         if not draft.takes_tensors or draft.is_surplus:
-            callee.quota.count(signature, kept=draft.kept_so_far, has_no_kernel=not draft.takes_tensors)
+            callee.quota.count(signature, has_kept=draft.has_kept, has_no_kernel=not draft.takes_tensors)
             return self._covered(callee, function, args, kwargs)
         try:
             result = self._watched(step := _Step(callee, draft.is_saving), function, args, kwargs, is_root=True)
@@ -141,7 +150,7 @@ class Recorder:
             raise
         with self.own_errors_reported(), contextlib.closing(draft):
             self._finish(step, draft, function, args, kwargs, result)
-        callee.quota.count(signature, kept=draft.kept_so_far, has_no_kernel=not step.kernels)
+        callee.quota.count(signature, has_kept=draft.has_kept, has_no_kernel=not step.kernels)
         return result
 
     def _covered(self, callee: Callee, function: Function, args: Any, kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ import torch
 
 from ...kernels import randomness
 from ...model.codec import encode
-from ...model.recorded import ARGUMENTS, CALL, DRAFT, HEADER, MOST_CALLS, RESULTS, Header, Kernel, RecordingPlan
+from ...model.recorded import ARGUMENTS, CALL, DRAFT, HEADER, PLACES, RESULTS, Header, Kernel, Novelty, RecordingPlan
 from ...values.classes import looks_like_address
 from ...values.scopes import object_scopes
 from ...values.stored import NotSaved, TooLarge, Writer, content_of
@@ -27,16 +27,16 @@ from .signatures import Signature, digest
 class Draft:
     """The file gets its final name only when it is whole, so a crash or a full disk leaves no torn call."""
 
-    def __init__(self, plan: RecordingPlan, function: str, signature: Signature) -> None:
-        self._plan, self._function = plan, function
+    def __init__(self, plan: RecordingPlan, function: str, signature: Signature, novelty: Novelty) -> None:
+        self._plan, self._function, self._signature, self._novelty = plan, function, signature, novelty
         self._prefix = f"{plan.run}.{digest(function)}."
-        self._path = plan.path(f".{digest(function)}.{digest(signature)}{CALL}")
+        self._path = plan.path(f".{digest(function)}.{novelty.value}.{digest(signature.feature(novelty))}{CALL}")
         self._draft = plan.path(f".{os.getpid()}.{threading.get_ident()}.{id(self)}{DRAFT}")
         self._archive: zipfile.ZipFile | None = None
         self._modes = not torch.is_grad_enabled(), current_autocast()
         self.takes_tensors = self.is_surplus = self.is_saving = self.is_too_large = self._needs_gradients = False
-        self.kept_so_far: int | None = None
-        """All the processes of the command together have saved this many calls of the function."""
+        self.has_kept = self.is_full = False
+        """A process of the command has saved a call of the function, or as many such calls as there are places."""
         self.not_saved: str | None = None
 
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any], not_saved: str | None) -> None:
@@ -44,8 +44,10 @@ class Draft:
         self.takes_tensors, self.not_saved = bool(tensors), not_saved
         self._needs_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         files = [entry for entry in os.scandir(self._plan.folder) if entry.name.startswith(self._plan.run)]
-        self.kept_so_far = sum(entry.name.startswith(self._prefix) and entry.name.endswith(CALL) for entry in files)
-        self.is_surplus = self.kept_so_far >= MOST_CALLS or os.path.exists(self._path)
+        kept = [entry.name for entry in files if entry.name.startswith(self._prefix) and entry.name.endswith(CALL)]
+        alike, is_kept = sum(f".{self._novelty.value}." in name for name in kept), os.path.exists(self._path)
+        self.has_kept, self.is_full = bool(kept), alike >= PLACES[self._novelty] and not is_kept
+        self.is_surplus = self.is_full or is_kept
         if not tensors or self.is_surplus or not_saved:
             return
         room = min(self._plan.most_bytes - sum(map(_size, files)), self._plan.most_bytes_of_a_call)
@@ -63,7 +65,7 @@ class Draft:
             written = {at: tensor for at, (tensor, before) in enumerate(self._given) if _checksum(tensor) != before}
             self._writer.write(RESULTS, comparable(result, written))
             self._publish(self._archive, self._header(kernels, modules, is_entry), self._path)
-            self.kept_so_far = (self.kept_so_far or 0) + 1
+            self.has_kept = True
         return self.not_saved is None
 
     def write_header_alone(self, kernels: tuple[Kernel, ...], modules: tuple[str, ...], is_entry: bool) -> str | None:
@@ -86,7 +88,8 @@ class Draft:
     close = discard
 
     def _header(self, kernels: tuple[Kernel, ...], modules: tuple[str, ...], is_entry: bool) -> Header:
-        return Header(self._function, kernels, modules, is_entry, self._needs_gradients, *self._modes, self.not_saved)
+        facts = self._needs_gradients, *self._modes, digest(self._signature.kind), self._signature.elements
+        return Header(self._function, kernels, modules, is_entry, *facts, self.not_saved)
 
     def _publish(self, archive: zipfile.ZipFile, header: Header, path: str) -> None:
         archive.writestr(HEADER, json.dumps(encode(header), indent=1))

@@ -51,6 +51,6 @@ def as_backend(events: Sequence[Event]) -> dict[str, BackendResult]:
     if ended.failure or ended.difference:
         reason = f"{ended.stage.value} fails" if ended.failure else "it runs, but the result is wrong"
         return {EXPORT: BackendResult(Status.FAIL, reason)}
-    return {
-        EXPORT: BackendResult(Status.PASS, "saved and loaded in a new process, it matches uncompiled", compared=True)
-    }
+    verdict = "it matches uncompiled" if ended.is_all_compared else "it runs, but not all of its results were compared"
+    reason = f"saved and loaded in a new process, {verdict}"
+    return {EXPORT: BackendResult(Status.PASS, reason, compared=ended.is_all_compared)}

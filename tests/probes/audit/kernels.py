@@ -146,3 +146,34 @@ def wrong_result__with_breaks(x):
 
 def example_inputs():
     return (torch.randn(4, 8, requires_grad=True),)
+
+
+def out_of_bounds_write__that_turns_zero_into_zero(x):
+    x = x.contiguous()
+    out, whole_blocks = torch.empty_like(x), -(-x.numel() // 8) * 8
+    raw(out, whole_blocks)[:] = 2 * raw(x, whole_blocks)
+    return out
+
+
+def _doubled_list(tensors):
+    return [torch.tensor(2 * raw(tensor)) for tensor in tensors]
+
+
+def assumes_contiguous__in_a_list(x):
+    return _doubled_list([x])
+
+
+class Steep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 5
+
+
+def wrong_gradient__in_a_training_step(x):
+    weight = x.detach().clone().requires_grad_()
+    Steep.apply(weight).square().sum().backward()
+    return weight.grad
