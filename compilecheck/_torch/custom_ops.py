@@ -72,6 +72,12 @@ def name_of(callee: Any) -> str | None:
     return None if name.startswith(_TORCH_NAMESPACES) else str(name)
 
 
+def takes_tensors(name: str) -> bool:
+    """Return whether an overload of the op has a tensor among its arguments."""
+    schemas = torch._C._jit_get_schemas_for_operator(name)
+    return any("Tensor" in str(argument.type) for schema in schemas for argument in schema.arguments)
+
+
 def implementation(op: Any) -> Any:
     """Return the function under `@custom_op`, or `None` for an op that was registered another way."""
     definition = OPDEFS.get(name_of(op) or "")

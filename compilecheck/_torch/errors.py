@@ -76,13 +76,13 @@ def explanation(error: BaseException) -> str:
     if error_kind(error) is ErrorKind.FAKE_FAILED and not isinstance(links[-1], exc.TorchDynamoException):
         text = f"{type(links[-1]).__name__}: {links[-1]}"
     else:
-        text = str(error)
+        text = str(error).partition("\nfrom user code:")[0]
     if found := re.search(r"Explanation:(.*?)(?=\n\s*(?:Hint:|Developer debug)|\n\n|\Z)", text, re.DOTALL):
         context = re.search(r"debug context: (.*)", str(error))
         text = found[1].strip() or (context[1] if context else "")
         if raised := re.search(r"debug context: (raised exception .*)", str(error)):
             text = f"Dynamo concluded that the code {raised[1]}"
-    return gist(text) or type(error).__name__
+    return gist(text) or f"{type(error).__name__}, with no message"
 
 
 def full_text(error: BaseException) -> str:

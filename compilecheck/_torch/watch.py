@@ -210,6 +210,7 @@ class Watch:
             return compile_graph(output, graph, *rest)
         except Exception as error:
             self.backend_raised = not isinstance(error, RestartAnalysis)
+            self.graphs -= not self.backend_raised
             raise
 
 

@@ -374,11 +374,10 @@ def _split(
         with randomness.preserved():
             outputs = kernel.forward(tensors, [], None)
         given = [*kernel.to_save(tensors, outputs), *incoming]
-        with runtime.noting_waits(waits):
-            found, writes = _split_backward(kernel, given, len(incoming))
+        found, writes = _split_backward(kernel, given, len(incoming), waits)
         # A backward that clips or rescales writes only for large gradients.
         larger = [None if gradient is None else gradient * 1024 for gradient in incoming]
-        writes |= _split_backward(kernel, [*given[: -len(incoming)], *larger], len(incoming))[1]
+        writes |= _split_backward(kernel, [*given[: -len(incoming)], *larger], len(incoming), waits)[1]
     except Exception:  # it needs more of `ctx` than the stand-in has, or leaves an object of its own there
         _log.debug("%s cannot be split.", callee.name, exc_info=True)
         return None
@@ -397,9 +396,11 @@ def _split(
     return kernel.with_backward(sorted(writes), Obstacle.WAITS_FOR_THE_GPU if waits else None)
 
 
-def _split_backward(kernel: SplitFunction, given: list[Any], incoming: int) -> tuple[list[Any], set[int]]:
+def _split_backward(
+    kernel: SplitFunction, given: list[Any], incoming: int, waits: list[object]
+) -> tuple[list[Any], set[int]]:
     """Run the backward on copies of what it is given. Return its gradients, and which of the copies it writes."""
     copies = [None if tensor is None else runtime.marked_like(tensor, runtime.copy_of(tensor)) for tensor in given]
-    with randomness.preserved():
+    with randomness.preserved(), runtime.noting_waits(waits):  # not around the comparison, which waits for the GPU
         found = kernel.input_gradients(copies[:-incoming], copies[-incoming:])
     return found, {at for at, tensor in enumerate(given) if tensor is not None and not same_bytes(tensor, copies[at])}

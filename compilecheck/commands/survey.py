@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import as_completed
 
 from ..environment.interpreter import find_interpreter
-from ..model.events import Defined, Event, Unchecked, each
+from ..model.events import Defined, Event, NotImported, each
 from ..model.phrases import joined
 from ..model.recorded import Kernel
 from ..model.report import NotChecked, Outcome, Problem, Report, Result
@@ -24,6 +24,8 @@ from .results.never_called import never_called
 from .results.problems import find_problem, why_stopped
 from .survey_recording import CommandRun
 from .trace import Tracer
+
+_MOST_NAMED = 2
 
 Progress = Callable[[int, int, str], None]
 """Gets how many functions have been checked, how many there are, and the name of the last."""
@@ -75,6 +77,12 @@ def _not_kept(recording: Recording) -> Iterator[NotChecked]:
     if names := sorted(f"`{seen.target.partition(':')[2]}`" for seen in recording.reached if seen.has_more_calls):
         reason = "they have other dtypes, flags or numbers than those that are kept. Survey fewer tests at a time"
         yield NotChecked(f"further calls of {joined(names)}", reason)
+
+
+def _some_of(names: Sequence[str]) -> str:
+    return joined(
+        names if len(names) <= _MOST_NAMED + 1 else [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED} more"]
+    )
 
 
 def _never_saved(kernel: Kernel) -> Result:
@@ -130,7 +138,13 @@ def _list_kernels(template: Job, limits: Limits, tracer: Tracer, worker: int) ->
         return tracer.supervisor.run(job, seconds=seconds)
 
     trials = run_trials(start, limits.seconds)
-    gaps = [NotChecked(gap.what, gap.reason) for gap in each(trials.events, Unchecked)]
+    failures: dict[str, list[str]] = {}
+    for failure in each(trials.events, NotImported):
+        failures.setdefault(failure.error, []).append(f"`{failure.module}`")
+    gaps = [
+        NotChecked(f"which kernels are in {_some_of(names)}", f"importing raises {error}")
+        for error, names in failures.items()
+    ]
     gaps += (
         NotChecked(f"which kernels `{trial.what}` has", why_stopped(events))
         for trial, events in trials.stopped

@@ -339,6 +339,14 @@ class Defined:
 
 
 @dataclass(frozen=True)
+class NotImported:
+    """Importing this module of the surveyed package has raised."""
+
+    module: str
+    error: str
+
+
+@dataclass(frozen=True)
 class Replayable:
     """A recorded call was made again."""
 
@@ -409,7 +417,7 @@ Event = (
     | BackendRan | Unchecked | GpusFound | EnvChecked | CheckerFailed | Finished | Exited
     | Interrupted | Died | Printed | SwitchedOff | Unwatched | TrialBegun | TrialsEnded | KernelsAdapted
     | ExportEnded | OperationsCounted | TargetPrinted
-    | PackageImported | Defined | Replayable | AuditEvent | StudyEvent | BenchEvent
+    | PackageImported | Defined | NotImported | Replayable | AuditEvent | StudyEvent | BenchEvent
 )  # fmt: skip
 Emit = Callable[[Event], None]
 E = TypeVar("E")

@@ -1,6 +1,7 @@
 """Tells from the events of a profile function when a tensor's memory leaves torch."""
 
 import sys
+import traceback
 from types import FrameType
 from typing import Any
 
@@ -23,6 +24,7 @@ def launching_frame(frame: FrameType, event: str, value: Any) -> FrameType | Non
     return None
 
 
-def is_tritons_runtime(frame: FrameType) -> bool:
-    """Return whether the frame is a part of a launch, such as the interpreter's copying of the arguments."""
-    return str(frame.f_globals.get("__name__")).startswith("triton.runtime.")
+def is_part_of_a_triton_launch(frame: FrameType) -> bool:
+    """Return whether it is Triton's runtime or was called by that, as heuristics and its generated binder are."""
+    modules = (str(caller.f_globals.get("__name__")) for caller, _ in traceback.walk_stack(frame))
+    return any(module.startswith("triton.runtime.") for module in modules)

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import gc
 import weakref
@@ -5,6 +6,7 @@ import weakref
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import compilecheck
@@ -307,3 +309,56 @@ def test_trials_keep_masks_and_fractions_in_range(monkeypatch):
     mask = (torch.arange(16) < torch.tensor([[1], [16], [9]])).float()
     agrees(gadgets.last_valid, (torch.randn(3, 16), mask, torch.rand(3)))
     assert not strays
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_only_a_backwards_own_wait_rules_out_cuda_graphs(monkeypatch, waits):
+    """The mode stands in for CUDA's notice that the host has waited for a value."""
+
+    @contextlib.contextmanager
+    def noting_waits(noted):
+        class Noting(TorchDispatchMode):
+            def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+                noted.extend([op] * (torch.Tag.data_dependent_output in op.tags))
+                return op(*args, **(kwargs or {}))
+
+        with Noting():
+            yield
+
+    @compilecheck.adapt
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return gadgets.launch(lambda x: 2 * x, x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * (torch.tensor(2).item() if waits else 2)
+
+    monkeypatch.setattr(learning, "is_on_gpu", lambda tensor: True)
+    monkeypatch.setattr(learning.runtime, "noting_waits", noting_waits)
+    agrees(lambda x: Twice.apply(x.sin()), (leaf(4, 8),))
+    (kernel,) = adapting.take_called()
+    assert (kernel.mechanism, kernel.rules_out_cuda_graphs) == (
+        Mechanism.SPLIT,
+        Obstacle.WAITS_FOR_THE_GPU if waits else None,
+    )
+
+
+def test_a_function_that_dynamo_traces_and_the_backend_refuses_becomes_an_op():
+    @compilecheck.adapt
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2
+
+    def choosy(graph, inputs):
+        assert "autograd_function_apply" not in graph.code
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    agrees(lambda x: Twice.apply(x).sin(), (leaf(4, 8),), backend=choosy)
+    assert list(mechanisms().values()) == [Mechanism.KEPT_GRAPH]

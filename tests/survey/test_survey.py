@@ -19,6 +19,7 @@ widgets.careless(x)
 widgets.noisy(x)
 widgets.Layer()(x).sum().backward()
 torch.ops.widgets.bump(x.clone())
+torch.ops.widgets.version()
 widgets.negate(x)
 widgets.with_handle(x, ctypes.c_float(2))
 print("its own output")
@@ -94,11 +95,13 @@ widgets.switching(x[:0], "fast"), widgets.switching(x, "fast")
     }, done.stderr
 
 
-def test_what_a_survey_leaves_out_is_named(survey):
+def test_what_a_survey_leaves_out_is_named(survey, write):
+    for name in ("npu/__init__", "npu/rope", "tpu"):
+        write(f"widgets/{name}.py", "import absent_sdk")
     script = "[widgets.Scale.apply(x, float(gain)) for gain in range(9)]; widgets.own_dropout(x)"
     _, report = survey(script, "--quick")
     assert ([gap["what"] for gap in report["survey"]["not_checked"]], problems(report)) == (
-        ["further calls of `Scale`"], {},
+        ["which kernels are in `widgets.npu` and `widgets.tpu`", "further calls of `Scale`"], {},
     )  # fmt: skip
     assert "its backward" in [gap["what"] for gap in report["results"][0]["not_checked"]]
 

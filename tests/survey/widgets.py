@@ -60,6 +60,8 @@ class Layer(torch.nn.Module):
 
 library = torch.library.Library("widgets", "DEF")
 library.define("bump(Tensor x) -> Tensor")
+library.define("version() -> int")
+library.impl("version", lambda: 1, "CompositeExplicitAutograd")
 library.impl("bump", lambda x: x.add_(1) * 2, "CPU")
 torch.library.register_fake("widgets::bump", lambda x: torch.empty_like(x), lib=library)
 

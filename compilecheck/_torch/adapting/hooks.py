@@ -11,6 +11,7 @@ import torch
 from torch._dynamo import exc, symbolic_convert, variables
 from torch._dynamo.bytecode_transformation import create_instruction
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
 
 from ...model.errors import CannotAdapt
@@ -41,6 +42,7 @@ def install(adapter: Adapter) -> None:
             (variables.UserFunctionVariable, "call_function", hooks.on_function),
             (variables.SkipFunctionVariable, "call_function", hooks.on_skipped_function),
             (variables.functions.TritonKernelVariable, "call_function", hooks.on_triton_launch),
+            (OutputGraph, "_call_user_compiler", hooks.on_backend),
         )
     ]
     # The base class's `step` is looked up at each call, since `trace` hooks it too.
@@ -72,6 +74,8 @@ class _Hooks:
         # Its authors have said that it is not to be traced.
         if _is_within(tx, "disable"):
             _opaque(tx)[function] = None
+        if function not in _opaque(tx):
+            Trace(tx).for_this_attempt("traced")[function] = None
         with _within(tx, "Function"):
             return self._traced_or_opaque(proceed, TracedCall(tx, function, args, kwargs))
 
@@ -96,6 +100,15 @@ class _Hooks:
         if _is_within(tx, "disable"):
             raise exc.Unsupported("It launches a Triton kernel under `torch.compiler.disable`.")
         return proceed()
+
+    def on_backend(self, proceed: Callable[[], Any], output: Any, *args: Any) -> Any:
+        """Dynamo traces some Functions that AOTAutograd then refuses, such as one whose backward writes to a leaf."""
+        try:
+            return proceed()
+        except exc.BackendCompilerFailed:
+            if traced := Trace(output.root_tx).for_this_attempt("traced"):
+                _restart(output.root_tx, *traced)
+            raise
 
     def on_step(self, proceed: Callable[[], bool], tx: Any) -> bool:
         """Treat the frame that `torch.compile` was given as any other call, if it is adapted code."""
@@ -152,10 +165,10 @@ def _opaque(tx: Any) -> dict[object, None]:
     return Trace(tx).for_this_compile("opaque")
 
 
-def _restart(tx: Any, untraceable: object) -> NoReturn:
-    _opaque(tx)[untraceable] = None
+def _restart(tx: Any, *untraceable: object) -> NoReturn:
+    _opaque(tx).update(dict.fromkeys(untraceable))
     tx.speculation_log.clear()
-    raise exc.RestartAnalysis(restart_reason=f"compilecheck.adapt makes {untraceable!r} one op") from None
+    raise exc.RestartAnalysis(restart_reason=f"compilecheck.adapt makes an op of each of {untraceable!r}") from None
 
 
 def _is_within(tx: Any, what: str) -> bool:

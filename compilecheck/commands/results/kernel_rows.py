@@ -138,7 +138,9 @@ def _with_adapt(results: Sequence[Result]) -> BackendResult | None:
         if result.problem:
             return BackendResult(Status.SKIPPED, result.problem.message)
         if errors:
-            return BackendResult(Status.FAIL, ". ".join((errors[0].message, *errors[0].notes[:1])).removesuffix("."))
+            return BackendResult(
+                Status.FAIL, ". ".join(text.removesuffix(".") for text in (errors[0].message, *errors[0].notes[:1]))
+            )
         if failed := next((run for run in result.backends.values() if run.status is not Status.PASS), None):
             return failed
     return list(results[0].backends.values())[-1] if results else None

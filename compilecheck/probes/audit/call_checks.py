@@ -208,7 +208,7 @@ class CallChecks:
         # Without a schema, a write may only be the reuse of a tensor that happened to need no copy.
         is_op = isinstance(self._call, CustomOpCall)
         for label, expected in plain.values.items():
-            if label in plain.arguments and not is_op and label not in strided.written:
+            if label in plain.arguments and not is_op and not (label in plain.written and label in strided.written):
                 continue
             found = first_difference({label: expected}, {label: strided.values.get(label, expected)}, loose)
             is_discrete = isinstance(expected, torch.Tensor) and not expected.is_floating_point()

@@ -25,8 +25,9 @@ def described(call: KernelCall, kernels: Kernels, describer: Describer) -> OpCal
             name: arg.detach().requires_grad_() if name in wants else arg for name, arg in call.arguments.items()
         }
         return described_pass(call.kernel, kind, arguments, stack, describer, call.variation)
-    definition = describer.start_of(call.kernel.__code__, call.kernel.__module__)
-    op = Op(definition.function, definition=definition, module=call.kernel.__module__, kind=KernelKind.FUNCTION)
+    module = call.kernel.__module__ or ""  # a function that `exec` has made may have none
+    definition = describer.start_of(call.kernel.__code__, module)
+    op = Op(definition.function, definition=definition, module=module, kind=KernelKind.FUNCTION)
     return OpCall(op, describer.stack_beneath(exercise.__code__)[:-1], as_arguments(call.arguments, ()), call.variation)
 
 

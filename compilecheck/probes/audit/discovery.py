@@ -15,7 +15,7 @@ from ...kernels.passes import Proceed, autograd_functions, passes_intercepted
 from ...model.code import Frame, Owner
 from ...values.classes import looks_like_address
 from ...values.walk import holds_tensors
-from ..launches import is_tritons_runtime, launching_frame
+from ..launches import is_part_of_a_triton_launch, launching_frame
 from ..target.calls import MOST_CALLS_EXPLORED
 from ..target.describe import Describer
 from ..target.exercise import exercise
@@ -152,7 +152,7 @@ class _Finder:
     def _is_kernel(self, frame: FrameType, result: object) -> bool:
         """Return whether the function takes tensors, and returns some or is the user's and writes them."""
         code, owner = frame.f_code, self._owner(frame)
-        if is_tritons_runtime(frame):
+        if is_part_of_a_triton_launch(frame):
             return False
         if not owner.can_be_blamed or code.co_flags & inspect.CO_GENERATOR or code.co_name in ("__init__", "<lambda>"):
             return False

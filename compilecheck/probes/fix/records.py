@@ -191,7 +191,10 @@ def _portable(seen: Observation) -> tuple[dict[Label, Any], dict[Label, Any], di
     gradients = dict(zip(labels, seen.gradients.values(), strict=True))
     return (
         {what: loadable(value) for what, value in seen.outputs.items()},
-        {what: "as it was" if what in seen.untouched else loadable(value) for what, value in seen.afterwards.items()},
+        {
+            what: "as it was" if what in seen.untouched | seen.overwritten else loadable(value)
+            for what, value in seen.afterwards.items()
+        },
         {what: gradient.cpu().to_dense() for what, gradient in gradients.items()},
     )
 

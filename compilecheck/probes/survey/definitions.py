@@ -36,8 +36,8 @@ def op_kernel(package: str, name: str) -> Kernel:
 
 
 def owns_op(package: str, name: str) -> bool | None:
-    """Return whether the package has registered the op, or `None` if that was not recorded."""
-    if not custom_ops.is_foreign(name):
+    """Return whether it is a kernel that the package has registered, or `None` if torch has not recorded who did."""
+    if not (custom_ops.is_foreign(name) and custom_ops.takes_tensors(name)):
         return False
     if body := custom_ops.body_of(name):
         return belongs_to(package, body.__module__)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..._torch import custom_ops
 from ...model.audit import KernelKind
-from ...model.events import Defined, Emit, Unchecked
+from ...model.events import Defined, Emit, NotImported
 from ...model.recorded import belongs_to
 from ..target import source
 from ..target.exercise import summary
@@ -21,8 +21,9 @@ from . import definitions
 
 
 def listings(package: ModuleType, emit: Emit) -> Iterator[Trial]:
+    failed: list[str] = []
     for name in _modules_of(package):
-        yield Trial(functools.partial(_list_module, package.__name__, name, emit), name)
+        yield Trial(functools.partial(_list_module, package.__name__, name, failed, emit), name)
     yield Trial(functools.partial(_list_ops, package.__name__, emit), "its ops")
 
 
@@ -36,11 +37,14 @@ def _modules_of(package: ModuleType) -> list[str]:
     return sorted(name for name in names if belongs_to(package.__name__, name))
 
 
-def _list_module(package: str, name: str, emit: Emit) -> None:
+def _list_module(package: str, name: str, failed: list[str], emit: Emit) -> None:
+    if name.startswith(tuple(f"{parent}." for parent in failed)):
+        return
     try:
         module = importlib.import_module(name)
     except (Exception, SystemExit) as error:  # the package's code may raise anything
-        emit(Unchecked(f"which kernels `{name}` has", f"importing it raises {summary(error)}"))
+        failed.append(name)
+        emit(NotImported(name, summary(error)))
         return
     handed_over = _names_handed_over(module)
     for holder, key, function in definitions.functions_in(package, module):

@@ -37,6 +37,8 @@ class Observation:
     gradients: dict[Label, torch.Tensor] = field(default_factory=dict)
     untouched: set[Label] = field(default_factory=set)
     """These tensors of `afterwards` are as they were before the call."""
+    overwritten: set[Label] = field(default_factory=set)
+    """Only the backward wrote to these inputs. It has used their memory, and what it left there means nothing."""
     too_large: list[Label] = field(default_factory=list)
     """These containers were too large to open."""
     ran_backward: bool = False
@@ -63,7 +65,7 @@ class Observation:
 
 def paired(expected: Observation, actual: Observation) -> tuple[Values, Values]:
     """Return the values to compare. A tensor that only one of the calls has left behind is not among them."""
-    shared = [what for what in expected.afterwards if what in actual.afterwards]
+    shared = [what for what in expected.afterwards if what in actual.afterwards and what not in expected.overwritten]
     ours, theirs = (seen.outputs | {what: seen.afterwards[what] for what in shared} for seen in (expected, actual))
     if expected.ran_backward and not actual.backward_error:
         # Whether an unused input gets zeros or no gradient at all differs by design.

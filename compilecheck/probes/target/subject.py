@@ -101,13 +101,16 @@ class Subject:
             after = randomness.fingerprint()
             seen = Observation(generators_used=frozenset(name for name in after if after[name] != before[name]))
             _record_output(seen, output)
-            stored = _stored_since(start)
+            stored, originals = _stored_since(start), dict(self.named_inputs(call))
+            wanting = (name for name, value in given.items() if _wants_gradient(value))
+            intact = {_after(name) for name in wanting if same_bytes(originals[name], given[name])}
             with around_backward or contextlib.nullcontext():
                 _record_gradients(seen, [output, stored], names)
             for tensor in stored:  # the next call's backward must end there
                 with contextlib.suppress(RuntimeError):  # a view cannot be detached in place
                     tensor.detach_()
             self._record_ending(seen, start, call, twin, given)
+            seen.overwritten = intact - seen.untouched
             return seen
 
     def _record_ending(self, seen: Observation, start: Snapshot, call: Call, twin: Call, given: dict[str, Any]) -> None:
@@ -138,6 +141,10 @@ def _attached(label: str, tensor: torch.Tensor) -> Iterator[Root]:
     """Yield the tensors that are attributes of this one, as `weight.main_grad` is."""
     attributes = vars(tensor).items() if is_plain(tensor) else ()
     return ((f"{label}.{name}", value) for name, value in attributes if isinstance(value, torch.Tensor))
+
+
+def _wants_gradient(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and is_plain(value) and value.requires_grad
 
 
 def _after(name: str) -> Label:

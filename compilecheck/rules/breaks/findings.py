@@ -163,10 +163,11 @@ class _Writer:
         culprit = _culprit(site)
         what = f"{_spelling(culprit)} {kind.describe(site)}" if culprit else f"it {kind.describe(site)}"
         kernel = f"{'the backward of ' * site.is_in_backward}`{call.kernel}`"
+        runs = "is" if site.subject == kernel else f"runs {kernel}"
         return dataclasses.replace(
             finding,
             severity=kind.rule.severity,
-            message=f"{site.subject} runs {kernel} in {call.package}, where {what}",
+            message=f"{site.subject} {runs} in {call.package}, where {what}",
             remedy=library_calls.remedy(call.package),
             library=call.package,
             boundary=None,

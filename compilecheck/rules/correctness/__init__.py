@@ -1,9 +1,12 @@
 """These rules report code that compiles and is silently wrong."""
 
+import dataclasses
 from collections.abc import Sequence
 
-from ...model.events import Event
+from ...model.audit import KernelKind
+from ...model.events import Event, TargetLoaded, last
 from ...model.report import Finding
+from ..paths import location_in
 from . import (
     assumes_contiguous,
     backward_mutation,
@@ -34,7 +37,16 @@ RULES = tuple(module.RULE for module in _MODULES)
 
 
 def verdicts(events: Sequence[Event]) -> list[Verdict]:
-    return [verdict for module in _MODULES for verdict in module.verdicts(events)]
+    loaded = last(events, TargetLoaded)
+    target = location_in((), loaded.definition if loaded else None)
+
+    def located(verdict: Verdict) -> Verdict:
+        """No line of the user's leads to a kernel if the target is itself a library's layer."""
+        if verdict.finding.location or not verdict.op or verdict.op.kind is KernelKind.OP:
+            return verdict
+        return dataclasses.replace(verdict, finding=dataclasses.replace(verdict.finding, location=target))
+
+    return [located(verdict) for module in _MODULES for verdict in module.verdicts(events)]
 
 
 def findings(events: Sequence[Event]) -> list[Finding]:

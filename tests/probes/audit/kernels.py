@@ -139,6 +139,25 @@ def uninitialized_output__past_one_block(x):
     return out
 
 
+def _doubled_in_place_if_transposed(x):
+    columns = x.mT.contiguous()
+    raw(columns)[:] *= 2
+    return columns.mT
+
+
+def in_place_for_one_layout(x):
+    return _doubled_in_place_if_transposed(x.detach() + 0)
+
+
+exec("def dynamic_func(x): return {'x': x, 'address': x.data_ptr()}", _GENERATED := {})
+exec("def run(x): return dynamic_func(x)['x'] + 1", _TRITON := {"__name__": "triton.runtime.jit", **_GENERATED})
+
+
+def as_triton_launches_on_a_gpu(x):
+    """It first passes the arguments to a function that it has generated."""
+    return _TRITON["run"](x)
+
+
 def wrong_result__with_breaks(x):
     torch._dynamo.graph_break()
     return x + torch.compiler.is_compiling()

@@ -32,6 +32,37 @@ def test_each_kernel_gets_its_finding_and_a_script_that_shows_it(name, tmp_path,
         assert set(result["probes"]) == {"Cube.forward", "Cube.backward", "cube", "copy_rows", "StraightThrough"}
 
 
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [("in_place_for_one_layout", "_doubled_in_place_if_transposed"), ("as_triton_launches_on_a_gpu",) * 2],
+)
+def test_habits_of_real_libraries_raise_no_alarm(name, kernel):
+    (result,) = trace(f"{kernels.__file__}:{name}", "--backend", "eager").values()
+    assert (audit_findings(result), list(result["probes"])) == ([], [kernel])
+
+
+def test_an_input_that_only_the_uncompiled_backward_overwrites_is_no_wrong_result(write):
+    source = """
+        import torch
+
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return x * x
+
+            @staticmethod
+            def backward(ctx, grad):
+                return ctx.saved_tensors[0].data.mul_(2 * grad)
+
+        def fn(x):
+            return x * x if torch.compiler.is_compiling() else Square.apply(x)
+    """
+    write("m.py", source)
+    (result,) = trace("m.py:fn", "-i", "f32[4,8]:grad", "--backend", "aot_eager", "--quick").values()
+    assert (result["outcome"], result["findings"]) == ("pass", [])
+
+
 def compared(write, source, *options):
     write("m.py", source)
     (result,) = trace("m.py:fn", "--backend", "eager", "--reference", "m.py:reference", *options).values()
