@@ -11,6 +11,7 @@ from typing import Any
 
 from ..._torch import dispatch
 from ..._torch.dispatch import Arguments, Interceptor, Overload
+from ...kernels.memory import holds_memory
 from ...kernels.passes import Proceed, autograd_functions, passes_intercepted
 from ...model.code import Frame, Owner
 from ...values.classes import looks_like_address
@@ -26,7 +27,7 @@ class OpCounter(Interceptor):
     def __init__(self) -> None:
         super().__init__()
         self.ops: Counter[str] = Counter()
-        self.collectives = self.operations = 0
+        self.collectives = self.operations = self.bytes_made = 0
         self.is_inside_op = False
 
     def on_custom_op(self, op: Overload, arguments: Arguments) -> Any:
@@ -40,7 +41,9 @@ class OpCounter(Interceptor):
     def on_torch_op(self, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.operations += 1
         self.collectives += dispatch.is_collective(op)
-        return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        self.bytes_made += result.nbytes if holds_memory(result) and not op.is_view else 0
+        return result
 
 
 @dataclass
@@ -64,12 +67,14 @@ class Kernels:
     error: BaseException | None = None
     operations: int = 0
     """The first call runs this many of torch's operations."""
+    bytes_made: int = 0
+    """Their results have this many bytes in all."""
 
     def only_ops(self) -> "Kernels":
         """Return the ops, and the Functions whose gradient is made of ops."""
         around_ops = {kind: known for kind, known in self.functions.items() if known.ops}
         functions = {kind: AutogradFunction(known.stack, ops=known.ops) for kind, known in around_ops.items()}
-        return Kernels(self.ops, functions, {}, self.takes_addresses, self.error)
+        return Kernels(self.ops, functions, {}, self.takes_addresses, self.error, self.operations, self.bytes_made)
 
 
 def own_functions(describer: Describer) -> list[Any]:
@@ -83,6 +88,7 @@ def discover(subject: Subject) -> Kernels:
     for call in subject.calls[:MOST_CALLS_EXPLORED]:
         finder.found.error = finder.found.error or exercise(subject, call, finder.watching())
         finder.found.operations = finder.found.operations or finder.counter.operations
+        finder.found.bytes_made = finder.found.bytes_made or finder.counter.bytes_made
     return finder.found
 
 

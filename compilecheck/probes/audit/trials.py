@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -35,7 +36,7 @@ from .describing import described
 from .discovery import Kernels, discover
 from .reference import Reference, ReferenceCheck
 from .unwritten import reaches_result
-from .watcher import OpHistories, OpHistory, Watcher, WouldOverrun
+from .watcher import OnlyRepeats, OpHistories, OpHistory, Watcher, WouldOverrun
 from .with_breaks import compare_with_breaks
 
 _COLLECTIVE = re.compile("all_?(reduce|gather|to_?all)|reduce_?scatter|send|recv|comm|nccl", re.IGNORECASE)
@@ -66,6 +67,7 @@ class _Audit:
         self._kernels, self._has_ignored_label = Kernels(), _mentions_ignored_label(subject.target)
         self._reference = reference and ReferenceCheck(subject, reference, self._is_safe)
         self._example_overruns = self._dangles = False
+        self._last_new = math.inf
 
     def run(self, first: int) -> None:
         # The other trials build on this one, so each new process repeats it.
@@ -136,7 +138,7 @@ class _Audit:
             )
 
     def _variants(self) -> Iterator[Trial]:
-        variations = InputVariations(self._subject)
+        variations = InputVariations(self._subject, self._kernels.bytes_made)
         for gap in variations.gaps():
             self._emit(gap)
         for variant in variations.for_the_audit(self._has_ignored_label):
@@ -167,6 +169,8 @@ class _Audit:
     def _watched(self, call: Call, watcher: Watcher, finish: Callable[..., object] = backward) -> BaseException | None:
         try:
             return exercise(self._subject, call, watcher.with_others(self._kernels), finish)
+        except OnlyRepeats:
+            return None
         except WouldOverrun as stop:
             return stop.with_traceback(None)
 
@@ -232,8 +236,11 @@ class _Audit:
                 else:
                     self._emit(event)
 
-        watcher = Watcher(variation, signatures, self._histories, examine)
+        is_example = variation.kind is Varied.NOTHING
+        watcher = Watcher(variation, signatures, self._histories, examine, math.inf if is_example else self._last_new)
         error = self._watched(call, watcher, finish)
+        if call is self._calls[0] and not error:
+            self._last_new = watcher.last_new
         reaches = functools.cache(functools.partial(reaches_result, self._subject, call))
         for event in unwritten:
             is_op = event.call.op.kind is KernelKind.OP and not event.is_argument
@@ -250,7 +257,7 @@ class _Audit:
                 self._emit(event)
 
         def run() -> None:
-            watcher = Watcher(Variation(), Signatures(MOST_PER_TRIAL), self._histories, on_call)
+            watcher = Watcher(Variation(), Signatures(MOST_PER_TRIAL), self._histories, on_call, self._last_new)
             self._watched(self._calls[0], watcher)
 
         return run

@@ -2,7 +2,9 @@
 
 import contextlib
 import inspect
+import math
 import sys
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +15,7 @@ import torch
 
 from ..._torch import dispatch
 from ..._torch.dispatch import Arguments
+from ..._torch.kernel_calls import is_in_backward
 from ...kernels import memory
 from ...kernels.call import FunctionCall, KernelCall, labelled_tensors
 from ...kernels.intercept import OpInterceptor, Signatures
@@ -24,6 +27,8 @@ from ...values.copying import map_tensors
 from ...values.tensors import is_plain
 from ..target.exercise import OwnError
 from .discovery import Kernels
+
+_MOST_REPEATS = 8
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,10 @@ class WouldOverrun(BaseException):
     """Ends a run before a kernel writes outside its tensors. Only an op's call can be moved between guard bands."""
 
 
+class OnlyRepeats(BaseException):
+    """Ends a run whose remaining calls repeat earlier ones, as the layers of a deep model do."""
+
+
 class Watcher(OpInterceptor):
     """Hands each new call to `experiment`, with the number of that kernel's earlier calls."""
 
@@ -80,10 +89,14 @@ class Watcher(OpInterceptor):
         signatures: Signatures,
         histories: OpHistories,
         experiment: Callable[[KernelCall, int], None],
+        last_new_in_example: float = math.inf,
     ) -> None:
         super().__init__(self._consider, variation)
         self._signatures, self._histories, self._experiment = signatures, histories, experiment
         self._counts: Counter[str] = Counter()
+        self._sites: set[object] = set()
+        self._last_new_in_example, self.last_new = last_new_in_example, 0
+        """This is the number of the last call that had new arguments or came from a new place."""
         self._kernels, self._is_busy = Kernels(), False
         self._given: set[tuple[int, tuple[int, ...]]] = set()
         """Holds the address and the strides of each tensor that a forward was given."""
@@ -145,9 +158,11 @@ class Watcher(OpInterceptor):
     def _consider(self, call: KernelCall) -> None:
         history = self._histories[call.name]
         self._counts[call.name] += 1
+        self._note_place(call)
         if not all(map(is_plain, call.tensors.values())):
             history.skipped = "it takes a sparse, nested, quantized, meta or subclassed tensor"
         elif not history.skipped and self._signatures.admits(call.name, call.arguments):
+            self.last_new = self._counts.total()
             try:
                 with self._busy():
                     self._experiment(call, self._counts[call.name] - 1)
@@ -155,6 +170,15 @@ class Watcher(OpInterceptor):
                 history.skipped = "it communicates with other ranks"
             except Exception as error:  # the target must not swallow it or be blamed for it
                 raise OwnError from error
+
+    def _note_place(self, call: KernelCall) -> None:
+        site = call.name, *((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe()))
+        # A backward pass ends at the first layer, which is the one that has saved the target's inputs.
+        if site not in self._sites or is_in_backward():
+            self._sites.add(site)
+            self.last_new = self._counts.total()
+        elif self._counts.total() > max(self.last_new, self._last_new_in_example) + _MOST_REPEATS:
+            raise OnlyRepeats
 
     def proceed(self, call: KernelCall) -> Any:
         with self._busy():  # what an op launches is part of that op

@@ -24,6 +24,7 @@ _MOST_SIZES = 4
 _MOST_SINGLED_OUT = 4
 _MOST_NAMED = 3
 _PAST_BLOCKS = (1025, 129)
+_MOST_BYTES_MADE = 2**30
 IGNORED_LABEL = -100
 _OTHER_DTYPES = {torch.float32: torch.bfloat16, torch.bfloat16: torch.float16, torch.int64: torch.int32}
 
@@ -77,8 +78,9 @@ def has_floats(subject: Subject, call: Call) -> bool:
 
 
 class InputVariations:
-    def __init__(self, subject: Subject) -> None:
-        self._subject, self._call = subject, subject.calls[0]
+    def __init__(self, subject: Subject, bytes_made: int = 0) -> None:
+        """`bytes_made` is the size of all that the target computes on the example."""
+        self._subject, self._call, self._bytes_made = subject, subject.calls[0], bytes_made
         self._tensors = self._tensors_of(self._call)
         self._fixed = sizes_fixed_by_indices([*self._tensors.values(), *subject.kept_tensors])
         self._kept_sizes = {size for tensor in subject.kept_tensors for size in tensor.shape}
@@ -133,12 +135,19 @@ class InputVariations:
                 yield self._variant(Varied.DTYPE, f"inputs in {new}", convert, has_ties=new.itemsize == 2)
 
     def _far_larger(self) -> Iterator[Variant]:
+        for shapes, size in filter(self._is_affordable, self._past_blocks()):
+            yield Variant(self._described(Varied.SHAPE, "", shapes, size), functools.partial(self._made, shapes))
+
+    def _is_affordable(self, grown: tuple[Shapes, int]) -> bool:
+        return self._bytes_made * self._bytes(grown[0]) <= _MOST_BYTES_MADE * self._bytes(self._shapes())
+
+    def _past_blocks(self) -> Iterator[tuple[Shapes, int]]:
         """Yield sizes just past the blocks that kernels commonly have, which a small example never fills."""
         for size, larger in zip(
             (size for size in self._sizes() if size not in self._kept_sizes), _PAST_BLOCKS, strict=False
         ):
             if size < larger and self._bytes(shapes := _replaced(self._base, {size: larger})) <= LARGEST_VARIED:
-                yield Variant(self._described(Varied.SHAPE, "", shapes, size), functools.partial(self._made, shapes))
+                yield shapes, size
 
     def gaps(self) -> Iterator[Unchecked]:
         if self.are_too_large:
@@ -147,6 +156,8 @@ class InputVariations:
             return
         if self._subject.is_large:
             yield Unchecked("further layouts and shapes", "few are tried on so large a target. `trace` tries more")
+        elif not all(map(self._is_affordable, self._past_blocks())):
+            yield Unchecked("much larger sizes", "the whole target would need too much memory. Check one layer alone")
         for what, count, most in (
             ("sizes", len(self._sizes()), _MOST_SIZES),
             ("flags", len(self._bools()), _MOST_SINGLED_OUT),

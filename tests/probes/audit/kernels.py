@@ -158,6 +158,13 @@ def as_triton_launches_on_a_gpu(x):
     return _TRITON["run"](x)
 
 
+def assumes_contiguous__after_many_layers(x):
+    hidden = (x := x.detach()).contiguous()
+    for _ in range(40):
+        hidden = _doubled_list([hidden])[0].view(x.shape) / 2
+    return hidden + _doubled_list([x])[0].view(x.shape)
+
+
 def wrong_result__with_breaks(x):
     torch._dynamo.graph_break()
     return x + torch.compiler.is_compiling()

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -61,6 +62,26 @@ def test_an_input_that_only_the_uncompiled_backward_overwrites_is_no_wrong_resul
     write("m.py", source)
     (result,) = trace("m.py:fn", "-i", "f32[4,8]:grad", "--backend", "aot_eager", "--quick").values()
     assert (result["outcome"], result["findings"]) == ("pass", [])
+
+
+def test_a_variation_does_not_run_every_layer(write):
+    source = """
+        import torch
+
+        def kernel(x):
+            return torch.from_numpy(x.numpy() + 1)
+
+        def fn(x):
+            for layer in range(100):
+                x = kernel(x)
+            if not torch.compiler.is_dynamo_compiling():
+                print(*x.shape, file=open(__file__ + ".shapes", "a"))
+            return x
+    """
+    write("m.py", source)
+    (result,) = trace("m.py:fn", "-i", "f32[4,8]", "--backend", "eager").values()
+    assert "variations" in result["probes"]["kernel"]["reason"]
+    assert set(Path("m.py.shapes").read_text().splitlines()) == {"4 8"}
 
 
 def compared(write, source, *options):
