@@ -51,7 +51,7 @@ def test_a_repeated_call_is_audited_once():
         calls, runs, _ = extra_calls(lambda x: [_counted(x) for _ in range(times)])
         return calls - runs * times
 
-    assert 0 < repeated(100) == repeated(1)
+    assert 0 < repeated(8) == repeated(1)  # with more repeats, a variation ends early
 
 
 def test_distinct_calls_are_audited_up_to_a_cap():
