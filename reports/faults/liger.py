@@ -1,12 +1,15 @@
 """Shows three faults of liger-kernel 0.8.7 with plain torch. Without a GPU, set TRITON_INTERPRET=1."""
 
 import torch
+import triton.language as tl
+from liger_kernel.ops import rms_norm
 from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
-from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 from liger_kernel.ops.rope import LigerRopeFunction
 
 torch.manual_seed(0)
 torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
+if not torch.cuda.is_available():  # the interpreter has no libdevice
+    rms_norm.rsqrt = lambda value: tl.rsqrt(value)
 
 
 def share_off(found, wanted):
@@ -15,7 +18,7 @@ def share_off(found, wanted):
 
 x, residual, weight = (torch.randn(shape, requires_grad=True) for shape in ((8, 64), (8, 64), (64,)))
 skip, incoming = residual * 2, torch.randn(8, 64)
-(LigerRMSNormFunction.apply(x, weight, 1e-6) + skip).backward(incoming.clone())
+(rms_norm.LigerRMSNormFunction.apply(x, weight, 1e-6) + skip).backward(incoming.clone())
 print("RMSNorm: the gradient of a residual is off by", share_off(residual.grad, 2 * incoming))
 
 logits = torch.randn(8, 64, requires_grad=True) * 1

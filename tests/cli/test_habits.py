@@ -112,7 +112,7 @@ def test_export_is_saved_loaded_and_compared(write):
                 self.register_buffer("calls", torch.zeros(()))
 
             def forward(self, x):
-                if not torch.compiler.is_exporting():
+                if not torch.compiler.is_compiling():
                     self.calls += 1
                 return x * 2
 

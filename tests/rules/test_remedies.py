@@ -162,6 +162,8 @@ def test_the_remedy_works(load, name):
     assert remedy in errors[0].remedy
     if name == "checkpoint":
         assert report.result.backends["inductor"].status.value == "fail"
+    if name == "checkpoint" and torch.__version__ < "2.8":
+        pytest.skip("this torch release's `custom_op` takes no tags")
     for old, new in edits:
         source = source.replace(old, new)
     assert check(load(HEAD + source), name)
