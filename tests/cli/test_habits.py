@@ -114,7 +114,7 @@ def test_export_is_saved_loaded_and_compared(write):
             def forward(self, x):
                 if not torch.compiler.is_compiling():
                     self.calls += 1
-                return x * 2
+                return x * 2 + self.calls * 0
 
         def example_inputs():
             return (torch.randn(4, 3) / 64,)
