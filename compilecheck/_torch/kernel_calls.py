@@ -16,12 +16,12 @@ OnCall = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], An
 
 def intercept(on_function: OnCall, on_op: OnCall, is_wanted_op: Callable[[Any], bool]) -> None:
     """Install the hooks for the rest of the process. Names that were bound to an `apply` earlier do not get them."""
-    apply = vars(torch.autograd.Function)["apply"].__func__
+    apply = vars(torch.autograd.Function)["apply"]  # a class method, which is native in newer releases
 
-    @functools.wraps(apply)
+    @functools.wraps(torch.autograd.Function.apply)
     @never_a_frame
     def intercepted(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return on_function(cls, functools.partial(apply, cls), args, kwargs)
+        return on_function(cls, apply.__get__(None, cls), args, kwargs)
 
     torch.autograd.Function.apply = classmethod(intercepted)
     for kind in (OpOverload, OpOverloadPacket):

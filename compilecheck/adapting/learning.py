@@ -19,13 +19,12 @@ from ..kernels import randomness
 from ..kernels.call import KernelCall
 from ..kernels.layouts import LARGEST_VARIED, resized
 from ..kernels.memory import ZEROS, Allocations, may_be_index
-from ..kernels.variations import with_larger_values
 from ..model.errors import CannotAdapt
 from ..model.kernels import Contract, Label
 from ..model.report import Obstacle
 from ..values.compare import first_difference
 from ..values.copying import copied
-from ..values.tensors import has_arithmetic, is_plain, same_bytes
+from ..values.tensors import is_plain, same_bytes
 from ..values.tolerance import Tolerance
 from ..values.walk import leaves
 from .callee import Callee, is_constant
@@ -33,6 +32,7 @@ from .kernel import GraphKeeper, Kernel, Output, Plan, gradients_through, sizes_
 from .program_state import ProgramState
 from .sizes import Observation, SizeGuards, fit, larger_sizes
 from .split import SplitFunction
+from .trial_values import with_other_values
 
 _MOST_OBSERVATIONS = 64
 _observations: dict[Hashable, dict[Observation, None]] = defaultdict(dict)
@@ -164,7 +164,7 @@ def _learn(traced: TracedCall, call: AdaptedCall, state: ProgramState) -> tuple[
 
     written, returns_argument = example.written, _arguments_returned(example)
     observed, is_differentiable = [_observed(example)], [bool(tensor.grad_fn) for tensor in example.returned]
-    for trial in _trials(_with_other_values(call)):
+    for trial in _trials(with_other_values(call)):
         if trial.structure != example.structure:
             raise CannotAdapt(callee.name, "the Python values or the structure of its result depend on tensors' values")
         written |= trial.written
@@ -266,37 +266,6 @@ def _trials(calls: Any) -> Iterator[_Trial]:
             raise
         except Exception:  # the code refuses these arguments
             _log.debug("A variation of %s raised.", call.name, exc_info=True)
-
-
-def _with_other_values(call: AdaptedCall) -> Iterator[KernelCall]:
-    """Yield calls that show a write or a size that depends on values. Integers stay, since they may be indices."""
-
-    def half_zeroed(tensor: torch.Tensor) -> torch.Tensor:
-        keeps = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(randomness.SEED), device="cpu") < 0.5
-        return tensor * keeps.to(tensor.device)
-
-    floats = {name: tensor for name, tensor in call.arguments.items() if has_arithmetic(tensor) and tensor.numel()}
-    larger = with_larger_values(call).arguments
-    for change in (None, torch.abs, half_zeroed):
-        changed = {name: _in_range(change(old) if change else larger[name], old) for name, old in floats.items()}
-        yield call.varied({**call.arguments, **changed}, call.variation)
-
-
-def _in_range(changed: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
-    """Return the changed values as far as they are safe. A trial runs in the user's process, and must not crash it.
-
-    A kernel may compute a place in memory from a mask, a length, a probability or a coordinate.
-    """
-    low, high = (ends := torch.stack(original.aminmax())).tolist()
-    if low == high == 0:
-        return changed
-    if not low < high or torch.equal(original, original.round()):
-        return original
-    if low < 0 < high and max(-low, high) > 1:
-        return changed
-    # The least step outwards shows code that keeps a running maximum. A whole number may be the limit itself.
-    wider = ends.nextafter(ends.new_tensor([-torch.inf, torch.inf]))
-    return changed.clamp(*torch.where((ends.frac() == 0) | (wider.frac() == 0), ends, wider))
 
 
 def _with_other_sizes(call: AdaptedCall, sizes: Sequence[replay.Size]) -> Iterator[KernelCall]:

@@ -149,6 +149,11 @@ def test_a_size_that_depends_on_values():
     agrees(lambda x: gadgets.positives(x).square().sum(), *((leaf(4, 8),) for _ in range(3)))
 
 
+@pytest.mark.parametrize("first", [torch.ones(8), torch.linspace(0.1, 0.9, 8), torch.tensor([1.0, -1, 2, -2] * 2)])
+def test_a_size_that_depends_on_values_shows_on_plain_examples(first):
+    agrees(lambda x: gadgets.positives(x).square().sum(), (first,), (torch.linspace(-1, 2, 8),))
+
+
 def test_autocast_reaches_the_adapted_code():
     with torch.autocast("cpu", torch.bfloat16):
         agrees(lambda x, w: gadgets.projected(x, w).float(), (leaf(4, 8), leaf(8, 8)))
