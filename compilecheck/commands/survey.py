@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import as_completed
 
 from ..environment.interpreter import find_interpreter
 from ..model.events import Defined, Event, NotImported, each
-from ..model.phrases import joined
+from ..model.phrases import first_few, joined
 from ..model.recorded import Kernel
 from ..model.report import NotChecked, Outcome, Problem, Report, Result
 from ..model.request import FromRecording, Job, Limits, ListKernelsTask
@@ -25,7 +25,7 @@ from .results.problems import find_problem, why_stopped
 from .survey_recording import CommandRun
 from .trace import Tracer
 
-_MOST_NAMED = 2
+_MOST_NAMED = 3
 
 Progress = Callable[[int, int, str], None]
 """Gets how many functions have been checked, how many there are, and the name of the last."""
@@ -77,12 +77,6 @@ def _not_kept(recording: Recording) -> Iterator[NotChecked]:
     if names := sorted(f"`{seen.target.partition(':')[2]}`" for seen in recording.reached if seen.has_more_calls):
         reason = "they have other dtypes, flags or numbers than those that are kept. Survey fewer tests at a time"
         yield NotChecked(f"further calls of {joined(names)}", reason)
-
-
-def _some_of(names: Sequence[str]) -> str:
-    return joined(
-        names if len(names) <= _MOST_NAMED + 1 else [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED} more"]
-    )
 
 
 def _never_saved(kernel: Kernel) -> Result:
@@ -142,7 +136,7 @@ def _list_kernels(template: Job, limits: Limits, tracer: Tracer, worker: int) ->
     for failure in each(trials.events, NotImported):
         failures.setdefault(failure.error, []).append(f"`{failure.module}`")
     gaps = [
-        NotChecked(f"which kernels are in {_some_of(names)}", f"importing raises {error}")
+        NotChecked(f"which kernels are in {first_few(names, _MOST_NAMED)}", f"importing raises {error}")
         for error, names in failures.items()
     ]
     gaps += (

@@ -31,6 +31,11 @@ def _three_digits(number: float) -> str:
     return f"{number:.0f}" if number >= 99.95 else f"{number:.3g}"
 
 
+def first_few(names: list[str], most: int) -> str:
+    """Join the names. If there are more than `most`, the last place says how many are left out."""
+    return joined(names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1} more"])
+
+
 def gist(message: str) -> str:
     """Return an error's first paragraph on one line, with the next one if it only introduces that.
 

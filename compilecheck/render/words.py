@@ -4,7 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..model.phrases import amount_of_memory, counted, duration, joined
+from ..model.phrases import amount_of_memory, counted, duration, first_few
 from ..model.report import (
     Adapted,
     BackendResult,
@@ -62,10 +62,8 @@ def inner_causes(finding: Finding, *, verbose: bool) -> Iterator[str]:
             place = f" ({cause.location.file}:{cause.location.line})" if cause.location else ""
             yield f"{cause.rule}: {cause.message}{place}"
     elif len(finding.causes) > 1:
-        kernels = list(dict.fromkeys(f"`{cause.kernel}`" for cause in finding.causes))
-        if len(kernels) > _MOST_KERNELS:
-            kernels[_MOST_KERNELS - 1 :] = [f"{len(kernels) - _MOST_KERNELS + 1} more"]
-        yield f"The graph breaks in {len(finding.causes)} places, in {joined(kernels)}. -v lists them."
+        kernels = first_few(list(dict.fromkeys(f"`{cause.kernel}`" for cause in finding.causes)), _MOST_KERNELS)
+        yield f"The graph breaks in {len(finding.causes)} places, in {kernels}. -v lists them."
 
 
 def change(boundary: Boundary) -> str:

@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
 from typing import Any
 
@@ -74,7 +74,7 @@ class Kernels:
         """Return the ops, and the Functions whose gradient is made of ops."""
         around_ops = {kind: known for kind, known in self.functions.items() if known.ops}
         functions = {kind: AutogradFunction(known.stack, ops=known.ops) for kind, known in around_ops.items()}
-        return Kernels(self.ops, functions, {}, self.takes_addresses, self.error, self.operations, self.bytes_made)
+        return replace(self, functions=functions, launchers={})
 
 
 def own_functions(describer: Describer) -> list[Any]:

@@ -189,12 +189,10 @@ def _portable(seen: Observation) -> tuple[dict[Label, Any], dict[Label, Any], di
     # An unnamed tensor goes by its `id`, which is another in each process.
     labels = (Label(what.part, str(at)) if what.path.isdigit() else what for at, what in enumerate(seen.gradients))
     gradients = dict(zip(labels, seen.gradients.values(), strict=True))
+    as_it_was = seen.untouched | seen.overwritten
     return (
         {what: loadable(value) for what, value in seen.outputs.items()},
-        {
-            what: "as it was" if what in seen.untouched | seen.overwritten else loadable(value)
-            for what, value in seen.afterwards.items()
-        },
+        {what: "as it was" if what in as_it_was else loadable(value) for what, value in seen.afterwards.items()},
         {what: gradient.cpu().to_dense() for what, gradient in gradients.items()},
     )
 
