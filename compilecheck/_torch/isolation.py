@@ -26,6 +26,11 @@ def fresh_dynamo() -> Iterator[None]:
         yield
 
 
+def forget_compiles() -> None:
+    """Make Dynamo trace every frame again, even one that it has given up on."""
+    torch._dynamo.reset_code_caches()
+
+
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """Silence torch's logs and warnings about graph breaks that we provoke on purpose and report ourselves."""

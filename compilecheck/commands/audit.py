@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ..model.audit import AuditEvent, AuditWanted
 from ..model.events import (
-    BreakSeen,
+    AuditBegun,
     CheckerFailed,
     Died,
     Differed,
@@ -13,14 +13,12 @@ from ..model.events import (
     Event,
     InputsChosen,
     Phase,
+    Printed,
     Unchecked,
     each,
     last,
 )
 from ..model.request import AuditTask, CompileOptions
-from ..rules.breaks import needs_gpu
-from ..rules.breaks.classify import classify
-from ..rules.breaks.site import Site
 from ..runner.trials import run_trials
 from .results.problems import why_stopped
 
@@ -35,17 +33,21 @@ def with_audit(events: Sequence[Event], options: CompileOptions, start: Start, s
     if entered and entered.phase is Phase.AUDIT and died:
         kept = [event for event in events if not isinstance(event, Died)]
         events = [*kept, Unchecked("results on other values, or which kernels it calls", why_stopped(events))]
-        wanted = AuditWanted() if died.status is not None else None
+        wanted = AuditWanted(AuditTask(ops_only=options.ops_only)) if died.status is not None else None
     elif died and (died.status or 0) < 0 and last(events, InputsChosen) and not options.quick:
         return [*events, *_audit(start, AuditTask(after_crash=True), seconds)]
-    if not wanted:
-        return list(events)
-    # Without a GPU, Dynamo would go on to trace Triton's interpreter itself.
-    is_interpreted = any(classify(Site(seen.found)) is needs_gpu.KIND for seen in each(events, BreakSeen))
-    compares = wanted.has_breaks and not (options.ops_only or is_interpreted)
-    backend = "eager" if options.backends == ("eager",) else "aot_eager"
-    task = AuditTask(wanted.addresses, backend if compares else None, options.ops_only)
-    return [*events, *_audit(start, task, seconds)]
+    return [*events, *_audit(start, wanted.task, seconds)] if wanted else list(events)
+
+
+def split_at_audit(events: list[Event]) -> tuple[list[Event], list[Event]]:
+    """Return a job's events of the trace, and those of the audit that it went on to.
+
+    After a crash the second list is empty. The trace may have corrupted the memory, so a new process starts again.
+    """
+    if AuditBegun() not in events:
+        return events, []
+    at, died = events.index(AuditBegun()), last(events, Died)
+    return [*events[:at], *each(events, Printed)], [] if died and died.status is not None else events[at:]
 
 
 def _audit(start: Start, task: AuditTask, seconds: float) -> Iterator[Event]:

@@ -19,7 +19,7 @@ from ..runner.trials import trial_timeout
 from ..settings.ignores import without_ignored
 from ..settings.policy import Policy
 from . import recorded_jobs
-from .audit import with_audit
+from .audit import split_at_audit, with_audit
 from .env_probes import run_env_check
 from .export import export_events
 from .results.blame import faults_of_environment
@@ -71,15 +71,26 @@ class Tracer:
         self.supervisor, self._policy = supervisor, policy
         self._python, self._limits, self._progress = python, limits, progress
         self.environment: dict[str, str] = {}
-        self._audits: dict[str, list[Event]] = {}
+        self._audits: dict[str, dict[tuple[AuditTask, int], list[Event]]] = {}
         self._control = functools.cache(self._compile_apart)
 
     def check(self, job: Job) -> tuple[Result, list[Event]]:
+        bare = dataclasses.replace(job, options=CompileOptions(dynamic=job.options.dynamic))
+        # An edited copy never changes, so its audit is cached, and holds for any backends.
+        audits = self._audits.setdefault(repr(bare), {}) if job.copies else {}
+        task = TraceTask(audits=not audits) if job.task == TraceTask() else job.task
         began = time.monotonic()
-        events = self.observe(job)
+        events, audited = split_at_audit(self.observe(dataclasses.replace(job, task=task)))
+
+        def audit(task: AuditTask, first: int, seconds: float) -> list[Event]:
+            if (task, first) not in audits:
+                rest = dataclasses.replace(bare, task=task, first_trial=first)
+                audits[task, first] = audited if audited and not first else self.supervisor.run(rest, seconds=seconds)
+            return audits[task, first]
+
         spent = time.monotonic() - began
         seconds = min(trial_timeout(spent), max(self._limits.seconds - spent, 1))
-        events = with_audit(events, job.options, functools.partial(self._audit, job), seconds)
+        events = with_audit(events, job.options, audit, seconds)
         if job.options.export and not find_problem(events):
             events += export_events(job, self.supervisor)
         return self.judged(job, events), events
@@ -104,10 +115,10 @@ class Tracer:
 
         on_event(Entered(Phase.START))
         events = self.supervisor.run(job, on_event)
-        if not crashed_before_reference(events) or job.task != TraceTask():
+        if not crashed_before_reference(events) or not isinstance(job.task, TraceTask):
             return events
         # Whose fault the crash is shows only if the uncompiled run goes first.
-        retried = self.supervisor.run(dataclasses.replace(job, task=TraceTask(cold=False)), on_event)
+        retried = self.supervisor.run(dataclasses.replace(job, task=TraceTask(False, job.task.audits)), on_event)
         compiling = Entered(Phase.COMPILED, job.options.backends[0])
         if compiling in retried and not last(retried, Died):
             return [*events, compiling]  # only tracing before the first call crashes it
@@ -122,18 +133,6 @@ class Tracer:
         result = judge(job.target, events, job.options, self._policy, faults)
         result = without_ignored(result, self._policy, job.start, job.copies)
         return with_fixable_marked(with_library_calls_merged(result), events)
-
-    def _audit(self, job: Job, task: AuditTask, first: int, seconds: float) -> list[Event]:
-        """Run the audit. An edited copy never changes, so its audit is cached, and holds for any backends."""
-        self._progress(job, Entered(Phase.AUDIT))
-        job = dataclasses.replace(
-            job, task=task, first_trial=first, options=CompileOptions(dynamic=job.options.dynamic)
-        )
-        if not job.copies:
-            return self.supervisor.run(job, seconds=seconds)
-        if repr(job) not in self._audits:
-            self._audits[repr(job)] = self.supervisor.run(job, seconds=seconds)
-        return self._audits[repr(job)]
 
     def _compile_apart(self, device: str) -> str | None:
         with Supervisor(self._python, (), self._limits) as apart:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from .code import Frame
 from .kernels import Alias, Label, Variation
+from .request import AuditTask
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,7 @@ class OpCall:
 class AuditWanted:
     """The target calls a kernel, has graph breaks or has a reference to be compared with."""
 
-    addresses: bool = False
-    """It hands out an address where the graph breaks."""
-    has_breaks: bool = False
+    task: AuditTask
 
 
 @dataclass(frozen=True)

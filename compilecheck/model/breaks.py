@@ -117,6 +117,13 @@ class Break:
     abandons: str | None = None
     """Says what Dynamo gave up on because of it, in a real compile: all of a function, or the rest of one."""
 
+    @property
+    def is_in_triton_interpreter(self) -> bool:
+        operations = (self.operation, self.innermost)
+        values = (value for operation in operations for value in (operation.callee, *operation.operands) if value)
+        names = (*(f"{frame.module}." for frame in self.stack), *(name for value in values for name in value.names))
+        return any(name.startswith("triton.runtime.interpreter.") for name in names)
+
 
 @dataclass(frozen=True)
 class Function:

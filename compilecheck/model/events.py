@@ -311,6 +311,11 @@ class Unchecked:
 
 
 @dataclass(frozen=True)
+class AuditBegun:
+    """The trace has ended, and the events that follow belong to its audit."""
+
+
+@dataclass(frozen=True)
 class TrialBegun:
     number: int
     what: str
@@ -416,7 +421,7 @@ Event = (
     | BreakSeen | Compiled | BreaksSearched | Recompiled | LimitReached | FrameSkipped | BackendRaised | Differed
     | BackendRan | Unchecked | GpusFound | EnvChecked | CheckerFailed | Finished | Exited
     | Interrupted | Died | Printed | SwitchedOff | Unwatched | TrialBegun | TrialsEnded | KernelsAdapted
-    | ExportEnded | OperationsCounted | TargetPrinted
+    | AuditBegun | ExportEnded | OperationsCounted | TargetPrinted
     | PackageImported | Defined | NotImported | Replayable | AuditEvent | StudyEvent | BenchEvent
 )  # fmt: skip
 Emit = Callable[[Event], None]

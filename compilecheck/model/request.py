@@ -48,6 +48,8 @@ class CompileOptions:
 class TraceTask(Tagged):
     cold: bool = True
     """Trace before the first uncompiled call as well as after it."""
+    audits: bool = False
+    """Go on to the audit in the same process, which has already loaded the target and built its kernels."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import torch
 from .._torch import entry, isolation, version
 from .._torch.dry_run import NotTraced
 from ..kernels import randomness
+from ..model.audit import AuditWanted
 from ..model.code import Owner
 from ..model.events import (
     Emit,
@@ -25,8 +26,8 @@ from ..model.events import (
 )
 from ..model.kernels import Label
 from ..model.phrases import joined
-from ..model.request import CompileOptions
-from .audit.needs import find_audit_work
+from ..model.request import AuditTask, CompileOptions
+from .audit.needs import audit_task
 from .backends.probe import BackendProbe
 from .backends.recompiles import RecompileProbe
 from .backends.scalars import blame_scalar_types
@@ -77,16 +78,21 @@ def trace(
     *,
     cold: bool = True,
     scratch: str | None = None,
-) -> None:
+) -> AuditTask | None:
+    """Run the probes, and return the audit that the target needs, if it needs one."""
     if version.is_newer_than_tested():
         emit(Unchecked("this torch release", f"{torch.__version__} is newer than any that compilecheck was tested on"))
     take_adapted()
+    task = None
     with randomness.preserved():
         try:
-            _Trace(subject, options, emit).run(cold, scratch)
+            task = _Trace(subject, options, emit).run(cold, scratch)
         except NotTraced:
             emit(RecompileProbe(subject).skipped())
     emit(take_adapted())
+    if task:
+        emit(AuditWanted(task))
+    return task
 
 
 class _Trace:
@@ -96,7 +102,7 @@ class _Trace:
         self._vacuous: set[Label] | None = None
         """These results hold only zeros, NaN or infinities in every example, so comparing them proves nothing."""
 
-    def run(self, cold: bool, scratch: str | None) -> None:
+    def run(self, cold: bool, scratch: str | None) -> AuditTask | None:
         # A lazy build happens once, so it can be seen only before the first real call.
         broken = False
         if cold:
@@ -105,7 +111,7 @@ class _Trace:
 
         references = run_references(self._subject, self._subject.calls, self._emit, self._note_vacuous)
         if references is None:
-            return
+            return None
         first = self._options.backends[0]
         self._emit(Entered(Phase.COMPILED, first))
         refusal = RecompileProbe(self._subject).why_not_traced(first)
@@ -119,11 +125,10 @@ class _Trace:
             del references
             with isolation.fresh_graph_caches(scratch):
                 self._look_closer(list(self._run_backends(sequence, scratch)), sequence)
-        if not self._options.quick:
-            self._emit(Entered(Phase.AUDIT))
-            has_breaks = self._breaks.found_any
-            for event in find_audit_work(self._subject, has_breaks=has_breaks, ops_only=self._options.ops_only):
-                self._emit(event)
+        if self._options.quick:
+            return None
+        self._emit(Entered(Phase.AUDIT))
+        return audit_task(self._subject, self._breaks, self._options, self._emit)
 
     def _run_backends(self, sequence: Sequence, scratch: str | None) -> Iterator[BackendProbe]:
         for backend in self._options.backends:

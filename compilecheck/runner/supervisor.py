@@ -20,11 +20,12 @@ import psutil
 from ..model import events
 from ..model.env_checks import EnvCheck
 from ..model.errors import UsageError
-from ..model.events import Died, Emit, Event, Exited, Finished, RootsFound, Spawned, last
+from ..model.events import AuditBegun, Died, Emit, Event, Exited, Finished, RootsFound, Spawned, last
 from ..model.mailbox import Mailbox
 from ..model.request import Job, Limits
 from . import processes
 from .output import OutputTail, parse_dump
+from .trials import trial_timeout
 
 _BOOT = Path(__file__).parent.parent / "worker" / "boot.py"
 _POLL_SECONDS = 0.02
@@ -96,7 +97,8 @@ class Supervisor:
     def _watch(
         self, server: subprocess.Popen[bytes], mailbox: Mailbox, seen: list[Event], on_event: Emit, seconds: float
     ) -> Died:
-        deadline, refreshed = time.monotonic() + _STARTUP_SECONDS, 0.0
+        began = time.monotonic()
+        deadline, refreshed = began + _STARTUP_SECONDS, 0.0
         worker, overrun, unfinished = server.pid, None, b""
         with open(mailbox.events_file, "rb") as channel:
             while not self._is_cancelled:
@@ -109,6 +111,10 @@ class Supervisor:
                     if isinstance(event, Spawned):
                         worker, deadline, refreshed = event.pid, time.monotonic() + seconds, 0.0
                         self._has_spawned = True
+                    elif isinstance(event, AuditBegun):
+                        now = time.monotonic()
+                        seconds = max(round(min(trial_timeout(now - began), deadline - now), 0), 1)
+                        deadline = now + seconds
                     elif isinstance(event, Finished):
                         deadline = time.monotonic() + _GRACE_SECONDS
                     elif isinstance(event, Exited):

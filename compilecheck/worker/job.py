@@ -8,12 +8,14 @@ from types import ModuleType
 
 import torch
 
+from .._torch import isolation
+from .._torch.gpu import gpu_works
 from ..adapting import adapt
 from ..kernels import randomness
 from ..model.audit import AuditWanted
 from ..model.code import Roots
 from ..model.errors import UsageError
-from ..model.events import CheckerFailed, Emit, Entered, Phase, Refused, RootsFound, Started, Unchecked
+from ..model.events import AuditBegun, CheckerFailed, Emit, Entered, Phase, Refused, RootsFound, Started, Unchecked
 from ..model.fixing import ModulesListed
 from ..model.mailbox import Mailbox
 from ..model.request import (
@@ -107,13 +109,17 @@ def _run(job: Job, describer: Describer, emit: Emit, scratch: str) -> None:
             emit(ModulesListed(has_compilecheck, _loose_modules(describer.roots)))
 
     match job.task:
-        case TraceTask(cold):
+        case TraceTask(cold, audits):
             list_modules()
             if reference:
                 reference.require_usable(subject)
-                emit(AuditWanted())
-            trace(subject, job.options, emit, cold=cold, scratch=scratch)
+                emit(AuditWanted(AuditTask(ops_only=job.options.ops_only)))
+            task = trace(subject, job.options, emit, cold=cold, scratch=scratch)
             list_modules()  # with what a call has imported
+            if task and audits and gpu_works():
+                emit(AuditBegun())
+                isolation.forget_compiles()
+                audit(subject, task, 0, job.options.dynamic, emit, reference)
         case AuditTask():
             audit(subject, job.task, job.first_trial, job.options.dynamic, emit, reference)
         case BenchTask():

@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..model.audit import AuditWanted
 from ..model.events import BreakSeen, CheckerFailed, Died, Started, last
 from ..model.mailbox import Mailbox
 from ..model.request import AuditTask
@@ -71,6 +70,5 @@ def _check(folder: WatchFolder, mailbox: Mailbox, function: Any, call: Call, is_
     describer = Describer(find_roots(folder.start())).checking_package(sys.modules[plan.package])
     subject = subject_for(function, getattr(function, "__name__", "call"), [call], describer, mailbox.emit)
     options = dataclasses.replace(plan.options, quick=plan.options.quick or is_adapted)
-    trace(subject, options, mailbox.emit, scratch=mailbox.folder)
-    if wanted := last(mailbox.events(), AuditWanted):
-        audit(subject, AuditTask(wanted.addresses), 0, options.dynamic, mailbox.emit)
+    if task := trace(subject, options, mailbox.emit, scratch=mailbox.folder):
+        audit(subject, AuditTask(task.addresses), 0, options.dynamic, mailbox.emit)

@@ -36,11 +36,15 @@ class Sample:
 class Slopes:
     """Measures the slopes of the sum of the outputs times `weights`, along single elements of one input."""
 
-    def __init__(self, forward: Forward, tensor: torch.Tensor, weights: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, forward: Forward, tensor: torch.Tensor, weights: Sequence[torch.Tensor], epsilon: float = 0.0
+    ) -> None:
+        """Take `epsilon` for how coarsely the kernel rounds inside, if that is coarser than its dtypes."""
         self._forward, self._tensor, self._weights = forward, tensor.detach(), weights
         self._generator = torch.Generator().manual_seed(randomness.SEED)
         self._centre = forward(self._tensor)
-        self._epsilon = max(torch.finfo(value.dtype).eps for value in (tensor, *self._centre))
+        self._finite = [output.isfinite() for output in self._centre]
+        self._epsilon = max(epsilon, *(torch.finfo(value.dtype).eps for value in (tensor, *self._centre)))
         self._shares = _STEPS if self._epsilon < 1e-6 else _HALF_PRECISION_STEPS
         self._typical = largest(self._tensor) / 3 or 1.0
         self._spread = largest(self._tensor - self._tensor.flatten()[0]) or math.inf
@@ -155,12 +159,12 @@ class Slopes:
     def _change(self, outputs: Sequence[torch.Tensor]) -> tuple[float, float, float]:
         """Return the weighted sum of the changes, and the norms of the changed outputs and of the changes."""
         total = squares = spread = 0.0
-        for centre, output, weight in zip(self._centre, outputs, self._weights, strict=True):
+        for centre, finite, output, weight in zip(self._centre, self._finite, outputs, self._weights, strict=True):
             if output.shape != centre.shape:
                 return math.nan, math.nan, math.nan
-            changed = (output != centre) & centre.isfinite()
-            before, after, by = (tensor[changed].double() for tensor in (centre, output, weight))
-            total += float(((after - before) * by).sum())
-            squares += float((before * by).square().sum())
-            spread += float(((after - before) * by).square().sum())
+            changed = ((output != centre) & finite).flatten().nonzero()
+            before, after, by = (tensor.take(changed).double() for tensor in (centre, output, weight))
+            changes = (after - before) * by
+            sums = torch.stack([changes.sum(), (before * by).norm(), changes.norm()]).tolist()  # one wait for a GPU
+            total, squares, spread = total + sums[0], squares + sums[1] * sums[1], spread + sums[2] * sums[2]
         return total, math.sqrt(squares), math.sqrt(spread)

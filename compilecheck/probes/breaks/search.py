@@ -35,7 +35,7 @@ class BreakProbe:
         self._subject, self._dynamic, self._emit = subject, dynamic, emit
         self._coverage = Coverage(subject.describer)
         self._search = BreakSearch(subject.describer, self._coverage)
-        self.found_any = False
+        self.found_any = self.met_triton_interpreter = False
 
     def search(self, *, warm: bool) -> bool:
         """Find every graph break of the example calls, and return whether there was one."""
@@ -75,6 +75,7 @@ class BreakProbe:
 
     def _report(self, warm: bool) -> None:
         for found in self._coverage.take_breaks():
+            self.met_triton_interpreter |= found.is_in_triton_interpreter
             self._emit(BreakSeen(found, warm))
 
 

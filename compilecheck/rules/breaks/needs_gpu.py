@@ -1,6 +1,5 @@
 from ..rule import Family, Rule
 from .kind import BreakKind
-from .site import Site
 
 RULE = Rule(
     id="needs-gpu",
@@ -45,15 +44,10 @@ RULE = Rule(
     """,
 )
 
-
-def _matches(site: Site) -> bool:
-    return any(name.startswith("triton.runtime.interpreter.") for name in site.names_called + site.names_handled)
-
-
 KIND = BreakKind(
     RULE,
     describe=lambda site: "launches a Triton kernel in Triton's interpreter, and torch captures one only on a GPU",
     remedy=lambda site: "Do not wrap it. Check again on a machine with a GPU, without TRITON_INTERPRET.",
-    matches=_matches,
+    matches=lambda site: site.found.is_in_triton_interpreter,
     can_be_hoisted=False,
 )
