@@ -18,6 +18,8 @@ _DATA_DEPENDENT = (
     fake_tensor.DynamicOutputShapeException,
 )
 _FAKE_FAILED = (exc.TorchRuntimeError, fake_tensor.UnsupportedOperatorException)
+_WRONG_ARGUMENTS = "TypeError when making fake tensor call"
+"""torch 2.7 has no ids for graph breaks, and only this title tells that a fake has raised `TypeError`."""
 _LONGEST_TEXT = 20_000
 _OUR_FRAME = re.compile(rf' *File "{re.escape(os.path.dirname(__file__))}.*\n(?:    .*\n)*')
 _BY_ID = {
@@ -56,11 +58,18 @@ def error_kind(error: BaseException) -> ErrorKind:
         return ErrorKind.DATA_DEPENDENT
     if any(isinstance(link, _FAKE_FAILED) for link in links):
         return ErrorKind.FAKE_FAILED
+    if any(str(link).startswith(_WRONG_ARGUMENTS) for link in links):
+        return ErrorKind.FAKE_FAILED
     if known := _BY_ID.get(break_id(error) or ""):
         return known
     if any(isinstance(link, exc.ObservedException) for link in links[:2]):
         return ErrorKind.EXCEPTION
     return ErrorKind.OTHER
+
+
+def needs_capture_setting(error: BaseException) -> bool:
+    """Return whether a Dynamo setting would avoid the graph break. Only the hint in Dynamo's error shows that."""
+    return bool(re.search("capture_(dynamic_output_shape_ops|scalar_outputs)", str(error)))
 
 
 def _refusal(error: BaseException) -> BaseException | None:

@@ -75,6 +75,7 @@ class TracedBreak:
     dynamo_id: str | None
     error: str
     failed_check: bool = False
+    needs_capture_setting: bool = False
 
 
 @dataclass
@@ -129,6 +130,7 @@ class Watch:
             frames=tuple(map(_traced_frame, self._origin[1])),
             error_kind=errors.error_kind(error),
             failed_check=any(map(is_failed_check, errors.chain(error))),
+            needs_capture_setting=errors.needs_capture_setting(error),
             explanation=errors.explanation(error),
             dynamo_id=errors.break_id(error),
             error=errors.full_text(error),

@@ -1,6 +1,5 @@
 """Learns the contract of adapted code from trial calls while its caller is compiled, and chooses how to run it."""
 
-import contextlib
 import dataclasses
 import logging
 from collections import defaultdict
@@ -21,6 +20,7 @@ from ..kernels.layouts import LARGEST_VARIED, resized
 from ..kernels.memory import ZEROS, Allocations, may_be_index
 from ..model.errors import CannotAdapt
 from ..model.kernels import Contract, Label
+from ..model.log import may_raise
 from ..model.report import Obstacle
 from ..values.compare import first_difference
 from ..values.copying import copied
@@ -297,7 +297,7 @@ def _gradients(callee: Callee, trial: _Trial, results: Sequence[torch.Tensor]) -
         edges = [runtime.edge_to(tensor) if tensor.grad_fn else None for tensor in results]
     incoming = [torch.randn_like(tensor) if tensor.grad_fn else None for tensor in results]
     # A backward that raises does so again when the program calls it.
-    with contextlib.suppress(Exception), randomness.preserved():
+    with may_raise(f"The backward of {callee.name}"), randomness.preserved():
         found = gradients_through(trial.edges, edges, incoming)
         return incoming, found
     return incoming, [

@@ -15,6 +15,7 @@ from .._torch import dispatch
 from .._torch.dispatch import Arguments
 from .._torch.gpu import synchronize
 from ..model.kernels import Alias, Contract, Label, Layout, Part, Returned, Sharing, Variation, Varied
+from ..model.log import may_raise
 from ..values.copying import map_tensors
 from ..values.spelling import spell
 from ..values.tensors import bits, is_plain, same_bytes
@@ -142,10 +143,9 @@ class KernelCall(abc.ABC):
 
     def attempt(self, fresh: int, around: int | None = None) -> Run | None:
         """Replay the call, and return `None` if the kernel refuses it."""
-        try:
+        with may_raise(self.name):
             return self.run(fresh, around)
-        except Exception:  # a kernel may refuse in any way
-            return None
+        return None
 
     def contract(self, on_zeros: Run, on_ones: Run | None = None) -> Contract:
         """Work out the contract from a run on memory that held zeros and, if there is one, a run on the other byte."""

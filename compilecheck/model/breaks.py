@@ -112,6 +112,8 @@ class Break:
     """Says whether a trace without placeholders also broke under the user's statement."""
     failed_check: bool = False
     """A `torch._check` in a fake refused the call."""
+    needs_capture_setting: bool = False
+    """Dynamo would trace it with `capture_scalar_outputs` or `capture_dynamic_output_shape_ops`."""
     skips_autograd: bool = False
     """This torch can trace `torch.autograd.grad`, but is set not to."""
     abandons: str | None = None

@@ -40,14 +40,14 @@ def _decode(kind: Any, data: Any) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         if type(None) not in arguments:
-            return _decode(next(member for member in arguments if member.__name__ == data[0]), data[1])
+            return _decode(next(member for member in arguments if member.__name__ == data[0]), data)
         return _decode(arguments[0], data)
     if origin is tuple:
         return tuple(_decode(arguments[0], item) for item in data)
     if origin is dict:
         return {key: _decode(arguments[1], item) for key, item in data.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = _field_types(kind)
+        fields, data = _field_types(kind), data[1] if issubclass(kind, Tagged) else data
         return kind(**{name: _decode(fields[name], item) for name, item in data.items()})
     if isinstance(kind, enum.EnumMeta):
         return kind(data)

@@ -311,6 +311,11 @@ class Unchecked:
 
 
 @dataclass(frozen=True)
+class Logged:
+    message: str
+
+
+@dataclass(frozen=True)
 class AuditBegun:
     """The trace has ended, and the events that follow belong to its audit."""
 
@@ -421,7 +426,7 @@ Event = (
     | BreakSeen | Compiled | BreaksSearched | Recompiled | LimitReached | FrameSkipped | BackendRaised | Differed
     | BackendRan | Unchecked | GpusFound | EnvChecked | CheckerFailed | Finished | Exited
     | Interrupted | Died | Printed | SwitchedOff | Unwatched | TrialBegun | TrialsEnded | KernelsAdapted
-    | AuditBegun | ExportEnded | OperationsCounted | TargetPrinted
+    | Logged | AuditBegun | ExportEnded | OperationsCounted | TargetPrinted
     | PackageImported | Defined | NotImported | Replayable | AuditEvent | StudyEvent | BenchEvent
 )  # fmt: skip
 Emit = Callable[[Event], None]

@@ -111,13 +111,25 @@ class Partitioned:
 
     reason: str
     op: str | None = None
+    is_tagged_unsafe: bool = False
+
+
+@dataclass(frozen=True)
+class GraphSkipped:
+    """torch did not capture a graph."""
+
+    reason: str
+    writes_input: bool = False
+    lines: tuple[int, ...] = ()
+    """These are the line numbers in the stack that torch blames, if it knows one."""
+    ops: tuple[str, ...] = ()
+    """torch names these ops as the cause."""
 
 
 @dataclass(frozen=True)
 class GraphsReplayed:
     replays: int
-    skips: tuple[str, ...]
-    """Holds torch's reason for each graph that it did not capture."""
+    skips: tuple[GraphSkipped, ...]
     partitions: tuple[Partitioned, ...]
 
 

@@ -15,8 +15,20 @@ from ..kernels import randomness
 from ..model.audit import AuditWanted
 from ..model.code import Roots
 from ..model.errors import UsageError
-from ..model.events import AuditBegun, CheckerFailed, Emit, Entered, Phase, Refused, RootsFound, Started, Unchecked
+from ..model.events import (
+    AuditBegun,
+    CheckerFailed,
+    Emit,
+    Entered,
+    Logged,
+    Phase,
+    Refused,
+    RootsFound,
+    Started,
+    Unchecked,
+)
 from ..model.fixing import ModulesListed
+from ..model.log import forward_log
 from ..model.mailbox import Mailbox
 from ..model.request import (
     AuditTask,
@@ -53,6 +65,7 @@ from .loading import UserCodeError, how_imported, load_target
 
 def run(mailbox: Mailbox, emit: Emit) -> None:
     job = mailbox.job(Job)
+    forward_log(lambda message: emit(Logged(message)))
     describer = Describer(find_roots(job.start))
     emit(Started(environment()))
     emit(RootsFound(describer.roots))

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree
 
+from ...model.log import may_raise
 from .runtime import copy_of, marked_like
 
 Size: TypeAlias = "int | torch.SymInt"
@@ -57,7 +58,7 @@ def _run(node: Node, args: Any, kwargs: Any) -> Any:
     computes = is_mutation or any(isinstance(leaf, (torch.Tensor, *_SYMBOLIC)) for leaf in _pytree.tree_leaves(fake))
     communicates = "c10d" in str(target) or "distributed" in str(getattr(target, "__module__", ""))
     if computes and not communicates:
-        with contextlib.suppress(Exception):  # it may need a mode or a context that only the whole graph sets up
+        with may_raise(node.name):  # it may need a mode or a context that only the whole graph sets up
             value = (
                 getattr(args[0], target)(*args[1:], **kwargs) if isinstance(target, str) else target(*args, **kwargs)
             )

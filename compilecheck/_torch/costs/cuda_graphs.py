@@ -1,21 +1,32 @@
 """Records which CUDA graphs torch declines to capture, and which it replays."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from unittest import mock
 
 import torch
 from torch._inductor import cudagraph_utils
 
+from ...model.timings import GraphSkipped
+
 
 @contextlib.contextmanager
-def skips_noted(reasons: list[str]) -> Iterator[None]:
+def skips_noted(skips: list[GraphSkipped]) -> Iterator[None]:
     """Collect why torch skips CUDA graphs. Only this logger gets the reasons, whether or not it is enabled."""
     loggers = (getattr(cudagraph_utils, name, None) for name in ("cudagraphs_log", "perf_hint_log"))
     with mock.patch.object(
-        next(filter(None, loggers)), "warning", lambda text, *args: reasons.append(text % args if args else text)
+        next(filter(None, loggers)), "warning", lambda text, *args: skips.append(_skip(text % args if args else text))
     ):
         yield
+
+
+def _skip(warning: str) -> GraphSkipped:
+    """Read torch's warning, which may end in a stack trace. torch keeps no other record of a skip."""
+    reason = re.sub(r"^skipping cudagraphs (due to )?|\.?\s*Found from.*", "", warning, flags=re.DOTALL).strip()
+    lines = tuple(map(int, re.findall(r", line (\d+)", warning)))
+    ops = tuple(map("::".join, re.findall(r"(?:torch\.ops\.)?(\w+)\.(\w+)", reason)))
+    return GraphSkipped(reason, "mutated input" in reason, lines, ops)
 
 
 @contextlib.contextmanager

@@ -64,7 +64,12 @@ class Schedules:
         self.calls += (_planned(node.node, copies) for node in nodes if _custom_op(node.node))
         if config.triton.cudagraphs and config.graph_partition:
             reasons = ((scheduler.should_partition(node), _custom_op(_producer(node.node))) for node in nodes)
-            self.partitions += (Partitioned(why if isinstance(why, str) else "", op) for why, op in reasons if why)
+            self.partitions += (_partitioned(why, op) for why, op in reasons if why)
+
+
+def _partitioned(why: str | bool, op: str | None) -> Partitioned:
+    reason = why if isinstance(why, str) else ""
+    return Partitioned(reason, op, is_tagged_unsafe="unsafe" in reason)
 
 
 def _custom_op(operation: Any) -> str | None:

@@ -67,8 +67,9 @@ class CallChecks:
         except Exception as error:  # a kernel may refuse in any way
             yield from self._refusal(error, size_change)
             return
-        # An op may refuse the NaN that it finds in its workspace.
         self._second = call.attempt(ONES) or self._first
+        if self._second is self._first and self._is_example:
+            yield Unchecked(f"what `{call.name}` leaves unwritten", "it raises when new memory is filled with NaN")
         self._cause = self._find_cause()
         self._overran = bool(self._first.overruns or self._second.overruns)
         if self._computes_nothing():

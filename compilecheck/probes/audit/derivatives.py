@@ -13,6 +13,7 @@ from ...kernels.layouts import expanded, interleaved, transposed
 from ...model.audit import GradientDiffered, GradientLayoutMattered, OpCall
 from ...model.events import Event, Unchecked
 from ...model.kernels import Label
+from ...model.log import may_raise
 from ...model.request import format_size
 from ...values.compare import first_difference
 from ...values.copying import like, map_tensors
@@ -98,14 +99,13 @@ class Derivatives:
             return like(tensor, tensor.detach().float()) if tensor.dtype in halves else tensor
 
         wide = Derivatives(replace(self._recorded, arguments=map_tensors(widen, dict(self._arguments))), self._is_used)
-        try:
+        with may_raise(f"{self._name} in float32"):
             wide._gradients, wide._is_widened = wide._backward(lambda gradient: gradient), True
             expected, actual = ([*call._call({}), *call._gradients.values()] for call in (self, wide))
             narrowed = [got if got is None else got.to(wanted) for wanted, got in zip(expected, actual, strict=True)]
-        except Exception:  # a kernel may refuse a dtype in any way
-            return None
-        tolerance = Tolerance.estimated(self._inputs.values())
-        return None if first_difference(dict(enumerate(expected)), dict(enumerate(narrowed)), tolerance) else wide
+            tolerance = Tolerance.estimated(self._inputs.values())
+            return None if first_difference(dict(enumerate(expected)), dict(enumerate(narrowed)), tolerance) else wide
+        return None
 
     def _call(self, replacements: Mapping[int, torch.Tensor]) -> list[torch.Tensor]:
         """Call the function on copies, since it may write to its arguments, with the same random numbers each time."""
@@ -136,12 +136,11 @@ class Derivatives:
             def packed(gradient: torch.Tensor, lay_out: Any = lay_out) -> torch.Tensor:
                 return lay_out(gradient).contiguous()
 
-            try:
+            found = is_steady = None
+            with may_raise(f"The backward of {self._name} with a strided gradient"):
                 expected = self._backward(packed) if lay_out is expanded else self._gradients
                 found = first_difference(expected, self._backward(lay_out), tolerance)
                 is_steady = found and not first_difference(expected, self._backward(packed), tolerance)
-            except Exception:
-                continue  # a backward may refuse a strided gradient in any way
             if found and is_steady:
                 is_launch = f"{self._name}.backward" in self._recorded.ops
                 yield GradientLayoutMattered(self._describe(), tuple(self._places), found.what, found.detail, is_launch)
@@ -155,11 +154,10 @@ class Derivatives:
             def forward(moved: torch.Tensor, tensor: torch.Tensor = tensor) -> Sequence[torch.Tensor]:
                 # With gradients on, since a forward may take another path without them.
                 others = {id(source): source.detach().requires_grad_() for source in self._inputs.values()}
-                try:
+                with may_raise(f"{self._name} on other values"):
                     outputs = self._call(others | {id(tensor): moved.detach().requires_grad_()})
                     return [outputs[at].detach() for at in self._places]
-                except Exception:  # it refuses these values
-                    return [torch.full_like(weight, torch.nan) for weight in self._weights]
+                return [torch.full_like(weight, torch.nan) for weight in self._weights]
 
             share = _WIDENED_SHARE if self._is_widened else _TF32_SHARE * tensor.is_cuda
             samples = Slopes(forward, tensor, self._weights).samples(gradient, share) if tensor.itemsize > 1 else []

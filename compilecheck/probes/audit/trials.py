@@ -193,7 +193,7 @@ class _Audit:
     def _examples(self) -> None:
         signatures = Signatures(MOST_SIGNATURES)
         for call in self._calls:
-            error = self._examine(call, Variation(), signatures, is_reshaped=False)
+            error = self._examine(call, Variation(), signatures, is_reshaped=False, finish=self._example_backward)
             if isinstance(error, WouldOverrun):
                 self._example_overruns = True
                 self._emit(Unchecked("the kernels after the one that overruns", "running it would corrupt memory"))
@@ -205,6 +205,12 @@ class _Audit:
         for name in signatures.capped:
             reason = f"only {MOST_SIGNATURES} distinct calls are audited, {MOST_PER_TRIAL} for the same tensors"
             self._emit(Unchecked(f"further calls of `{name}`", reason))
+
+    def _example_backward(self, output: object) -> None:
+        try:
+            backward(output)
+        except Exception as error:
+            self._emit(Unchecked("the rest of the backward's kernels", f"the backward raises {summary(error)}"))
 
     def _variant(self, variant: Variant, is_cut_down: bool) -> None:
         is_reshaped = is_cut_down or variant.variation.kind is Varied.SHAPE

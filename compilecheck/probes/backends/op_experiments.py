@@ -7,6 +7,7 @@ import torch
 from ..._torch import dispatch, entry, isolation
 from ..._torch.dispatch import Arguments, Overload
 from ...kernels.call import labelled_outputs
+from ...model.log import may_raise
 from ...values.compare import first_difference
 from ...values.copying import copied
 from ...values.tensors import is_plain
@@ -17,11 +18,9 @@ def cached_by_address(op: Overload, arguments: Arguments) -> str | None:
     """Return an argument for which the op gives another result at an address that it has seen than at a new one."""
     for name, tensor in arguments.items():
         if isinstance(tensor, torch.Tensor) and is_plain(tensor) and name not in dispatch.declared_writes(op):
-            try:
+            with may_raise(f"{op} with other values in `{name}`"):
                 if _depends_on_address(op, arguments, name):
                     return name
-            except Exception:  # the op may refuse the other values in any way
-                continue
     return None
 
 

@@ -15,7 +15,7 @@ from ..._torch.costs.schedules import Schedules
 from ..._torch.recompiles import recompile_limit
 from ...model.events import BackendRan, Emit, Occasion, Unchecked
 from ...model.request import CompileOptions
-from ...model.timings import CUDA_GRAPHS, UNCOMPILED, WarmedUp
+from ...model.timings import CUDA_GRAPHS, UNCOMPILED, GraphSkipped, WarmedUp
 from ..backends.agreement import Agreement, with_other_values
 from ..backends.sequence import run_uncompiled
 from ..target.exercise import summary
@@ -59,7 +59,7 @@ class CompiledRunner(Runner):
         compiled = torch.compile(workload.subject.target, backend=backend, mode=mode, dynamic=options.dynamic)
         super().__init__(name, functools.partial(_as_new_step, compiled) if uses_graphs else compiled, workload)
         self.compiles, self.schedules = Compiles(), Schedules()
-        self.skips: list[str] = []
+        self.skips: list[GraphSkipped] = []
 
     def prepare(self, reference: Observation, emit: Emit) -> bool:
         """Compile, and return whether the results are right. Raise whatever the compiled target raises."""

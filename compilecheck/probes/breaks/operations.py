@@ -40,6 +40,7 @@ def describe_break(
         error=traced.error,
         trace_start=trace_start,
         failed_check=traced.failed_check,
+        needs_capture_setting=traced.needs_capture_setting,
         skips_autograd=visibility.skips_autograd(),
     )
 

@@ -1,6 +1,5 @@
 """Finds every graph break: the first by tracing from the entry, and the others by resuming behind each."""
 
-import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType
@@ -10,6 +9,7 @@ from ..._torch.watch import CachedCall, TracedBreak, Watch
 from ...model.breaks import TraceStart
 from ...model.code import Owner
 from ...model.events import BreakSeen, Emit, Entered, Phase, Unchecked
+from ...model.log import may_raise
 from ..target.calls import MOST_CALLS_EXPLORED, Call
 from ..target.describe import Describer, Place
 from ..target.gradients import backward
@@ -109,7 +109,7 @@ class BreakSearch:
     def _follow(self, target: Target, call: Call) -> None:
         with self._follower.following(lambda frame: frame.f_code is _drive.__code__):
             output = _drive(target, call.args, call.kwargs)
-        with self._follower.following(visibility.runs_function_backward), contextlib.suppress(Exception):
+        with self._follower.following(visibility.runs_function_backward), may_raise("The backward"):
             backward(output)  # if it raises, so does the reference run's, which reports it
 
     def _follow_cached(self, cached: CachedCall) -> None:

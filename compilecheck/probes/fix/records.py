@@ -16,6 +16,7 @@ from ...kernels.memory import ONES, ZEROS, Allocations, copy_into, holds_memory,
 from ...model.events import Emit
 from ...model.fixing import Launched, Recorded, Replayed
 from ...model.kernels import Label, Part, Variation, Varied
+from ...model.log import may_raise
 from ...model.request import CompileOptions, ReplayTask, TraceRecordedTask
 from ...values import compare
 from ...values.copying import map_tensors
@@ -118,10 +119,12 @@ class Recorder:
         if is_costly and variation.kind in self._kinds and not is_example:
             return
         call = variant.make()
-        try:
-            first, second = (observed(self._subject, call, byte) for byte in (ZEROS, ONES))
-        except Exception:
-            return  # the original refuses these inputs
+        runs = None
+        with may_raise(f"The original with {variation.description or 'the example'}"):
+            runs = [observed(self._subject, call, byte) for byte in (ZEROS, ONES)]
+        if not runs:
+            return
+        first, second = runs
         record = Record(*_portable(first), _undefined(first, second))
         if is_example:
             self._undefined_in_examples.update(record.undefined)

@@ -18,6 +18,7 @@ from ...kernels.variations import ArgumentVariation, ArgumentVariations, tensors
 from ...model.events import Emit, Unchecked
 from ...model.fixing import CAPTURE, DEVICE, Declared, HiddenState, Sample
 from ...model.kernels import Label, Part, Varied
+from ...model.log import may_raise
 from ...values.compare import differences
 from ...values.copying import copied, map_tensors
 from ...values.snapshots import Snapshot
@@ -96,18 +97,21 @@ class Capture:
         return True
 
 
+def _can_be_shifted(tensor: torch.Tensor) -> bool:
+    is_arithmetic = tensor.is_floating_point() and tensor.itemsize > 1
+    return is_plain(tensor) and is_arithmetic and tensor.is_contiguous() and not tensor.is_inference()
+
+
 def _is_differentiable(example: KernelCall) -> bool:
     def tracked(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().requires_grad_(tensor.is_floating_point()).clone()
 
-    try:
-        with torch.enable_grad():
-            arguments = map_tensors(tracked, dict(example.arguments))
-            given = {tensor.grad_fn for tensor in tensors_in(arguments).values()}
-            result = example.kernel(**arguments)
-    except Exception:  # a kernel may refuse tensors that need gradients in any way
-        return False
-    return any(tensor.grad_fn and tensor.grad_fn not in given for tensor in tensors_in(result).values())
+    with may_raise(f"{example.name} on tensors that need gradients"), torch.enable_grad():
+        arguments = map_tensors(tracked, dict(example.arguments))
+        given = {tensor.grad_fn for tensor in tensors_in(arguments).values()}
+        results = tensors_in(example.kernel(**arguments)).values()
+        return any(tensor.grad_fn and tensor.grad_fn not in given for tensor in results)
+    return False
 
 
 def sample_kernel(subject: Subject, capture: Capture, first: int, emit: Emit) -> None:
@@ -163,13 +167,13 @@ class _Sampler:
         """Return the names of the tensors that the kernel reads without being given them, as by a stored address."""
 
         def reads(names: list[str]) -> bool:
-            with self._subject.fresh(Call()), contextlib.suppress(Exception):  # a kernel may refuse in any way
+            with self._subject.fresh(Call()):
                 for name in names:
                     self._subject.kept[name].data.add_(1)
-                return bool(self._differing(self._example, self._reference, self._example.run(ZEROS)) - self._unsteady)
-            return False
+                run = self._example.attempt(ZEROS)  # a kernel that refuses the new values has read them
+                return not run or bool(self._differing(self._example, self._reference, run) - self._unsteady)
 
-        names = [name for name, kept in self._subject.kept.items() if kept.is_floating_point() and kept.is_contiguous()]
+        names = [name for name, kept in self._subject.kept.items() if _can_be_shifted(kept)]
         if not names or not reads(names):
             return ()
         while len(names) > 1:

@@ -10,6 +10,7 @@ from ..._torch.dispatch import Arguments, Overload
 from ...model.audit import Op, OpCall
 from ...model.code import Frame
 from ...model.kernels import Variation
+from ...model.log import may_raise
 from ...model.phrases import gist
 from ...values.spelling import as_arguments
 from .calls import Call
@@ -37,7 +38,7 @@ def exercise(
             output = invoke(subject.target, twin)
         except (Exception, SystemExit) as error:  # the target may raise anything
             return error.with_traceback(None)  # which would keep the run's tensors alive
-        with contextlib.suppress(Exception):  # the reference run has reported it
+        with may_raise("The backward"):
             finish(output)
     return None
 

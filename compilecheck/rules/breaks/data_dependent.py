@@ -62,11 +62,6 @@ CAPTURING = (
 )
 
 
-def needs_capture_setting(site: Site) -> bool:
-    """Return whether a Dynamo setting would avoid this graph break. Only the hint in Dynamo's error shows that."""
-    return "capture_dynamic_output_shape_ops" in site.found.error or "capture_scalar_outputs" in site.found.error
-
-
 def _branches(site: Site) -> bool:
     return site.found.operation.action is Action.BRANCH
 

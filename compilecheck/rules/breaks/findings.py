@@ -224,7 +224,7 @@ class _Writer:
             yield "This runs on the first call only, so an uncompiled call before compiling hides it."
         if part := self._abandoned.get(site.frame and _line(site.frame)):
             yield f"Dynamo cannot resume here, so {part} runs uncompiled, and may hide more breaks."
-        if kind is data_dependent.KIND and self._is_watched and data_dependent.needs_capture_setting(site):
+        if kind is data_dependent.KIND and self._is_watched and site.found.needs_capture_setting:
             yield data_dependent.CAPTURING
         if site.library in ADVICE:
             yield ADVICE[site.library]

@@ -65,16 +65,10 @@ def _remedy(site: Site) -> str:
     return f"Under `@{decorator}`, add a function with the op's parameters that returns empty tensors like its outputs."
 
 
-def _matches(site: Site) -> bool:
-    """torch 2.7 does not mark a fake's `TypeError` as a failure of the fake."""
-    lacks_default = site.op is not None and bool(site.op.missing_defaults) and "TypeError" in site.found.error
-    return lacks_default or (site.op is not None and site.found.error_kind is ErrorKind.FAKE_FAILED)
-
-
 KIND = BreakKind(
     RULE,
     describe=_describe,
     remedy=_remedy,
-    matches=_matches,
+    matches=lambda site: site.op is not None and site.found.error_kind is ErrorKind.FAKE_FAILED,
     can_be_hoisted=False,
 )

@@ -1,5 +1,4 @@
 import dataclasses
-import re
 import statistics
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +6,7 @@ from ...model.audit import OpCall
 from ...model.events import Event, TargetLoaded, each, last
 from ...model.phrases import counted, duration, joined
 from ...model.report import Cost, Finding, Severity
-from ...model.timings import CUDA_GRAPHS, CaptureFailed, GraphsReplayed, OpUsed, Timed, WarmedUp
+from ...model.timings import CUDA_GRAPHS, CaptureFailed, GraphSkipped, GraphsReplayed, OpUsed, Timed, WarmedUp
 from ..paths import call_path, location_in, placed
 from ..rule import Family, Rule
 from .budget import Budget
@@ -111,30 +110,27 @@ def findings(events: Sequence[Event], budget: Budget) -> Iterator[Finding]:
 def _causes(replayed: GraphsReplayed, calls: Sequence[OpCall]) -> Iterator[tuple[str, str, OpCall | None]]:
     by_name = {call.op.name: call for call in calls}
     for skip in replayed.skips:
-        # torch keeps no record of a skip but this sentence, which may end in a stack trace.
-        reason = re.sub(r"^skipping cudagraphs (due to )?|\.?\s*Found from.*", "", skip, flags=re.DOTALL).strip()
-        if "mutated input" not in reason:
-            named = next((call for name, call in by_name.items() if name.replace("::", ".") in reason), None)
-            yield f"torch skips a graph for {reason}", _FOR_UNSAFE_OPS if named else _FOR_THE_HOST, named
+        if not skip.writes_input:
+            named = next((by_name[op] for op in skip.ops if op in by_name), None)
+            yield f"torch skips a graph for {skip.reason}", _FOR_UNSAFE_OPS if named else _FOR_THE_HOST, named
         elif writer := _writer(skip, calls):
             yield f"`{writer.op.name}` writes to an input of the graph", _FOR_WRITTEN_INPUTS, writer
         else:
             yield "the graph writes to one of its inputs", _FOR_WRITTEN_INPUTS, None
     for partition in replayed.partitions:
         if partition.op:
-            remedy = _FOR_UNSAFE_OPS if "unsafe" in partition.reason else _FOR_THE_HOST
+            remedy = _FOR_UNSAFE_OPS if partition.is_tagged_unsafe else _FOR_THE_HOST
             why = f" ({partition.reason})" if partition.reason else ""
             yield f"`{partition.op}` is left out of the capture{why}", remedy, by_name.get(partition.op)
     if others := [partition.reason or "some operations" for partition in replayed.partitions if not partition.op]:
         yield f"inductor leaves {joined(others)} out of the capture", _FOR_THE_HOST, None
 
 
-def _writer(skip: str, calls: Sequence[OpCall]) -> OpCall | None:
+def _writer(skip: GraphSkipped, calls: Sequence[OpCall]) -> OpCall | None:
     """Return the op call that writes to a graph input. torch quotes the stack of that line, if it knows one."""
     writers = [call for call in calls if call.op.mutates]
-    lines = {int(line) for line in re.findall(r", line (\d+)", skip)}
-    quoted = [call for call in writers if (place := location_in(call.stack)) and place.line in lines]
-    return next(iter(quoted or (writers if len(writers) == 1 and not lines else ())), None)
+    quoted = [call for call in writers if (place := location_in(call.stack)) and place.line in skip.lines]
+    return next(iter(quoted or (writers if len(writers) == 1 and not skip.lines else ())), None)
 
 
 def _running_in(failed: CaptureFailed, calls: Sequence[OpCall]) -> OpCall | None:
