@@ -1,7 +1,6 @@
 """Learns the contract of adapted code from trial calls while its caller is compiled, and chooses how to run it."""
 
 import dataclasses
-import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +19,7 @@ from ..kernels.layouts import LARGEST_VARIED, resized
 from ..kernels.memory import ZEROS, Allocations, may_be_index
 from ..model.errors import CannotAdapt
 from ..model.kernels import Contract, Label
-from ..model.log import may_raise
+from ..model.log import log_error, may_raise
 from ..model.report import Obstacle
 from ..values.compare import first_difference
 from ..values.copying import copied
@@ -37,7 +36,6 @@ from .trial_values import with_other_values
 _MOST_OBSERVATIONS = 64
 _observations: dict[Hashable, dict[Observation, None]] = defaultdict(dict)
 """The sizes of earlier compiles. They are all that there is to go by for code that cannot be tried on other sizes."""
-_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -264,8 +262,8 @@ def _trials(calls: Any) -> Iterator[_Trial]:
             yield call.tried()
         except CannotAdapt:
             raise
-        except Exception:  # the code refuses these arguments
-            _log.debug("A variation of %s raised.", call.name, exc_info=True)
+        except Exception as error:  # the code refuses these arguments
+            log_error(f"A variation of {call.name}", error)
 
 
 def _with_other_sizes(call: AdaptedCall, sizes: Sequence[replay.Size]) -> Iterator[KernelCall]:
@@ -347,8 +345,8 @@ def _split(
         # A backward that clips or rescales writes only for large gradients.
         larger = [None if gradient is None else gradient * 1024 for gradient in incoming]
         writes |= _split_backward(kernel, [*given[: -len(incoming)], *larger], len(incoming), waits)[1]
-    except Exception:  # it needs more of `ctx` than the stand-in has, or leaves an object of its own there
-        _log.debug("%s cannot be split.", callee.name, exc_info=True)
+    except Exception as error:  # it needs more of `ctx` than the stand-in has, or leaves an object of its own there
+        log_error(f"{callee.name} as two ops", error)
         return None
     found = [
         None if gradient is None else gradient.sum_to_size(tensor.shape).to(tensor.dtype)

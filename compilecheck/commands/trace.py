@@ -72,15 +72,14 @@ class Tracer:
         self._python, self._limits, self._progress = python, limits, progress
         self.environment: dict[str, str] = {}
         self._audits: dict[str, dict[tuple[AuditTask, int], list[Event]]] = {}
-        self._control = functools.cache(self._compile_apart)
+        self._control = functools.cache(lambda device: self.run_apart(EnvCheck(Step.COMPILE, device)))
 
     def check(self, job: Job) -> tuple[Result, list[Event]]:
         bare = dataclasses.replace(job, options=CompileOptions(dynamic=job.options.dynamic))
         # An edited copy never changes, so its audit is cached, and holds for any backends.
         audits = self._audits.setdefault(repr(bare), {}) if job.copies else {}
-        task = TraceTask(audits=not audits) if job.task == TraceTask() else job.task
         began = time.monotonic()
-        events, audited = split_at_audit(self.observe(dataclasses.replace(job, task=task)))
+        events, audited = split_at_audit(self.observe(job, audits=not audits))
 
         def audit(task: AuditTask, first: int, seconds: float) -> list[Event]:
             if (task, first) not in audits:
@@ -99,7 +98,7 @@ class Tracer:
         """Return the job with those of its recorded calls, if it has any, that give their recorded results."""
         return recorded_jobs.with_calls_that_replay(job, self.supervisor, self._limits.seconds)
 
-    def observe(self, job: Job) -> list[Event]:
+    def observe(self, job: Job, *, audits: bool = False) -> list[Event]:
         try:
             parse_reference(job.target, job.start)
         except UsageError as error:
@@ -114,11 +113,13 @@ class Tracer:
                 self._progress(job, event)
 
         on_event(Entered(Phase.START))
-        events = self.supervisor.run(job, on_event)
-        if not crashed_before_reference(events) or not isinstance(job.task, TraceTask):
+        if job.task != TraceTask():
+            return self.supervisor.run(job, on_event)
+        events = self.supervisor.run(dataclasses.replace(job, task=TraceTask(audits=audits)), on_event)
+        if not crashed_before_reference(events):
             return events
         # Whose fault the crash is shows only if the uncompiled run goes first.
-        retried = self.supervisor.run(dataclasses.replace(job, task=TraceTask(False, job.task.audits)), on_event)
+        retried = self.supervisor.run(dataclasses.replace(job, task=TraceTask(cold=False, audits=audits)), on_event)
         compiling = Entered(Phase.COMPILED, job.options.backends[0])
         if compiling in retried and not last(retried, Died):
             return [*events, compiling]  # only tracing before the first call crashes it
@@ -134,9 +135,10 @@ class Tracer:
         result = without_ignored(result, self._policy, job.start, job.copies)
         return with_fixable_marked(with_library_calls_merged(result), events)
 
-    def _compile_apart(self, device: str) -> str | None:
+    def run_apart(self, env_check: EnvCheck) -> str | None:
+        """Run the check in a new interpreter, and return its error."""
         with Supervisor(self._python, (), self._limits) as apart:
-            return run_env_check(apart, EnvCheck(Step.COMPILE, device)).error
+            return run_env_check(apart, env_check).error
 
 
 def _validate_inputs(job: Job) -> None:

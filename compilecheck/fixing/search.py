@@ -117,6 +117,7 @@ class Search:
     def _tried(self, step: Step, finding: Finding, stage: Stage) -> Stage:
         if reason := self._refuted.get(step.draft.changed_text(stage.diagnosis.draft)):
             raise reason
+        self._runner.warm_up_inductor()
         before, after = stage.diagnosis, self._runner.trace(step.draft, self._options)
         errors = [
             error

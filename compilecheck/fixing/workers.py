@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import os
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from ..commands.bench import bench_with
 from ..commands.results.problems import why_stopped
 from ..commands.trace import Tracer
+from ..model.env_checks import EnvCheck, Step
 from ..model.events import CheckerFailed, Died, Event, Failure, Refused, TargetRaised, Unchecked, each, last
 from ..model.fixing import Declared, HiddenState, Sample
 from ..model.report import Result
@@ -50,6 +52,7 @@ class DraftRunner:
         self._trials: dict[str, Trials] = {}
         self._traced: dict[str, Diagnosis] = {}
         self._slowest = 0.0
+        self._warming: threading.Thread | None = None
 
     def trace(self, draft: Draft, options: CompileOptions, task: Task | None = None) -> Diagnosis:
         job = dataclasses.replace(self._job_for(draft, task or TraceTask()), options=options)
@@ -59,6 +62,12 @@ class DraftRunner:
             self._slowest = max(self._slowest, time.monotonic() - began)
         _require_no_internal_error(self._traced[repr(job)].events)
         return self._traced[repr(job)]
+
+    def warm_up_inductor(self) -> None:
+        """Fill inductor's cache on another core, while a long search uses only the first backends."""
+        if self.job.is_large and "inductor" in self.job.options.backends and not self._warming:
+            self._warming = threading.Thread(target=self.tracer.run_apart, args=(EnvCheck(Step.VECTOR_EXTENSIONS),))
+            self._warming.start()
 
     def bench(self, draft: Draft) -> Result:
         self.announce("timing")

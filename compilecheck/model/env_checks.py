@@ -26,6 +26,7 @@ class Step(enum.Enum):
     LAUNCH = "launch"
     IMPORT = "import"
     FAST_PATH = "fast-path"
+    VECTOR_EXTENSIONS = "vector-extensions"
 
 
 @dataclass(frozen=True)
@@ -44,5 +45,6 @@ class EnvCheck:
             Step.COMPILE: f"inductor on {self.subject}",
             Step.LAUNCH: f"Triton on {self.subject}",
             Step.IMPORT: f"import {self.subject}",
+            Step.VECTOR_EXTENSIONS: "the processor's vector extensions",
             Step.FAST_PATH: "custom_op's fast path",
         }[self.step]

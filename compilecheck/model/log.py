@@ -14,9 +14,13 @@ def may_raise(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if _log.getEffectiveLevel() <= logging.DEBUG:  # `debug` would do nothing while torch's logs are silenced
-            summary = "".join(traceback.format_exception_only(error)).strip()
-            _log.handle(_log.makeRecord(_log.name, logging.DEBUG, __file__, 0, "%s raised %s", (what, summary), None))
+        log_error(what, error)
+
+
+def log_error(what: str, error: Exception) -> None:
+    if _log.getEffectiveLevel() <= logging.DEBUG:  # `debug` would do nothing while torch's logs are silenced
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        _log.handle(_log.makeRecord(_log.name, logging.DEBUG, __file__, 0, "%s raised %s", (what, summary), None))
 
 
 class _Forwarder(logging.Handler):

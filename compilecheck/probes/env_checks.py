@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 import torch
 
+from .._torch import preload
 from .._torch.wrapping import fast_path
 from ..model.env_checks import EnvCheck, Gpu, Step, Vendor
 from ..model.events import Emit, EnvChecked, GpusFound
@@ -31,6 +32,8 @@ def run(mailbox: Mailbox, emit: Emit) -> None:
                 import_all(env_check.modules)
             case Step.FAST_PATH:
                 error = fast_path.obstacle()
+            case Step.VECTOR_EXTENSIONS:
+                preload.try_vector_extensions()
     except BaseException:  # any failure, even a library that exits on import, is the check's result
         error = traceback.format_exc()[-_LONGEST_ERROR:]
     seconds = round(time.perf_counter() - began, 2)

@@ -119,6 +119,22 @@ def test_a_gradient_that_is_a_tenth_too_large_is(function, seed):
     assert wrong_samples(function, torch.float32, 1, seed, error=1.1) >= 2
 
 
+def as_tf32(tensor):
+    """Keeps the 10 bits of the mantissa that a tensor core reads."""
+    return (tensor.detach().view(torch.int32) & -(2**13)).view(torch.float32)
+
+
+@SEEDED
+@given(st.integers(0, 99), st.sampled_from([1, 1.5]))
+def test_a_kernel_that_rounds_to_tf32_is_judged_with_larger_steps(seed, error):
+    generator = torch.Generator().manual_seed(seed)
+    x, matrix, weight = (torch.randn(32, 32, generator=generator) for _ in range(3))
+    slopes = Slopes(lambda x: [as_tf32(as_tf32(x) @ matrix) @ matrix], x, [weight], epsilon=2**-10)
+    samples = slopes.samples(weight @ matrix.T @ matrix.T * error, 0.02)
+    assert len(samples) > 2
+    assert (sum(sample.is_wrong for sample in samples) >= 2) == (error != 1)
+
+
 @SEEDED
 @given(st.recursive(views() | st.floats() | st.text() | st.none() | st.integers(), st.lists, max_leaves=3))
 def test_a_literal_makes_the_value_again(value):

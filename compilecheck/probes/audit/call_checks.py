@@ -27,6 +27,7 @@ from ...model.audit import (
 from ...model.code import Frame
 from ...model.events import Event, Unchecked
 from ...model.kernels import Alias, Label, Part, Sharing, Varied
+from ...model.log import log_error
 from ...values.compare import Difference, first_difference
 from ...values.tensors import is_plain, pieces, unravel
 from ...values.walk import tensors_in
@@ -85,6 +86,7 @@ class CallChecks:
 
     def _refusal(self, error: Exception, size_change: SizeChange) -> Iterator[Event]:
         call = self._call
+        log_error(call.name, error)
         if dispatch.is_refused_alias(error):
             yield Aliased(self._describe(call), Alias(Label(Part.OUTPUT), Sharing.INPUT))
         elif self._is_example:

@@ -206,3 +206,37 @@ def test_each_of_two_ranks_audits_its_kernels(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     done = warm.python("-c", TWO_RANKS, tmp_path / "store")
     assert done.stdout.split() == ["True", "True"], done.stderr
+
+
+@op()
+def _refuses_nan_in_new_memory(x: Tensor) -> Tensor:
+    out = torch.empty_like(x)
+    if out.numpy().tobytes() == b"\xff" * out.nbytes:
+        raise ValueError("the workspace is not clean")
+    return out.copy_(x)
+
+
+def test_a_kernel_that_refuses_filled_memory_is_not_checked_for_unwritten_elements():
+    report = check(lambda x: _refuses_nan_in_new_memory(x), (floats(8),), backends="eager")
+    assert "NaN" in gaps(report)["what `test_limits::_refuses_nan_in_new_memory` leaves unwritten"]
+
+
+class _RefusesToBeWatched(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return _counted(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        if not torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+            return grad
+        raise ValueError("a mode is active")
+
+
+def test_a_backward_that_raises_only_in_the_audit_is_listed():
+    def target(x):
+        torch._dynamo.graph_break()
+        return _RefusesToBeWatched.apply(x)
+
+    report = check(target, (floats(8, grad=True),), backends="eager")
+    assert "a mode is active" in gaps(report)["the rest of the backward's kernels"]
