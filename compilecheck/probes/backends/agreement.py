@@ -9,7 +9,8 @@ import torch
 from ...kernels.randomness import SEED
 from ...model.events import Differed, Emit, Occasion, Unchecked
 from ...model.kernels import Label
-from ...values.compare import Difference, can_compare, elements_of
+from ...values.compare import Difference, Values, can_compare, elements_of, first_difference
+from ...values.copying import kept
 from ...values.spelling import as_arguments
 from ...values.tolerance import LAST_DIGITS, Tolerance
 from ...values.walk import MOST_PARTS
@@ -36,6 +37,8 @@ class Agreement:
         self._backend, self._subject, self._emit = backend, subject, emit
         self._unsteady: set[Label] = set()
         self._has_warned = False
+        self._excused: tuple[Call, Values] | None = None
+        """Rounding explains these results of that call. Measuring it again for a repeated call would take long."""
         self.is_open = True
         """This is true while another comparison could still find something."""
         self.is_whole = True
@@ -66,6 +69,8 @@ class Agreement:
         if "numpy" in reference.generators_used:  # Dynamo turns NumPy's generator into torch's
             self._give_up_on_random_numbers()
             return reference
+        if self._is_excused(call, paired(reference, seen)[1]):
+            return reference
 
         # Before the compiler is blamed, the uncompiled target has to agree with itself.
         usual = Tolerance.estimated(reference.afterwards.values(), dtypes)
@@ -82,12 +87,18 @@ class Agreement:
         wrong = [found for found in self._differences(reference, seen, tolerance) if found.what not in random]
         if not wrong:
             self._list_excused(reference, seen, usual, unsteady)
+            if occasion is Occasion.EXAMPLE and seen.without_large_values().is_whole:
+                self._excused = call, {what: kept(value) for what, value in paired(reference, seen)[1].items()}
         elif reference.generators_used and self.may_redraw:
             self._give_up_on_random_numbers()
         else:
             self._report(wrong[0], call, occasion)
             self.is_open, self.differing = False, (call, Tolerance.estimated((), dtypes))
         return reference
+
+    def _is_excused(self, call: Call, values: Values) -> bool:
+        excused, self._excused = self._excused, None
+        return excused is not None and excused[0] is call and not first_difference(excused[1], values, LAST_DIGITS)
 
     def _differences(self, expected: Observation, actual: Observation, tolerance: Tolerance) -> list[Difference]:
         return [found for found in differences(expected, actual, tolerance) if found.what not in self._unsteady]

@@ -119,10 +119,10 @@ class _Noise(Allocations):
             self._generators[tensor.device] = torch.Generator(tensor.device).manual_seed(self._seed)
         for _, (part, *cancelled) in pieces(tensor.data, *([] if terms is None else [terms])):
             values = widened(part)
-            reach = size * (values.abs() + info.tiny * (values != 0))
-            reach = reach + min(info.eps, _SINGLE) * cancelled[0] if cancelled else reach
+            reach = values.abs().add_(values != 0, alpha=info.tiny).mul_(size)
+            reach = reach.add_(cancelled[0], alpha=min(info.eps, _SINGLE)) if cancelled else reach
             noise = torch.rand(part.shape, generator=self._generators[tensor.device], device=tensor.device)
-            changed = values + reach * (2 * noise - 1)
+            changed = reach.mul_(noise.mul_(2).sub_(1)) + values
             part.copy_(changed.where(changed.abs() <= info.max, values))
 
 
