@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from unittest import mock
 
 import torch
-from torch._dynamo import pgo
+from torch._dynamo import guards, pgo
 
 
 @contextlib.contextmanager
@@ -22,8 +22,14 @@ def fresh_dynamo() -> Iterator[None]:
         torch._dynamo.config.patch(suppress_errors=False, error_on_recompile=False),
         mock.patch.object(pgo, "_CODE_STATE", None),
         mock.patch.object(pgo, "_INIT_CODE_STATE", None),
+        without_timing_guards(),
     ):
         yield
+
+
+def without_timing_guards() -> contextlib.AbstractContextManager[object]:
+    """Stop Dynamo from timing new guards for its log. It flushes the CPU's caches first, which takes 0.1 s."""
+    return mock.patch.object(guards, "profile_guard_manager", new=lambda *args: 0.0)
 
 
 def forget_compiles() -> None:

@@ -46,9 +46,7 @@ def test_after_a_crash_a_new_process_starts_the_audit_again(write, tmp_path):
 
 
 def test_the_debug_log_shows_a_call_that_a_kernel_refuses(write, caplog):
-    source = COUNTS_IMPORTS.replace("x.stride(-1) != 1", "x.abs().max() > 20").replace(
-        "x.detach().numpy()[...] *= 2", ""
-    )
+    source = COUNTS_IMPORTS.replace("x.stride(-1) != 1", "x.abs().max() > 20")
     write("m.py", source.replace("REFUSE", 'raise ValueError("too large")'))
     with caplog.at_level("DEBUG", "compilecheck"):
         run_here("trace", *ARGUMENTS)

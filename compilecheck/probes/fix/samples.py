@@ -22,7 +22,7 @@ from ...model.log import may_raise
 from ...values.compare import differences
 from ...values.copying import copied, map_tensors
 from ...values.snapshots import Snapshot
-from ...values.tensors import bits, is_plain
+from ...values.tensors import bits, has_arithmetic, is_plain
 from ...values.walk import leaves, tensors_in, walk
 from ..target.calls import MOST_CALLS_EXPLORED, Call
 from ..target.exercise import describe_op, exercise, summary
@@ -98,8 +98,7 @@ class Capture:
 
 
 def _can_be_shifted(tensor: torch.Tensor) -> bool:
-    is_arithmetic = tensor.is_floating_point() and tensor.itemsize > 1
-    return is_plain(tensor) and is_arithmetic and tensor.is_contiguous() and not tensor.is_inference()
+    return has_arithmetic(tensor) and tensor.is_contiguous() and not tensor.is_inference()
 
 
 def _is_differentiable(example: KernelCall) -> bool:
