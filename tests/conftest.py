@@ -25,6 +25,13 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a fork, which has no CUDA context")
 
 
+@pytest.fixture(autouse=True)
+def _without_cache_flushes(monkeypatch):
+    """Dynamo flushes the CPU's caches to time new guards, which would be a large part of the suite's time."""
+    if guards := sys.modules.get("torch._dynamo.guards"):
+        monkeypatch.setattr(guards, "profile_guard_manager", lambda root, variables, _: float(root.check(variables)))
+
+
 @pytest.fixture
 def load(tmp_path, monkeypatch):
     """Import source text as a module in a real file. Ops named `ops::x` get a namespace of their own."""

@@ -22,14 +22,14 @@ def fresh_dynamo() -> Iterator[None]:
         torch._dynamo.config.patch(suppress_errors=False, error_on_recompile=False),
         mock.patch.object(pgo, "_CODE_STATE", None),
         mock.patch.object(pgo, "_INIT_CODE_STATE", None),
-        without_timing_guards(),
+        # Dynamo times new guards for its log. It first flushes the CPU's caches, which is slower than a small trace.
+        mock.patch.object(guards, "profile_guard_manager", _no_latency),
     ):
         yield
 
 
-def without_timing_guards() -> contextlib.AbstractContextManager[object]:
-    """Stop Dynamo from timing new guards for its log. It flushes the CPU's caches first, which takes 0.1 s."""
-    return mock.patch.object(guards, "profile_guard_manager", new=lambda *args: 0.0)
+def _no_latency(*args: object) -> float:
+    return 0.0  # a mock would keep the frame's tensors alive
 
 
 def forget_compiles() -> None:

@@ -28,18 +28,16 @@ def preload(backends: Sequence[str]) -> None:
         torch.compiler.list_backends()  # Dynamo otherwise searches for them in each fork
 
 
-def prepare_compiler() -> None:
-    """Do the work that the compiler does once in each process. It takes longer than compiling a small graph."""
+def prepare_inductor() -> None:
+    """Do the work that inductor does once in each process. It takes longer than compiling a small graph."""
     from torch._inductor.codecache import torch_key
     from torch._inductor.fx_passes import joint_graph, post_grad
 
     torch_key()
     importlib.import_module("sympy.tensor.tensor")
-    if not _has_accelerator():  # compiling would start it
+    if not _has_accelerator():  # making the patterns would start it
         joint_graph.lazy_init(*[torch.device("cpu")] * bool(inspect.signature(joint_graph.lazy_init).parameters))
         post_grad.lazy_init()
-        torch.compile(lambda x: torch.empty_like(x).copy_(x) + 1, backend="aot_eager")(torch.zeros(2, 2))
-        torch._dynamo.reset()
 
 
 def try_vector_extensions() -> None:

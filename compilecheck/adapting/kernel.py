@@ -137,13 +137,19 @@ class Kernel:
 
         Compiled code reuses the memory of what it computes. On the CPU a copy also shows an unforeseen write cheaply.
         """
-        own, inputs = list(tensors), self.callee.inputs
-        for index, tensor in enumerate(tensors):
-            if index in self.plan.written or (not inputs[index] and (keeps_them or tensor.is_cpu)):
-                own[index] = runtime.copy_of(tensor)
-        return own
+        if not (copied := self._copied[keeps_them]):
+            return tensors
+        return [runtime.copy_of(tensor) if index in copied else tensor for index, tensor in enumerate(tensors)]
+
+    @functools.cached_property
+    def _copied(self) -> dict[bool, set[int]]:
+        computed = {at for at, is_input in enumerate(self.callee.inputs) if not is_input}
+        on_cpu = {at for at in computed if self.plan.inputs[at].device.type == "cpu"}
+        return {True: {*self.plan.written, *computed}, False: {*self.plan.written, *on_cpu}}
 
     def _require_unwritten(self, tensors: Tensors, own: Tensors) -> None:
+        if own is tensors:
+            return
         for index, (tensor, copy) in enumerate(zip(tensors, own, strict=True)):
             if copy is not tensor and index not in self.plan.written and not same_bytes(tensor, copy):
                 self.refuse(f"it wrote to its tensor argument {index}, which it left alone when it was compiled")
@@ -237,8 +243,9 @@ class Kernel:
         self._refuse_double_backward()
         found, results = self.input_gradients(saved, gradients), []
         for at, layout, part in self._gradient_layouts:
-            gradient, found[at] = _dense(found[at], sizes[part]), None
-            results.append(layout.empty(sizes[part]).zero_() if gradient is None else layout.handed_over(gradient))
+            shape = tuple(sizes[part])
+            gradient, found[at] = _dense(found[at], shape), None
+            results.append(layout.empty(shape).zero_() if gradient is None else layout.handed_over(gradient))
         for gradient in found:
             if gradient is not None:
                 self.refuse("its backward gave a gradient that was `None` when it was compiled")
@@ -307,12 +314,12 @@ def sizes_of(tensors: Sequence[torch.Tensor], integers: Sequence[Any]) -> list[A
     return [*(size for tensor in tensors for size in tensor.shape), *integers]
 
 
-def _dense(gradient: torch.Tensor | None, shape: list[int]) -> torch.Tensor | None:
+def _dense(gradient: torch.Tensor | None, shape: tuple[int, ...]) -> torch.Tensor | None:
     """Return the gradient as autograd would accumulate it, in a tensor object that nothing else refers to."""
     if gradient is None:
         return None
     gradient = gradient.to_dense() if gradient.is_sparse else gradient
-    return (gradient if list(gradient.shape) == shape else gradient.sum_to_size(shape)).data
+    return (gradient if gradient.shape == shape else gradient.sum_to_size(shape)).data
 
 
 def _copy_with_state(tensor: torch.Tensor) -> torch.Tensor:

@@ -30,6 +30,11 @@ class View(NamedTuple):
     def is_all_of(self, base: torch.Tensor) -> bool:
         return not self.offset and (self.shape, self.strides) == (base.shape, base.stride())
 
+    def is_at(self, tensor: torch.Tensor, base: torch.Tensor) -> bool:
+        if tensor is base and not self.offset:
+            return bool(tensor.shape == self.shape)
+        return bool(tensor.shape == self.shape and tensor.data_ptr() - base.data_ptr() == self.offset * tensor.itemsize)
+
     def of(self, base: torch.Tensor) -> torch.Tensor:
         return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
 
@@ -109,10 +114,7 @@ class SplitFunction(Kernel):
         for number, (view, tensor) in enumerate(zip(self._views, kept, strict=True)):
             if number in self._new:
                 self._require_like(tensor, self.saved[self._new.index(number)])
-            elif (tensor.shape, tensor.data_ptr()) != (
-                view.shape,
-                bases[view.base].data_ptr() + view.offset * tensor.itemsize,
-            ):
+            elif not view.is_at(tensor, bases[view.base]):
                 self.refuse("it saved other tensors than when it was compiled")
 
     def to_save(self, tensors: Tensors, outputs: Tensors) -> Tensors:

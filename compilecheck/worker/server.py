@@ -52,7 +52,7 @@ def serve(arguments: Sequence[str]) -> NoReturn:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     for served, line in enumerate(requests):
         if served == _FEW_JOBS and "inductor" in backends:
-            preload.prepare_compiler()
+            preload.prepare_inductor()
             gc.freeze()
         mailbox = Mailbox(json.loads(line))
         child = os.fork() if forks else 0
