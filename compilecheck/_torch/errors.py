@@ -2,6 +2,7 @@
 
 import os
 import re
+import traceback
 from collections.abc import Iterator
 
 from torch._dynamo import exc
@@ -91,7 +92,12 @@ def explanation(error: BaseException) -> str:
         text = found[1].strip() or (context[1] if context else "")
         if raised := re.search(r"debug context: (raised exception .*)", str(error)):
             text = f"Dynamo concluded that the code {raised[1]}"
-    return gist(text) or f"{type(error).__name__}, with no message"
+    return gist(text) or f"{type(error).__name__} with no message{_raised_in(error)}"
+
+
+def _raised_in(error: BaseException) -> str:
+    innermost = traceback.extract_tb(error.__traceback__)[-1:]
+    return "".join(f", at `{frame.line}` in {os.path.basename(frame.filename)}" for frame in innermost)
 
 
 def full_text(error: BaseException) -> str:

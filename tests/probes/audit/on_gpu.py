@@ -5,21 +5,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .kit import fresh, op
+from .kit import fresh, op, with_backward
 
 TILE = 16
 
 
 @triton.jit
 def _triple(source, out, count, offset, MASKED: tl.constexpr, TILE: tl.constexpr):
-    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     values = tl.load(source + at, mask=at < count) * 3
     tl.store(out + at + offset, values, mask=at < (count if MASKED else count + TILE))
 
 
 @triton.jit
 def _add_up(source, out, count, TILE: tl.constexpr):
-    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     tl.atomic_add(out, tl.sum(tl.load(source + at, mask=at < count, other=0)))
 
 
@@ -81,3 +81,28 @@ def on_the_default_stream(x: Tensor) -> Tensor:
 @op()
 def faults_on_one_shape(x: Tensor) -> Tensor:
     return _launch(x.contiguous(), fresh(x), whole_tiles=True, offset=2**40 * (x.shape == (4, 17)))
+
+
+@triton.jit
+def _square(source, out, SIZE: tl.constexpr):
+    at = tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)
+    matrix = tl.load(source + at)
+    tl.store(out + at, tl.dot(matrix, matrix))
+
+
+@op()
+def squared_in_tf32(x: Tensor) -> Tensor:
+    assert (x.shape, x.dtype) == ((32, 32), torch.float32)
+    _square[(1,)](x.contiguous(), out := fresh(x), 32)
+    return out
+
+
+@op()
+def squared_with_half_a_gradient(x: Tensor) -> Tensor:
+    assert (x.shape, x.dtype) == ((32, 32), torch.float32)
+    _square[(1,)](x.contiguous(), out := fresh(x), 32)
+    return out
+
+
+with_backward(squared_in_tf32, lambda grad, x: grad @ x.T + x.T @ grad)
+with_backward(squared_with_half_a_gradient, lambda grad, x: grad @ x.T)

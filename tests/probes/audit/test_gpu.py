@@ -8,17 +8,24 @@ from ...support import ROOT, needs, trace
 pytestmark = [pytest.mark.gpu, needs("triton")]
 
 
-def audited(op, folder):
-    arguments = f"tests.probes.audit.on_gpu:{op}", "-i", "f32[4,16]@cuda", "--backend", "eager", "--repro", folder
+def audited(op, folder, spec="f32[4,16]@cuda"):
+    arguments = f"tests.probes.audit.on_gpu:{op}", "-i", spec, "--backend", "eager", "--repro", folder
     (result,) = trace(*arguments, cwd=ROOT).values()
     assert list(result["probes"]) == [f"on_gpu::{op}"], result
-    findings = [finding for finding in result["findings"] if finding["rule"] != "index-overflow"]
-    return findings, {gap["what"]: gap["reason"] for gap in result["not_checked"]}
+    return result["findings"], {gap["what"]: gap["reason"] for gap in result["not_checked"]}
 
 
 @pytest.mark.parametrize("op", ["right", "atomic", "joins_its_own_stream"])
 def test_right_kernels_are_quiet_and_wholly_checked(op, tmp_path):
     assert audited(op, tmp_path) == ([], {})
+
+
+@pytest.mark.parametrize(
+    ("op", "rules"), [("squared_in_tf32", []), ("squared_with_half_a_gradient", ["wrong-gradient"])]
+)
+def test_the_gradient_of_a_kernel_that_rounds_to_tf32_is_checked(op, rules, tmp_path):
+    findings, gaps = audited(op, tmp_path, "f32[32,32]@cuda:grad")
+    assert ([finding["rule"] for finding in findings], gaps) == (rules, {})
 
 
 def test_an_op_that_waits_for_the_gpu_is_not_captured(tmp_path):
