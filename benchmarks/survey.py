@@ -1,5 +1,6 @@
 """What recording costs, and `survey` beside separate `trace` commands. Prints reports/survey.md."""
 
+import functools
 import json
 import os
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from measuring import COMMAND, heading, seconds
 
-KERNELS, ROUNDS, CALLS = 20, 5, 300
+KERNELS, ROUNDS, CALLS = 20, 3, 300
 LAUNCH = """
 def launch{number}(x: torch.Tensor) -> torch.Tensor:
     x = x.contiguous()
@@ -42,6 +43,22 @@ for call in range(calls):
 figures = sorted(times)[calls // 10] / {KERNELS}, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 json.dump(figures, open("figures.json", "w"))
 """
+UNDER_PYTEST = f"""
+import importlib, json, os, time, pytest, torch
+package = importlib.import_module(os.environ["PACKAGE"])
+starts = []
+
+@pytest.mark.parametrize("number", range({KERNELS}))
+@pytest.mark.parametrize("rows", range(2, 102))
+def test_kernel(rows, number):
+    starts.append(time.perf_counter())
+    x = torch.randn(2 + rows % 60, 64)
+    torch.testing.assert_close(getattr(package, f"kernel{{number}}")(x), x)
+
+def teardown_module():
+    rounds = sorted(end - start for start, end in zip(starts[::{KERNELS}], starts[{KERNELS}::{KERNELS}]))
+    json.dump([rounds[len(rounds) // 10] / {KERNELS}, 0], open("figures.json", "w"))
+"""
 RECORD = """
 import sys, tempfile
 from pathlib import Path
@@ -58,10 +75,12 @@ folder.tidy(plan.run)
 """This is the first half of `survey --record`, without the checks."""
 
 
-def suite(package: str, calls: int, *, is_recorded: bool) -> tuple[float, int]:
+def suite(package: str, calls: int, *, is_recorded: bool, with_pytest: bool = False) -> tuple[float, int]:
     """Return the seconds of the fastest tests, and the suite's peak kilobytes."""
     recorder = [sys.executable, "-c", RECORD, package, f"{package}-calls"] * is_recorded
-    subprocess.run([*recorder, sys.executable, "suite.py", package, str(calls)], check=True)
+    program = ["-m", "pytest", "-q", "test_kernels.py"] if with_pytest else ["suite.py", package, str(calls)]
+    variables = {**os.environ, "PACKAGE": package}
+    subprocess.run([*recorder, sys.executable, *program], check=True, env=variables, stdout=subprocess.DEVNULL)
     return tuple(json.loads(Path("figures.json").read_text()))
 
 
@@ -70,11 +89,13 @@ def recording() -> None:
         f"## Recording\n\nA suite tests {KERNELS} tiny kernels in turn. Each test makes an input, calls the kernel and"
     )
     print("compares the result. Tests are timed once the calls are kept.\n")
-    print("| Kernels | A test | While recording | Added | Target |\n|---|---|---|---|---|")
+    print("| Kernels | Run by | A test | While recording | Added | Target |\n|---|---|---|---|---|---|")
     for package, name in (("raw", "Plain functions"), ("ops", "Custom ops")):
-        pairs = [[suite(package, CALLS, is_recorded=on)[0] for on in (False, True)] for _ in range(ROUNDS)]
-        plain, recorded = (min(column) for column in zip(*pairs, strict=True))
-        print(f"| {name} | {plain * 1e6:.0f} us | {recorded * 1e6:.0f} us | {recorded / plain - 1:.1%} | 10% |")
+        for runner, with_pytest in (("pytest", True), ("A bare loop", False)):
+            run = functools.partial(suite, package, CALLS, with_pytest=with_pytest)
+            pairs = [[run(is_recorded=on)[0] for on in (False, True)] for _ in range(ROUNDS)]
+            plain, recorded = (1e6 * min(column) for column in zip(*pairs, strict=True))
+            print(f"| {name} | {runner} | {plain:.0f} us | {recorded:.0f} us | {recorded / plain - 1:.1%} | 10% |")
     print("\n| Calls | Peak memory | While recording | Disk |\n|---|---|---|---|")
     for calls in (CALLS, 10 * CALLS):
         plain, recorded = (suite("raw", calls, is_recorded=on)[1] for on in (False, True))
@@ -95,10 +116,11 @@ def checking() -> None:
 
 
 def main() -> None:
-    heading("The cost of a survey", "Plain and recorded runs take turns, and the fastest of five counts.")
+    heading("The cost of a survey", "Plain and recorded runs take turns, and the fastest of three counts.")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         Path("suite.py").write_text(SUITE)
+        Path("test_kernels.py").write_text(UNDER_PYTEST)
         for package, kernel in (("raw", RAW), ("ops", OP)):
             kernels = "".join(kernel.format(number=number) for number in range(KERNELS))
             Path(f"{package}.py").write_text(f"import ctypes\nimport torch\n{kernels}")
