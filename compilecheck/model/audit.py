@@ -286,7 +286,6 @@ class Divergence(enum.Enum):
     PRODUCES = "produces"
     SHARES_MEMORY = "shares-memory"
     """Two of its arguments share memory in the compiled run alone."""
-    CACHES_BY_ADDRESS = "caches-by-address"
     AFTERWARDS = "afterwards"
     """Every op agrees, and this is the last."""
 
@@ -301,6 +300,17 @@ class Diverged:
     what: str = ""
     after: str | None = None
     """The runs still agreed at this op, the one before."""
+
+
+@dataclass(frozen=True)
+class CachedByAddress:
+    """The op gives a stale result when an argument has new values at an address that it has seen."""
+
+    call: OpCall
+    argument: str
+    is_computed: bool
+    """The target computes the argument, so it has other values at other addresses in each call."""
+    outlives_tensor: bool
 
 
 @dataclass(frozen=True)
@@ -337,5 +347,5 @@ AuditEvent = (
     | FakeDiffered | LayoutMattered | Overran | Unwritten | BackwardMissing | GradientDiffered
     | GradientLayoutMattered | StreamIgnored | ReplayDiffered | PointerDangled | Diverged | FakeRaised | Merged
     | ScalarTypeMattered | ReadOutside | OffsetWraps | BackwardWrote | ReferenceDiffered | ComparedWithReference
-    | ComparedWithBreaks | Redrawn | AliasRefused
+    | ComparedWithBreaks | Redrawn | AliasRefused | CachedByAddress
 )  # fmt: skip

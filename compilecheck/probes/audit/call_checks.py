@@ -16,6 +16,7 @@ from ...kernels.passes import ForwardCall
 from ...kernels.sizes import SizeChange, SizeEqualities
 from ...model.audit import (
     Aliased,
+    CachedByAddress,
     ChecksSizes,
     ComputesNothing,
     Examined,
@@ -31,9 +32,9 @@ from ...model.log import log_error
 from ...values.compare import Difference, first_difference
 from ...values.tensors import is_plain, pieces, unravel
 from ...values.walk import tensors_in
-from ..target.describe import Describer
 from ..target.exercise import summary
-from . import offsets, schema
+from ..target.subject import Subject
+from . import addresses, offsets, schema
 from .watcher import ExampleCall, OpHistory
 
 _SEEDS = re.compile("seed|philox|rng|generator", re.IGNORECASE)
@@ -52,8 +53,8 @@ class _Cause(enum.Enum):
 
 
 class CallChecks:
-    def __init__(self, call: KernelCall, history: OpHistory, describe: schema.Describe, describer: Describer) -> None:
-        self._call, self._history, self._describe, self._describer = call, history, describe, describer
+    def __init__(self, call: KernelCall, history: OpHistory, describe: schema.Describe, subject: Subject) -> None:
+        self._call, self._history, self._describe, self._subject = call, history, describe, subject
         self._is_example = call.variation.kind is Varied.NOTHING
 
     def events(self, place: int, is_reshaped: bool) -> Iterator[Event]:
@@ -77,6 +78,8 @@ class CallChecks:
             history.skipped = "it computes nothing here: a GPU's runtime is loaded, and there is no GPU"
             yield ComputesNothing(call.name)
             return
+        if not (history.was_examined or self._overran) and self._cause in (_Cause.NONE, _Cause.CHANCE):
+            yield from self._cache_by_address()
         self._update_history(place)
         if size_change or call.variation.kind is Varied.DTYPE:
             yield from self._only_the_fake(size_change, example_call)
@@ -93,6 +96,14 @@ class CallChecks:
             yield Unchecked(f"`{call.name}`", f"on copies of its arguments it raises {summary(error)}")
         elif size_change:
             yield ChecksSizes(call.name)
+
+    def _cache_by_address(self) -> Iterator[Event]:
+        call = self._call
+        if isinstance(call, CustomOpCall) and (cache := addresses.cache_by_address(call)):
+            self._history.is_unsteady = True  # a copy may get the address that other values have had
+            is_computed = self._subject.has_computed(call.arguments[cache.argument])
+            yield CachedByAddress(self._describe(call), cache.argument, is_computed, cache.outlives_tensor)
+            yield Unchecked(f"the values of `{call.name}`", f"it keeps a cache by the address of `{cache.argument}`")
 
     def _update_history(self, place: int) -> None:
         call, history = self._call, self._history
@@ -150,7 +161,7 @@ class CallChecks:
         launches: list[Launch] = []
         with launches_seen(launches.append):
             self._call.attempt(ZEROS)
-        return offsets.stray_access(launches, self._describer, is_store=is_store)
+        return offsets.stray_access(launches, self._subject.describer, is_store=is_store)
 
     def _read_outside(self, *, may_not_fit: bool = False) -> ReadOutside:
         found = self._differ(self._first, self._second)

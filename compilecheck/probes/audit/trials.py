@@ -235,7 +235,7 @@ class _Audit:
 
         def examine(kernel_call: KernelCall, place: int) -> None:
             self._has_ignored_label |= any(_is_ignored_label(value) for value in kernel_call.arguments.values())
-            checks = CallChecks(kernel_call, self._histories[kernel_call.name], self._describe, self._subject.describer)
+            checks = CallChecks(kernel_call, self._histories[kernel_call.name], self._describe, self._subject)
             for event in checks.events(place, is_reshaped):
                 if isinstance(event, Unwritten):
                     unwritten.append(event)  # judging it takes further runs of the target, which is running now

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -107,13 +107,7 @@ class Logs:
 
     def first_divergence(self, tolerance: Tolerance) -> Diverged | None:
         compiled, plain = self._compiled(), self._plain()
-        found = None if compiled is None or plain is None else _compare(plain, compiled, tolerance)
-        if found and found.divergence is Divergence.PRODUCES:
-            self._plain(log := _Log(keeps=lambda op: op.name() == found.op))
-            with self._subject.fresh(Call()):
-                for name in filter(None, itertools.starmap(op_experiments.cached_by_address, log.kept.items())):
-                    return replace(found, divergence=Divergence.CACHES_BY_ADDRESS, what=name)
-        return found
+        return None if compiled is None or plain is None else _compare(plain, compiled, tolerance)
 
     def redrawn_in_checkpoint(self) -> Redrawn | None:
         """Return an op whose second, equal call repeats its random numbers only in the uncompiled run."""

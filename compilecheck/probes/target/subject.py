@@ -2,6 +2,7 @@
 
 import contextlib
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ class Subject:
         self.target, self.name, self.calls, self.describer = target, name, calls, describer
         self.is_large = False
         """Few variants of its inputs are tried."""
+        self._inputs: Callable[[], Call | None] = lambda: None
         shared = {id(value): (label, value) for call in calls for label, value in self._shared_parts(call)}
         self.state = State((name, target), list(shared.values()), lambda file: describer.owner(file) is Owner.USER)
 
@@ -48,6 +50,12 @@ class Subject:
     @property
     def kept_tensors(self) -> list[torch.Tensor]:
         return list(self.kept.values())
+
+    def has_computed(self, tensor: torch.Tensor) -> bool:
+        """Return whether the running call has made the tensor's memory, which no input or weight then has."""
+        call = self._inputs()
+        given = [*self.kept_tensors, *(tensors_in([call.args, call.kwargs]).values() if call else ())]
+        return not any(is_plain(other) and other.untyped_storage() is tensor.untyped_storage() for other in given)
 
     def keep_state(self) -> None:
         """Make the state as it is now the one that runs start from."""
@@ -77,7 +85,9 @@ class Subject:
             call.state.restore()
         try:
             made = call.made()
-            yield Call(*copied((tuple(made.args), dict(made.kwargs))))
+            twin = Call(*copied((tuple(made.args), dict(made.kwargs))))
+            self._inputs = weakref.ref(twin)
+            yield twin
         except BaseException:
             with contextlib.suppress(RuntimeError):  # after a GPU fault, every CUDA call raises
                 put_back()

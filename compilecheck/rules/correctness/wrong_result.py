@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 from ...model.audit import (
     Aliased,
+    CachedByAddress,
     ComputesNothing,
     Diverged,
     Divergence,
@@ -71,11 +72,11 @@ _FOR_DIVERGENCE = {
     Divergence.SHARES_MEMORY: (
         "The compiler has removed a copy, so that `{what}` share memory. In `{op}`, clone the one that it reads."
     ),
-    Divergence.CACHES_BY_ADDRESS: (
-        "`{op}` keeps a cache by the address of `{what}`, and compiled code puts other values at the same address. "
-        "Remove the cache, or compute the cached value outside the op and pass it in."
-    ),
 }
+_FOR_CACHE = (
+    "`{op}` keeps a cache by the address of `{what}`, and compiled code puts other values at the same address. "
+    "Remove the cache, or compute the cached value outside the op and pass it in."
+)
 _BOOKKEEPING = "No result was seen to depend on it. It is harmless if it is a cache or a count that may fall behind."
 _SCRIPT = """
 import copy
@@ -109,7 +110,11 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
     differences = [found for found in differences if not found.may_be_deliberate] or differences
     redrawn = each(events, Redrawn)
     differences = [found for found in differences if all(found.backend != other.backend for other in redrawn)]
+    stale = [cache for cache in each(events, CachedByAddress) if cache.is_computed and cache.outlives_tensor]
+    if stale and all(found.may_be_deliberate for found in differences):
+        differences = []  # whether an address comes up again while results are compared is chance
     return [
+        *one_for_each_op(map(_for_cache, () if differences else stale)),
         *([_for_target(differences, events)] if differences else []),
         *([_for_redrawn(redrawn)] if redrawn else []),
         *map(_for_merged, each(events, Merged)),
@@ -137,6 +142,10 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
         evidence.append(_describe_divergence(diverged))
         remedy = _FOR_DIVERGENCE.get(diverged.divergence, remedy).format(op=diverged.op, what=diverged.what)
     stack = diverged.stack if diverged and diverged.divergence is not Divergence.AFTERWARDS else ()
+    if cache := _cache_behind(diverged, events):
+        op, stack = cache.call.op.name, cache.call.stack
+        evidence = [f"The result of `{op}` depends on the address of `{cache.argument}`."]
+        remedy = _FOR_CACHE.format(op=op, what=cache.argument)
     if misdeclared := _misdeclared(events):
         remedy = f"Fix `{misdeclared.op.name}` first. The compiler has acted on what that op declares."
         stack = stack or misdeclared.stack
@@ -153,6 +162,26 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
     )
     calls = "(arguments, later_arguments)" if len(first.calls) > 1 else "(arguments, arguments)"
     return Verdict(finding, _SCRIPT.format(backend=first.backend, calls=calls, fullgraph=not has_breaks), first.calls)
+
+
+def _cache_behind(diverged: Diverged | None, events: Sequence[Event]) -> CachedByAddress | None:
+    """Return the cache that explains a difference. Its stale entries need not come up again in the logged runs."""
+    caches = each(events, CachedByAddress)
+    if diverged and diverged.divergence is Divergence.PRODUCES:
+        return next((cache for cache in caches if cache.call.op.name == diverged.op), None)
+    has_cause = diverged is not None and diverged.divergence in _FOR_DIVERGENCE
+    return next((cache for cache in caches if cache.is_computed and not has_cause), None)
+
+
+def _for_cache(cache: CachedByAddress) -> Verdict:
+    return on_op(
+        RULE,
+        cache.call,
+        problem=f"gives a stale result when `{cache.argument}` gets the address of a tensor that was freed",
+        observed=f"Its result depends on the address of `{cache.argument}`, which the target computes in each call.",
+        remedy=_FOR_CACHE.format(op=cache.call.op.name, what=cache.argument),
+        script="",
+    )
 
 
 def _for_redrawn(redrawn: Sequence[Redrawn]) -> Verdict:
@@ -203,8 +232,6 @@ def _describe_divergence(diverged: Diverged) -> str:
         return f"The first op to differ is {op}: for the same arguments, {diverged.what} is not the same."
     if diverged.divergence is Divergence.SHARES_MEMORY:
         return f"The first op to differ is {op}: only in the compiled run are `{diverged.what}` in one storage."
-    if diverged.divergence is Divergence.CACHES_BY_ADDRESS:
-        return f"The first op to differ is {op}: its result depends on the address of `{diverged.what}`."
     if diverged.divergence is Divergence.RECEIVES:
         since = f" Up to `{diverged.after}` the runs agree." if diverged.after else ""
         return f"The first op to differ is {op}: it is given another {diverged.what}.{since}"
