@@ -12,7 +12,7 @@ EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 GIGABYTE = "f32[16384,16384]"
 
 KERNELS = """\
-import numpy
+import ctypes
 import torch
 
 @torch.library.custom_op("benchmark::sine", mutates_args=())
@@ -47,19 +47,24 @@ def thousand_calls(x):
         x = sine(x)
     return x
 
-class Sine(torch.autograd.Function):
+def copy(x):
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes)
+    return out
+
+class Copy(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return torch.from_numpy(numpy.sin(x.detach().numpy()))
+        return copy(x)
 
     @staticmethod
     def backward(ctx, grad):
-        return grad * ctx.saved_tensors[0].cos()
+        return copy(grad)
 
 def layers(x, count):
     for _ in range(count):
-        x = Sine.apply(x) + x
+        x = Copy.apply(x).tanh() + x
     return x
 """
 UNCOMPILED = """\
@@ -74,8 +79,6 @@ TIMED = {
     "A C kernel through ctypes": [f"{EXAMPLES}/softplus_by_hand.py:fn"],
     "An op with a backward": ["kernels:small", "-i", "f32[64,64]:grad"],
     "An op that is called 1,000 times": ["kernels:thousand_calls", "-i", "f32[64,64]"],
-    "4 layers with an `autograd.Function`": ["kernels:layers", "-i", "f32[64,64]:grad", "-i", "4"],
-    "40 such layers": ["kernels:layers", "-i", "f32[64,64]:grad", "-i", "40"],
 }
 LARGE = {
     "A new output": ("sine", ""),
@@ -85,16 +88,26 @@ LARGE = {
 }
 
 
+def timed(arguments: list[str], status: int = 0) -> list[float]:
+    quick, full = (
+        functools.partial(seconds, [[COMMAND, "trace", *arguments, *more]], status) for more in (["--quick"], [])
+    )
+    quick()  # builds the C++ that both then find cached
+    return typical_pair(quick, full, rounds=3)
+
+
 def main() -> None:
     heading("The audit", "`trace` runs at the same time as `trace --quick`; of three pairs, the median is shown.")
     print("| Target | `trace --quick` | `trace` | Added | Target |\n|---|---|---|---|---|")
     for name, arguments in TIMED.items():
-        quick, full = (
-            functools.partial(seconds, [[COMMAND, "trace", *arguments, *more]]) for more in (["--quick"], [])
-        )
-        quick()  # builds the C++ that both then find cached
-        without, audited = typical_pair(quick, full, rounds=3)
+        without, audited = timed(arguments)
         print(f"| {name} | {without:.1f} s | {audited:.1f} s | {audited / without - 1:.0%} | 25% |", flush=True)
+
+    print("\n## Layers\n\nEach layer calls one `autograd.Function`, with a ctypes kernel in both passes.\n")
+    print("| Layers | `trace --quick` | `trace` | The audit |\n|---|---|---|---|")
+    for count in (4, 40):
+        without, audited = timed(["kernels:layers", "-i", "f32[64,64]:grad", "-i", str(count)], status=1)
+        print(f"| {count} | {without:.1f} s | {audited:.1f} s | {audited - without:.1f} s |", flush=True)
 
     print("\n## Memory\n\nThe peak of the largest process, with one op on a 1 GiB input, under all three backends.\n")
     print("| Op | Uncompiled | `trace` | Ratio | Target |\n|---|---|---|---|---|")
