@@ -77,7 +77,8 @@ def test_triton_on_a_gpu(write):
 @needs("ninetoothed")
 def test_ninetoothed_on_a_gpu():
     broken, fixed = example("ninetoothed_add", "broken", "fixed")
-    assert {cause[1:] for cause in causes(broken)} == {("ninetoothed", "build")}
+    breaks = [cause for cause in causes(broken) if cause[0] != "index-overflow"]  # its kernels have 32-bit offsets
+    assert {cause[1:] for cause in breaks} == {("ninetoothed", "build")}, breaks
     assert fixed["outcome"] == "pass"
 
 

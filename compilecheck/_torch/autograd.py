@@ -1,5 +1,6 @@
 """Intercepts op calls before autograd does, and reads which backward autograd has for them."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,11 @@ class OpCalls(TorchFunctionMode):  # type: ignore[misc]
         """`on_backward` gets the tensors that each backward pass has started from, once it has run."""
         super().__init__()
         self._on_op, self._on_backward = on_op, on_backward
+
+    def paused(self) -> contextlib.AbstractContextManager[object]:
+        """Return a context without this mode, which makes each of torch's functions several times slower."""
+        is_active = torch.overrides._get_current_function_mode() is self
+        return torch.overrides._pop_mode_temporarily() if is_active else contextlib.nullcontext()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, op = kwargs or {}, function

@@ -38,7 +38,7 @@ class Backwards:
         self._applied: list[tuple[list[Edge], RecordedCall]] = []
         self._own_roots: list[torch.Tensor] = []
         """The target has run a backward pass from these itself, as a training step does."""
-        self._is_experimenting = False
+        self._op_calls, self._is_experimenting = autograd.OpCalls(self._on_op, self._on_backward), False
         self._suspects: list[tuple[list[Any], BackwardMissing]] = []
         """Each of these is reported if a gradient reaches one of its nodes."""
         self._gaps: dict[str, BackwardMissing] = {}
@@ -52,10 +52,7 @@ class Backwards:
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
-        with (
-            autograd.OpCalls(self._on_op, self._on_backward),
-            passes_intercepted(self._kernels.functions, self._on_forward, None),
-        ):
+        with self._op_calls, passes_intercepted(self._kernels.functions, self._on_forward, None):
             yield
 
     def _on_backward(self, tensors: object) -> None:
@@ -151,7 +148,8 @@ class Backwards:
     def _experimenting(self) -> Iterator[None]:
         self._is_experimenting = True
         try:
-            yield
+            with self._op_calls.paused():
+                yield
         except Exception as error:  # the target must not swallow it or be blamed for it
             raise OwnError from error
         finally:
