@@ -1,4 +1,4 @@
-"""What the audit adds to a `trace` of one fla layer on a GPU. Prints reports/audit_gpu.md."""
+"""What the audit adds to a `trace` of one fla layer on a GPU. Prints reports/audit-gpu.md."""
 
 import functools
 import os
@@ -28,8 +28,8 @@ def main() -> None:
     print("# The audit on a GPU\n")
     print(f"`python benchmarks/audit_gpu.py` prints this page. {torch.cuda.get_device_name()}; {versions}.\n")
     print("The target is one `GatedLinearAttention` layer in bf16. Each Triton kernel keeps its first autotune")
-    print("configuration, which shortens only `trace --quick`, since the audit never tunes. The two commands run at")
-    print("the same time.\n\n| Triton's cache | `trace --quick` | `trace` | Added | Target |\n|---|---|---|---|---|")
+    print("configuration. The two commands run at the same time.\n")
+    print("| Triton's cache | `trace --quick` | `trace` | Added | Target |\n|---|---|---|---|---|")
     quick, full = (
         functools.partial(seconds, [["env", f"TRITON_CACHE_DIR={Path(cache).absolute()}", *TRACE, *options]], status=1)
         for cache, options in (("quick", ["--quick"]), ("full", []))

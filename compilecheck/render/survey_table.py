@@ -68,6 +68,8 @@ def _cells(result: Result, package: str) -> tuple[str, ...]:
     if audit == "pass" and kernel.kind is not KernelKind.FUNCTION and not kernel.with_gradients:
         audit = "pass, forward only"
     adapts = kernel.with_adapt is not None and kernel.with_adapt.status is Status.PASS
+    if adapts:  # its results were compared, so only a fault in the kernel itself is left
+        faults = [finding for finding in faults if finding.op]
     if result.problem:
         remedy = f"See its {result.outcome.value}."
     elif faults and (faults[0].severity is Severity.ERROR or not others):

@@ -127,3 +127,10 @@ def test_export_is_saved_loaded_and_compared(write):
         for got in results.values()
     ]
     assert found == [("pass", []), ("pass", []), ("fail", ["backend-failure"]), *[("fail", ["wrong-result"])] * 3]
+
+
+def test_the_path_to_an_export_failure_has_only_the_targets_own_frames(write):
+    write("m.py", "def fn(x):\n    return x + x.data_ptr() % 1")
+    (result,) = trace("m.py:fn", "-i", "f32[4]", "--backend", "eager", "--quick", "--export").values()
+    (failure,) = (finding for finding in result["findings"] if finding["backend"] == "export")
+    assert {place["file"] for place in (failure["location"], *failure["call_path"])} == {"m.py"}

@@ -98,6 +98,8 @@ class Describer:
         owner = self._owner_of_file(file)
         if owner is not Owner.USER or caller is None:
             return owner
+        if caller is Owner.TORCH and (file, module) == ("<string>", ""):  # `make_fx` calls the target through a lambda
+            return caller
         # A kernel compiler's output lands in a temporary or hidden folder, or in no file at all.
         by_library = caller in (Owner.LIBRARY, Owner.GENERATED) and not self.roots.is_in_project(file)
         return Owner.GENERATED if by_library or (caller.can_be_blamed and not source.lines_in(file)) else owner

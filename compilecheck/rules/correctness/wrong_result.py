@@ -65,6 +65,10 @@ _WHERE_TO_LOOK = {
     CUDA_GRAPHS: "Look for a kernel that is not launched on the current stream, or an op that computes on the host.",
 }
 _STALE = "Something that was computed or drawn on the first call is fixed in the graph. Pass it on as a tensor instead."
+_WITH_BREAKS = (
+    "Remove the graph breaks, or `adapt` the code, and check again. A break can lose a write or free a tensor early. "
+    "If the difference stays, the fault is in the code that Dynamo captures."
+)
 _FOR_DIVERGENCE = {
     Divergence.DROPPED: (
         "Keep that state in a tensor which the op declares that it writes, and pass it to the ops that read it."
@@ -137,7 +141,7 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
         evidence = [OCCASIONS[first.occasion]]
         remedy = _STALE if first.occasion is Occasion.OTHER_VALUES else remedy
     if has_breaks := first.occasion is Occasion.WITH_BREAKS:
-        remedy = "Remove the graph breaks. Code that Dynamo splits at a break can lose a write or free a tensor early."
+        remedy = _WITH_BREAKS
     if diverged:
         evidence.append(_describe_divergence(diverged))
         remedy = _FOR_DIVERGENCE.get(diverged.divergence, remedy).format(op=diverged.op, what=diverged.what)
