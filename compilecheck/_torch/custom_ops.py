@@ -1,10 +1,13 @@
 """Looks up facts about ops that are registered outside torch."""
 
+import contextlib
 import functools
 import inspect
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._library.custom_ops import OPDEFS, CustomOpDef
@@ -57,6 +60,17 @@ def _source_folders() -> tuple[str, ...]:
 
 def foreign_ops() -> list[str]:
     return list(filter(is_foreign, torch._C._dispatch_get_all_op_names()))
+
+
+@contextlib.contextmanager
+def shown_to_the_profiler() -> Iterator[None]:
+    """Send each call of a `custom_op` through the C++ dispatcher. torch 2.16's shortcut is hidden from the profiler."""
+    overloads = [definition._opoverload for definition in OPDEFS.values()]
+    with contextlib.ExitStack() as stack:
+        for overload in overloads:
+            if handle := getattr(overload, "_cpp_dispatch_handle", None):
+                stack.enter_context(mock.patch.object(overload, "_op", handle))
+        yield
 
 
 def name_of(callee: Any) -> str | None:

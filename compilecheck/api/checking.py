@@ -70,7 +70,7 @@ def check_from(
     fn = validated(fn, kwargs)
     from .._torch.gpu import gpu_works
     from .._torch.observer import unwatched
-    from ..commands.live_audit import start_trials
+    from ..commands.live_audit import prepare_for_forks, start_trials
     from ..probes.target.calls import spelled
     from ..probes.target.describe import Describer, environment, find_roots
     from ..probes.target.printing import silenced
@@ -86,6 +86,7 @@ def check_from(
     began = time.monotonic()
     try:
         with unwatched(), silenced():
+            prepare_for_forks()
             subject = subject_for(fn, name, calls, describer, events.append)
             trace(subject, options, events.append)
             trials = functools.partial(start_trials, subject, dynamic)

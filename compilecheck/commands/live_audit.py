@@ -23,6 +23,16 @@ _RISKY = "other shapes and flags, dangling pointers and CUDA graphs"
 _SECONDS_TO_START = 60
 
 
+def prepare_for_forks() -> None:
+    """Start autograd now, if there is no GPU, so that it starts no threads. With those, a fork can run no backward.
+
+    Once Dynamo has traced, a CUDA build of torch 2.16 pretends to have GPUs, and autograd starts a thread for each.
+    """
+    if not torch.cuda.is_available():
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.zeros((), device="cpu", requires_grad=True).backward()
+
+
 def start_trials(subject: Subject, dynamic: bool | None, task: AuditTask, first: int, seconds: float) -> list[Event]:
     seen: list[Event] = []
     if not first:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..._torch.custom_ops import shown_to_the_profiler
 from ..._torch.gpu import synchronize
 from ...model.timings import Profiled
 from .runners import Runner
@@ -17,7 +18,7 @@ _SECONDS, _MOST_CALLS = 0.1, 50
 def profiled(runner: Runner) -> Iterator[Profiled]:
     on_gpu = runner.workload.device.type == "cuda"
     activities = [torch.profiler.ProfilerActivity.CPU, *[torch.profiler.ProfilerActivity.CUDA] * on_gpu]
-    with runner.steps() as step, torch.profiler.profile(activities=activities) as profile:
+    with runner.steps() as step, shown_to_the_profiler(), torch.profiler.profile(activities=activities) as profile:
         began = time.perf_counter()
         for _ in range(runner.workload.most_calls or _MOST_CALLS):
             step()

@@ -235,7 +235,11 @@ def trace_recorded(
 
 def _ops_called_by(function: Callable[..., object], subject: Subject) -> Counter[str]:
     """Count the op calls with the profiler, since a dispatch mode cannot see inside a graph's higher-order ops."""
-    with subject.fresh(subject.calls[0]) as call, torch.autograd.profiler.profile() as profile:
+    with (
+        subject.fresh(subject.calls[0]) as call,
+        custom_ops.shown_to_the_profiler(),
+        torch.autograd.profiler.profile() as profile,
+    ):
         function(*call.args, **call.kwargs)
     calls = (event for event in profile.function_events if not event.cpu_parent or event.cpu_parent.name != event.name)
     return Counter(event.name for event in calls if "::" in event.name and custom_ops.is_foreign(event.name))

@@ -239,4 +239,5 @@ def test_a_backward_that_raises_only_in_the_audit_is_listed():
         return _RefusesToBeWatched.apply(x)
 
     report = check(target, (floats(8, grad=True),), backends="eager")
-    assert "a mode is active" in gaps(report)["the rest of the backward's kernels"]
+    listed = [gap.reason for gap in report.result.not_checked if gap.what == "the rest of the backward's kernels"]
+    assert "the backward raises ValueError: a mode is active" in listed
