@@ -57,9 +57,7 @@ def error_kind(error: BaseException) -> ErrorKind:
         return ErrorKind.NOT_ADAPTABLE
     if any(isinstance(link, _DATA_DEPENDENT) for link in links):
         return ErrorKind.DATA_DEPENDENT
-    if any(isinstance(link, _FAKE_FAILED) for link in links):
-        return ErrorKind.FAKE_FAILED
-    if any(str(link).startswith(_WRONG_ARGUMENTS) for link in links):
+    if any(isinstance(link, _FAKE_FAILED) or str(link).startswith(_WRONG_ARGUMENTS) for link in links):
         return ErrorKind.FAKE_FAILED
     if known := _BY_ID.get(break_id(error) or ""):
         return known

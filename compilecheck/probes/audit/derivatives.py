@@ -13,7 +13,7 @@ from ...kernels.layouts import expanded, interleaved, transposed
 from ...model.audit import GradientDiffered, GradientLayoutMattered, OpCall
 from ...model.events import Event, Unchecked
 from ...model.kernels import Label
-from ...model.log import may_raise
+from ...model.log import log_error, may_raise
 from ...model.request import format_size
 from ...values.compare import first_difference
 from ...values.copying import like, map_tensors
@@ -99,13 +99,15 @@ class Derivatives:
             return like(tensor, tensor.detach().float()) if tensor.dtype in halves else tensor
 
         wide = Derivatives(replace(self._recorded, arguments=map_tensors(widen, dict(self._arguments))), self._is_used)
-        with may_raise(f"{self._name} in float32"):
+        try:
             wide._gradients, wide._is_widened = wide._backward(lambda gradient: gradient), True
             expected, actual = ([*call._call({}), *call._gradients.values()] for call in (self, wide))
             narrowed = [got if got is None else got.to(wanted) for wanted, got in zip(expected, actual, strict=True)]
-            tolerance = Tolerance.estimated(self._inputs.values())
-            return None if first_difference(dict(enumerate(expected)), dict(enumerate(narrowed)), tolerance) else wide
-        return None
+        except Exception as error:  # a kernel may refuse a dtype in any way
+            log_error(f"{self._name} in float32", error)
+            return None
+        tolerance = Tolerance.estimated(self._inputs.values())
+        return None if first_difference(dict(enumerate(expected)), dict(enumerate(narrowed)), tolerance) else wide
 
     def _call(self, replacements: Mapping[int, torch.Tensor]) -> list[torch.Tensor]:
         """Call the function on copies, since it may write to its arguments, with the same random numbers each time."""

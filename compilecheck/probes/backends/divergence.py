@@ -24,7 +24,6 @@ from ...values.walk import leaves
 from ..target.calls import Call
 from ..target.describe import Describer
 from ..target.subject import Subject, came_from_target
-from . import op_experiments
 
 _MOST_CALLS = 2000
 _MOST_CANDIDATES = 16
@@ -122,7 +121,7 @@ class Logs:
     def refused_alias(self, error: BaseException) -> AliasRefused | None:
         records = self._plain(log := _Log(self._subject.describer, dispatch.declares_aliases)) or []
         for op, arguments in log.kept.items():
-            if op_experiments.fails_alone(op, arguments, type(error)):
+            if _fails_alone(op, arguments, type(error)):
                 stack = next((record.stack for record in records if record.op == op.name()), ())
                 return AliasRefused(op.name(), stack, dispatch.declared_writes(op))
         return None
@@ -165,6 +164,17 @@ class Logs:
                 raise
             return None
         return log.records
+
+
+def _fails_alone(op: Overload, arguments: Arguments, error: type[BaseException]) -> bool:
+    """Return whether a graph with only this call fails under `aot_eager`, with that kind of error."""
+    args, kwargs = dispatch.split(op, copied(dict(arguments)))
+    try:
+        with isolation.fresh_dynamo(), isolation.quiet():
+            entry.compile_apart(op, backend="aot_eager")(*args, **kwargs)
+    except Exception as raised:
+        return type(getattr(raised, "inner_exception", raised)) is error
+    return False
 
 
 def _is_redrawn(record: _Record, earlier: Sequence[_Record]) -> bool:
