@@ -78,6 +78,7 @@ def test_triton_on_a_gpu(write):
 def test_ninetoothed_on_a_gpu():
     broken, fixed = example("ninetoothed_add", "broken", "fixed")
     breaks = [cause for cause in causes(broken) if cause[0] != "index-overflow"]  # its kernels have 32-bit offsets
+    assert {finding["library"] for finding in fixed["findings"]} == {"ninetoothed"}
     assert {cause[1:] for cause in breaks} == {("ninetoothed", "build")}, breaks
     assert fixed["outcome"] == "pass"
 

@@ -14,6 +14,7 @@ from torch._dynamo.variables.misc import UnknownVariable
 from torch._dynamo.variables.tensor import DataPtrVariable, UntypedStorageVariable
 
 from ..model.breaks import Role
+from ..model.log import may_raise
 from . import custom_ops
 
 UNAVAILABLE: Any = object()
@@ -88,14 +89,11 @@ def live_value(tracker: Any, translator: Any) -> Any:
             return fields[name]
     if source := _source_name(tracker):
         output = translator.output
-        try:
+        with may_raise(f"Reading {source}"):  # the trace may have changed it, or it may need a guard's helper
             return eval(source, {"L": output.local_scope, "G": output.global_scope})  # as guards read it
-        except Exception:
-            pass  # the object was changed inside the trace, or the source needs a guard helper
-    try:
+    with may_raise("Reading an operand as a constant"):  # the error for no constant differs by tracker and release
         return tracker.as_python_constant()
-    except Exception:  # it is no constant, and which exception says so differs by tracker and release
-        return UNAVAILABLE
+    return UNAVAILABLE
 
 
 def is_disabled(function: Any) -> bool:
@@ -147,7 +145,6 @@ def _source_name(tracker: Any) -> str:
 
 
 def _python_type(tracker: Any) -> Any:
-    try:
+    with may_raise("Asking for an operand's type"):  # the error differs by tracker and release
         return tracker.python_type()
-    except Exception:  # which exception differs by tracker and release
-        return UNAVAILABLE
+    return UNAVAILABLE

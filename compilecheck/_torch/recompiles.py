@@ -34,6 +34,11 @@ class FailedGuard:
         """Return whether the guard failed because the function was compiled again with other options."""
         return self.text.startswith("BACKEND_MATCH")
 
+    @property
+    def is_size_0_or_1(self) -> bool:
+        """Return whether a symbolic size was 0 or 1, for which Dynamo always compiles a graph of its own."""
+        return self.text.startswith("2 <= ")
+
 
 @dataclass(frozen=True)
 class Recompile:

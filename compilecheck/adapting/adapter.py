@@ -14,6 +14,7 @@ from .._torch.adapting.templates import filler, leaves_of, template_of
 from .._torch.wrapping.real_calls import Modes
 from ..kernels import randomness
 from ..model.errors import CannotAdapt
+from ..model.log import log_error
 from ..ops.keys.state import State
 from .callee import Callee, is_constant
 from .kernel import Kernel
@@ -102,7 +103,8 @@ def _as_constant(call: TracedCall, callee: Callee) -> Any:
     def holds(_: object) -> bool:
         try:
             return bool(result() == expected)
-        except Exception:  # the graph is then compiled again, which shows the error
+        except Exception as error:  # the graph is then compiled again, which shows the error
+            log_error(f"The guard on {call.name}", error)
             return False
 
     sizes = list(map(int, call.integers))

@@ -11,6 +11,7 @@ import torch
 
 from ..model.code import Roots
 from ..model.events import CheckerFailed, Emit, Event, TrialsEnded, Unchecked, last
+from ..model.log import log_error
 from ..model.request import AuditTask
 from ..probes.audit.trials import audit
 from ..probes.target.calls import Call
@@ -53,7 +54,8 @@ def start_trials(subject: Subject, dynamic: bool | None, task: AuditTask, first:
 def _pickled(function: Callable[..., None], *args: object) -> bytes | None:
     try:
         return pickle.dumps(functools.partial(function, *args))
-    except Exception:  # a lambda, a local class or a handle cannot be pickled, each with its own error
+    except Exception as error:  # a lambda, a local class or a handle cannot be pickled, each with its own error
+        log_error("Pickling the target", error)
         return None
 
 

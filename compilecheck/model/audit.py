@@ -334,11 +334,13 @@ class Redrawn:
 
 
 @dataclass(frozen=True)
-class AliasRefused:
-    """The schema of this op says that it returns an argument, and even a graph with only its call fails."""
+class FailsAlone:
+    """A graph with only one call of this op fails in the same way as the target's graph."""
 
     op: str
     stack: tuple[Frame, ...]
+    declares_aliases: bool
+    """Its schema says that it returns an argument."""
     written: tuple[str, ...]
 
 
@@ -347,5 +349,5 @@ AuditEvent = (
     | FakeDiffered | LayoutMattered | Overran | Unwritten | BackwardMissing | GradientDiffered
     | GradientLayoutMattered | StreamIgnored | ReplayDiffered | PointerDangled | Diverged | FakeRaised | Merged
     | ScalarTypeMattered | ReadOutside | OffsetWraps | BackwardWrote | ReferenceDiffered | ComparedWithReference
-    | ComparedWithBreaks | Redrawn | AliasRefused | CachedByAddress
+    | ComparedWithBreaks | Redrawn | FailsAlone | CachedByAddress
 )  # fmt: skip

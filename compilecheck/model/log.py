@@ -10,7 +10,7 @@ _log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def may_raise(what: str) -> Iterator[None]:
-    """Leave the block if it raises, and log the error. The block runs a kernel, which may refuse a call in any way."""
+    """Leave the block if it raises, and log the error. The block runs code that may refuse in any way."""
     try:
         yield
     except Exception as error:

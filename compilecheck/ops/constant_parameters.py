@@ -8,6 +8,7 @@ import torch
 from .._torch.wrapping.guards import Locals
 from .._torch.wrapping.trace import Trace
 from .._torch.wrapping.traced_values import Outside, run_while_tracing
+from ..model.log import log_error
 from . import constants
 from .keeping import keep
 from .keys.kinds import MISSING
@@ -72,7 +73,8 @@ def _guard_snapshot(trace: Trace, leaf: Outside, subject: str) -> None:
     def holds(variables: Locals) -> bool:
         try:
             return Snapshot(read(variables), subject).key == expected
-        except Exception:  # the frame's variables may be anything, since Dynamo's own guards come later
+        except Exception as error:  # the frame's variables may be anything, since Dynamo's own guards come later
+            log_error(f"The guard on {leaf.source}", error)
             return False
 
     trace.guard(holds, f"{leaf.source} is the same value for {subject}")

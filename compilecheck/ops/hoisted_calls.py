@@ -16,6 +16,7 @@ from .._torch.wrapping import guards, real_calls
 from .._torch.wrapping.stale_reads import ReadValues
 from .._torch.wrapping.trace import Trace
 from .._torch.wrapping.traced_values import Outside
+from ..model.log import log_error, may_raise
 from ..values.classes import LITERALS
 from .keeping import keep
 from .keys import kinds
@@ -48,7 +49,7 @@ def _constructor_call(error: Exception) -> tuple[Any, Any]:
     """Return a class and arguments that make the error again. Its own `__init__` may take other ones."""
     kind: Any = type(error)
     args = error.__reduce__()[1]
-    with contextlib.suppress(Exception):  # the user's `__init__` and `__str__` may raise anything
+    with may_raise(f"Making a {kind.__name__}"):  # the user's `__init__` and `__str__` may raise anything
         if str(kind(*args)) == str(error):
             return kind, args
     return _taking_any_arguments(kind), error.args
@@ -248,7 +249,8 @@ class _Guard:
     def holds(self, variables: guards.Locals) -> bool:
         try:
             arguments = {key: from_tree(tree, functools.partial(_read, variables)) for key, tree in self._trees.items()}
-        except Exception:  # the frame's variables may be anything, since Dynamo's own guards come later
+        except Exception as error:  # the frame's variables may be anything, since Dynamo's own guards come later
+            log_error("The guard on a hoisted call", error)
             return False
         if not self._runs_each_time and self._hoisted.state_of(arguments).key != self._expected:
             return False

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .._torch.gpu import gpu_works
 from ..model.events import Emit, TrialBegun, TrialsEnded
+from ..model.log import log_error
 
 
 class Trial(NamedTuple):
@@ -20,7 +21,8 @@ def run_trials(trials: Iterable[Trial], first: int, emit: Emit) -> None:
             emit(TrialBegun(number, trial.what))
             try:
                 trial.run()
-            except Exception:  # after a GPU fault any error can follow, so the trials just stop
+            except Exception as error:  # after a GPU fault any error can follow, so the trials just stop
+                log_error(f"The trial of {trial.what}", error)
                 if gpu_works():
                     raise
             if not gpu_works():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..model.log import log_error
 from .classes import LITERALS
 from .copying import kept
 from .tensors import is_array, is_plain, pieces, readable, same_bytes, unravel, widened
@@ -46,7 +47,8 @@ def can_compare(value: object) -> bool:
     try:
         has_equality = type(value).__eq__ is not object.__eq__ and not callable(value)
         return has_equality and (value == value) is True
-    except Exception:  # a class may refuse in any way
+    except Exception as error:  # a class may refuse in any way
+        log_error(f"Comparing a {type(value).__name__}", error)
         return False
 
 

@@ -9,6 +9,8 @@ from .tensors import is_plain, largest, readable
 
 _SHARES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 """What many roundings in another order may add up to, as a share of a tensor's scale."""
+TF32_EPSILON = 2**-10
+"""Triton's `tl.dot` rounds float32 to TF32 by default, and torch's products do so on request."""
 _TF32_SHARE = 2e-3
 _LARGEST_SHARE = 0.25
 _LEAST_MASK = 9e3

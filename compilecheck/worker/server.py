@@ -18,6 +18,7 @@ from typing import BinaryIO, NoReturn
 
 from ..model.errors import UsageError
 from ..model.events import Emit, Event, Exited, Finished, Spawned
+from ..model.log import may_raise
 from ..model.mailbox import Mailbox
 from . import stack_dump
 
@@ -81,7 +82,7 @@ def _run_and_exit(run: Callable[[Mailbox, Emit], None], mailbox: Mailbox) -> NoR
         stack_dump.record_in(mailbox.stack_file)
         run(mailbox, emit)
         for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):  # the target may have closed or replaced the stream
+            with may_raise("Flushing a stream"):  # the target may have closed or replaced it
                 stream.flush()
         emit(Finished())
         atexit._run_exitfuncs()  # removes the target's temporary folders; the runner does not wait long

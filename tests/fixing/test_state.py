@@ -122,6 +122,31 @@ def test_a_kernel_that_reads_a_stored_address_is_left_if_some_branch_writes_ther
     fixed.is_declined(Reason.HIDDEN_READ)
 
 
+def test_a_kernel_that_refuses_other_values_at_a_stored_address_has_read_them(fix):
+    fixed = fix(
+        """
+        import ctypes
+
+        TABLE = torch.ones(32)
+        ADDRESS = TABLE.data_ptr()
+
+        def add(x):
+            y = x.flatten()[:32].sin()
+            lib.add(ADDRESS, y.data_ptr(), y.numel())
+            if ctypes.c_float.from_address(ADDRESS).value > 1:
+                raise ValueError("the table holds probabilities")
+            return y
+
+        def fn(x, decay=False):
+            before = add(x)
+            if decay:
+                TABLE.mul_(0.5)
+            return before + add(x)
+        """
+    )
+    fixed.is_declined(Reason.HIDDEN_READ)
+
+
 def test_an_autotuner_keeps_its_timings(fix):
     fixed = fix(
         """

@@ -15,6 +15,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
 
 from ...model.errors import CannotAdapt
+from ...model.log import log_error
 from ..triton_launches import with_fp32_floats_for
 from ..wrapping.trace import Trace
 from .calls import TracedCall, variable_for
@@ -149,7 +150,8 @@ class _Hooks:
             return proceed()
         except (exc.RestartAnalysis, exc.ObservedException):
             raise
-        except Exception:  # Dynamo fails in many ways, and the real call shows whether the code itself is at fault
+        except Exception as error:  # Dynamo fails in many ways, and the real call shows whether the code is at fault
+            log_error(f"Tracing {call.name}", error)
             _restart(call.translator, call.function)
 
     def _as_op(self, call: TracedCall) -> Variable:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from ...model.log import log_error
 from .trace import Trace, label_of
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
@@ -85,7 +86,8 @@ class ReadValues:
                 return options["key"] in value
             if "attr" in options:
                 return options["attr"] in getattr(value, "__dict__", ()), hasattr(type(value), options["attr"])
-        except Exception:  # the function may have deleted it, and not every source is an expression
+        except Exception as error:  # the function may have deleted it, and not every source is an expression
+            log_error("Reading a guarded value", error)
             return _ABSENT
         reads_items = guard is not None and "TYPE_MATCH" not in guard.inner_create_fn().__name__
         is_read = reads_items or isinstance(value, torch.Tensor)

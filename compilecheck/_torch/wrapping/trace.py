@@ -1,6 +1,5 @@
 """Answers questions about the trace that Dynamo has made so far."""
 
-import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, ModuleType
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...model.log import may_raise
 from . import guards
 
 Place = tuple[int, str | None]
@@ -93,7 +93,7 @@ class Trace:
             if variable.source and not isinstance(variable, variables.UserDefinedObjectVariable):
                 reads[identity, None] = label_of(variable.source)
         for source in guards.guarded_sources(self.output):
-            with contextlib.suppress(Exception):  # not every source is an expression
+            with may_raise("Reading a guarded value"):  # not every source is an expression
                 if isinstance(name := getattr(source, "member", None) or getattr(source, "index", None), str):
                     reads[id(self.evaluate(source.base)), name] = label_of(source)
                 if isinstance(value := self.evaluate(source), torch.Tensor):

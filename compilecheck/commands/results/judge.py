@@ -83,7 +83,7 @@ def judge(
     if not findings and any(backend.status is not Status.PASS for backend in backends.values()):
         problem = Problem("a backend was not run, and compilecheck cannot say why", "Please report this.")
         return Result(target, Outcome.INTERNAL_ERROR, backends, inputs=inputs, problem=problem)
-    findings = causes.joined(findings, correctness.verdicts(events))
+    findings = causes.joined(findings, events)
     kept = policy.kept(findings)
     return Result(
         target,

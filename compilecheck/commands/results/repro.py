@@ -25,6 +25,7 @@ _SOURCES = (
     "kernels/memory.py",
     "kernels/passes.py",
     "kernels/randomness.py",
+    "probes/audit/addresses.py",
     "probes/audit/script_parts.py",
 )
 """A script's definitions are taken from these modules. They are read as text, since they import torch."""

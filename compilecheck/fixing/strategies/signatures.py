@@ -1,4 +1,4 @@
-"""Mends the signatures of an existing op: an `int` in its schema that has to be symbolic, and its fake's defaults."""
+"""Corrects an existing op's signatures: an `int` in its schema that has to be symbolic, and its fake's defaults."""
 
 import re
 from collections.abc import Iterator

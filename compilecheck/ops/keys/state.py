@@ -26,6 +26,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..._torch.wrapping.trace import Place
+from ...model.log import log_error
 from ...values.classes import LITERALS, has_native_state, is_standard
 from . import kinds
 from .kinds import MISSING, Address, Identity
@@ -342,7 +343,8 @@ class State:
             reducer = copyreg.dispatch_table.get(type(value))
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
             parts = [list(part) if isinstance(part, Iterator) else self._uncached(value, part) for part in reduced]
-        except Exception:  # each class refuses with an error of its own
+        except Exception as error:  # each class refuses with an error of its own
+            log_error(f"Reducing a {type(value).__name__}", error)
             return False
         self._push("reduced", [type(value), reduced] if isinstance(reduced, str) else parts)
         return True
@@ -423,7 +425,8 @@ def _is_field(descriptor: object) -> bool:
 def _field(owner: object, name: str) -> object:
     try:
         return getattr(owner, name)
-    except Exception:  # a native getter may raise anything
+    except Exception as error:  # a native getter may raise anything
+        log_error(f"Reading the attribute {name}", error)
         return MISSING
 
 

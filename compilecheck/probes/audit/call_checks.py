@@ -16,7 +16,6 @@ from ...kernels.passes import ForwardCall
 from ...kernels.sizes import SizeChange, SizeEqualities
 from ...model.audit import (
     Aliased,
-    CachedByAddress,
     ChecksSizes,
     ComputesNothing,
     Examined,
@@ -98,12 +97,11 @@ class CallChecks:
             yield ChecksSizes(call.name)
 
     def _cache_by_address(self) -> Iterator[Event]:
-        call = self._call
-        if isinstance(call, CustomOpCall) and (cache := addresses.cache_by_address(call)):
-            self._history.is_unsteady = True  # a copy may get the address that other values have had
-            is_computed = self._subject.has_computed(call.arguments[cache.argument])
-            yield CachedByAddress(self._describe(call), cache.argument, is_computed, cache.outlives_tensor)
-            yield Unchecked(f"the values of `{call.name}`", f"it keeps a cache by the address of `{cache.argument}`")
+        history, (now, later) = self._history, addresses.arguments_to_try(self._call)
+        found = list(addresses.caches(self._call, now, self._describe, self._subject))
+        history.is_unsteady |= bool(found)  # a copy may get the address that other values have had
+        history.may_be_cached = [] if found else later
+        yield from found
 
     def _update_history(self, place: int) -> None:
         call, history = self._call, self._history

@@ -18,7 +18,7 @@ from ...model.request import format_size
 from ...values.compare import first_difference
 from ...values.copying import like, map_tensors
 from ...values.tensors import is_plain
-from ...values.tolerance import Tolerance
+from ...values.tolerance import TF32_EPSILON, Tolerance
 from ...values.walk import tensors_in
 from ..target.exercise import summary
 from ..target.gradients import incoming_gradients
@@ -30,8 +30,6 @@ _MOST_INPUTS = 6
 _LARGEST = 256 * 2**20
 _WIDENED_SHARE, _TF32_SHARE = 0.02, 0.01
 """A backward may round to half precision or to TF32 inside, and be off by this share of a typical gradient."""
-_TF32_EPSILON = 2**-10
-"""Triton's `tl.dot` rounds float32 to TF32 by default, so the small steps that suit float32 may show only noise."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +162,7 @@ class Derivatives:
             share = _WIDENED_SHARE if self._is_widened else _TF32_SHARE * tensor.is_cuda
             samples = Slopes(forward, tensor, self._weights).samples(gradient, share) if tensor.itemsize > 1 else []
             if not samples and tensor.is_cuda and tensor.dtype == torch.float32:
-                samples = Slopes(forward, tensor, self._weights, _TF32_EPSILON).samples(gradient, _WIDENED_SHARE)
+                samples = Slopes(forward, tensor, self._weights, TF32_EPSILON).samples(gradient, _WIDENED_SHARE)
             wrong = [sample for sample in samples if sample.is_wrong]
             if not samples and gradient is not None:
                 yield self._unchecked("rounding, kinks or noise drown out its finite differences")

@@ -15,7 +15,7 @@ import torch
 from ..._torch.triton_launches import Launch
 from ...kernels.memory import extent_of
 from ...model.audit import OffsetWraps
-from ...model.code import Frame
+from ...model.code import Frame, Owner
 from ...values.spelling import spell_tensor
 from ..target.describe import Describer, Place
 from ..target.exercise import exercise
@@ -71,7 +71,9 @@ def wrapping_offset(launch: Launch, describer: Describer) -> OffsetWraps | None:
             example, smallest = (
                 spell_tensor(tensor.dtype, (count, *tensor.shape[1:])) for count in (len(tensor), rows)
             )
-            line, stack = _frame(launch, product.line, describer), describer.stack_beneath(exercise.__code__)
+            stack = describer.stack_beneath(exercise.__code__)
+            callers = (frame.owner for frame in reversed(stack) if frame.owner.can_be_blamed and not _is_tritons(frame))
+            line = _frame(launch, product.line, describer, next(callers, None))
             return OffsetWraps(line, stack, str(pointer.tensor), example, smallest, is_flat=not product.has_size)
     return None
 
@@ -87,8 +89,12 @@ def stray_access(launches: list[Launch], describer: Describer, *, is_store: bool
     return describer.definition(kernels.pop()) if len(kernels) == 1 else None
 
 
-def _frame(launch: Launch, line: int, describer: Describer) -> Frame:
-    return describer.frame(Place(launch.function.__code__, launch.function.__module__, line))
+def _frame(launch: Launch, line: int, describer: Describer, caller: Owner | None = None) -> Frame:
+    return describer.frame(Place(launch.function.__code__, launch.function.__module__, line), caller)
+
+
+def _is_tritons(frame: Frame) -> bool:
+    return frame.package == "triton"
 
 
 class _Reader:

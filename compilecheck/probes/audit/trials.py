@@ -28,7 +28,7 @@ from ..target.gradients import backward
 from ..target.subject import Subject
 from ..target.variations import IGNORED_LABEL, InputVariations, Variant
 from ..trials import Trial, run_trials
-from . import offsets, pointers, schema, streams
+from . import addresses, offsets, pointers, schema, streams
 from .backward_writes import BackwardWrites
 from .backwards import Backwards
 from .call_checks import CallChecks
@@ -127,6 +127,8 @@ class _Audit:
         if was_examined and self._kernels.ops:
             run = self._on_each_kernel(schema.with_other_arguments)
             yield self._trial("the ops with other arguments", run, risky=True)
+        if any(history.may_be_cached for history in self._histories.values()):
+            yield self._trial("the ops' caches by address", self._on_each_kernel(self._caches), risky=True)
         if self._task.addresses:
             yield self._trial("dangling pointers", self._pointers, risky=True)
         if (backend := self._task.with_breaks) and not self._example_overruns:
@@ -146,6 +148,11 @@ class _Audit:
             if variant.variation.kind is not Varied.DTYPE or self._kernels.ops or self._reference:
                 run = functools.partial(self._variant, variant, variations.is_cut_down)
                 yield self._trial(f"the kernels with {variant.variation.description}", run, risky=variant.risky)
+
+    def _caches(self, call: KernelCall, describe: schema.Describe) -> Iterator[Event]:
+        history = self._histories[call.name]
+        names, history.may_be_cached = history.may_be_cached, []
+        return addresses.caches(call, names, describe, self._subject)
 
     def _pointers(self) -> None:
         for event in pointers.dangling(self._subject, self._dynamic):
@@ -209,7 +216,7 @@ class _Audit:
     def _example_backward(self, output: object) -> None:
         try:
             backward(output)
-        except Exception as error:
+        except Exception as error:  # the user's backward may raise anything
             self._emit(Unchecked("the rest of the backward's kernels", f"the backward raises {summary(error)}"))
 
     def _variant(self, variant: Variant, is_cut_down: bool) -> None:

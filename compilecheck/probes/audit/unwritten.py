@@ -5,6 +5,7 @@ from typing import Any
 from ..._torch import isolation
 from ..._torch.dispatch import Arguments, Overload
 from ...kernels.memory import ONES, ZEROS, Allocations
+from ...model.log import log_error
 from ..target.calls import Call
 from ..target.observation import Observation, differences
 from ..target.subject import Subject
@@ -38,5 +39,6 @@ def reaches_result(subject: Subject, call: Call, op: str | None) -> bool | None:
         if not differences(expected, observed(ONES), tolerance):
             return False
         return None if differences(expected, observed(ZEROS), tolerance) else True
-    except Exception:  # the target may raise anything
+    except Exception as error:  # the target may raise anything
+        log_error("The target, with new memory filled,", error)
         return None

@@ -48,6 +48,8 @@ class OpHistory:
     overruns: bool = False
     is_unsteady: bool = False
     """Equal calls have given different results."""
+    may_be_cached: list[str] = field(default_factory=list)
+    """These arguments are still to be tried for a cache by their address."""
     example_calls: dict[int, ExampleCall] = field(default_factory=dict)
     """The key is the number of the op's earlier calls."""
     _orders: set[tuple[Label, tuple[int, ...]]] = field(default_factory=set)

@@ -1,21 +1,23 @@
 """Traces a wrong result to the first custom op at which the compiled run departs from the uncompiled one."""
 
 import itertools
+import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..._torch import dispatch, entry, isolation
+from ..._torch import dispatch, entry, errors, isolation
 from ..._torch.dispatch import Arguments, Interceptor, Overload
 from ...kernels import randomness
 from ...kernels.call import labelled_outputs
 from ...kernels.memory import holds_memory
-from ...model.audit import AliasRefused, Diverged, Divergence, Merged, Redrawn
+from ...model.audit import Diverged, Divergence, FailsAlone, Merged, Redrawn
 from ...model.code import Frame
 from ...model.kernels import Label, Part
+from ...model.log import log_error
 from ...values.compare import first_difference
 from ...values.copying import copied
 from ...values.tensors import is_plain, pieces, readable
@@ -43,16 +45,12 @@ class _Record:
     """Holds the pairs of arguments that are in one storage."""
 
 
-def _none(op: Overload) -> bool:
-    return False
-
-
 class _Log(Interceptor):
-    def __init__(self, describer: Describer | None = None, keeps: Callable[[Overload], bool] = _none) -> None:
+    def __init__(self, describer: Describer | None = None, *, keeps: bool = False) -> None:
         super().__init__()
         self._describer, self._keeps = describer, keeps
         self.kept: dict[Overload, Arguments] = {}
-        """Holds copies of the first arguments of each op that `keeps` accepts."""
+        """With `keeps`, holds copies of the first arguments of each op."""
         self.records: list[_Record] = []
 
     def on_custom_op(self, op: Overload, arguments: Arguments) -> Any:
@@ -60,7 +58,7 @@ class _Log(Interceptor):
             return super().on_custom_op(op, arguments)
         written = dispatch.declared_writes(op)
         received, generators = _sampled(arguments), randomness.fingerprint()["torch"]
-        if self._keeps(op) and op not in self.kept:
+        if self._keeps and op not in self.kept:
             self.kept[op] = copied(dict(arguments))
         result = super().on_custom_op(op, arguments)
         draws = randomness.fingerprint()["torch"] != generators
@@ -118,13 +116,13 @@ class Logs:
         first = next((record for record in plain if record.op in redrawn), None)
         return Redrawn(self._backend, first.op, first.stack) if first else None
 
-    def refused_alias(self, error: BaseException) -> AliasRefused | None:
-        records = self._plain(log := _Log(self._subject.describer, dispatch.declares_aliases)) or []
+    def failing_alone(self, error: BaseException) -> Iterator[FailsAlone]:
+        """Yield the ops that raise the target's error when one call of them is compiled."""
+        self._plain(log := _Log(self._subject.describer, keeps=True))
         for op, arguments in log.kept.items():
-            if _fails_alone(op, arguments, type(error)):
-                stack = next((record.stack for record in records if record.op == op.name()), ())
-                return AliasRefused(op.name(), stack, dispatch.declared_writes(op))
-        return None
+            if (raised := _error_alone(op, arguments)) and _origin(raised) == _origin(error):
+                stack = next((record.stack for record in log.records if record.op == op.name()), ())
+                yield FailsAlone(op.name(), stack, dispatch.declares_aliases(op), dispatch.declared_writes(op))
 
     def merged_calls(self) -> Merged | None:
         plain = self._plain() or []
@@ -162,19 +160,25 @@ class Logs:
         except Exception as error:
             if not came_from_target(error):
                 raise
+            log_error("The target, with its ops logged,", error)
             return None
         return log.records
 
 
-def _fails_alone(op: Overload, arguments: Arguments, error: type[BaseException]) -> bool:
-    """Return whether a graph with only this call fails under `aot_eager`, with that kind of error."""
-    args, kwargs = dispatch.split(op, copied(dict(arguments)))
+def _error_alone(op: Overload, arguments: Arguments) -> BaseException | None:
+    """Return the error of a graph with only this call under `aot_eager`."""
+    args, kwargs = dispatch.split(op, arguments)
     try:
         with isolation.fresh_dynamo(), isolation.quiet():
             entry.compile_apart(op, backend="aot_eager")(*args, **kwargs)
-    except Exception as raised:
-        return type(getattr(raised, "inner_exception", raised)) is error
-    return False
+    except Exception as raised:  # the compiler and the kernel may raise anything
+        return errors.root_cause(raised)
+    return None
+
+
+def _origin(error: BaseException) -> object:
+    """Return the error's class and the line that raised it."""
+    return type(error), [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)][-1:]
 
 
 def _is_redrawn(record: _Record, earlier: Sequence[_Record]) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from ..._torch import custom_ops, entry, errors, isolation
 from ..._torch.dry_run import NotTraced
+from ..._torch.gpu import gpu_works
 from ..._torch.recompiles import RecompileLog
 from ..._torch.watch import Watch
 from ...model.events import BackendRaised, BackendRan, Emit, Occasion, Unchecked
@@ -192,7 +193,7 @@ class BackendProbe:
         self.emit(
             BackendRaised(self.backend, self.subject.describer.failure(cause), compiling, backward, devices, occasion)
         )
-        if compiling and self.backend != "eager" and custom_ops.foreign_ops():
+        if self.backend != "eager" and custom_ops.foreign_ops() and gpu_works():
             logs = Logs(self.subject, [self.sequence.step(0).call], self.backend, self.options.dynamic)
-            if found := logs.refused_alias(cause):
+            for found in logs.failing_alone(cause):
                 self.emit(found)

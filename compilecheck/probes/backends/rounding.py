@@ -15,10 +15,11 @@ import torch
 from ..._torch import dispatch, isolation
 from ..._torch.dispatch import Arguments, Overload
 from ...kernels.memory import ONES, ZEROS, Allocations
+from ...model.log import log_error
 from ...values.compare import Values, elements_of, gaps, is_inexact, wrong_elements
 from ...values.copying import map_tensors
 from ...values.tensors import is_plain, pieces, readable, widened
-from ...values.tolerance import LAST_DIGITS
+from ...values.tolerance import LAST_DIGITS, TF32_EPSILON
 from ...values.walk import tensors_in
 from ..target.calls import Call
 from ..target.observation import Observation, paired
@@ -29,7 +30,7 @@ _MARGIN = 2
 """An element may differ by this many times the furthest that the noise has moved it."""
 _WIDE_NOISE = 32
 """float32 and float64 get this many roundings of noise, since kernels and vectorized functions err by more than one."""
-_SINGLE, _TF32 = 2**-23, 2**-10
+_SINGLE = 2**-23
 _JUMPS_FOR_EACH_MISS = 20
 _EXACT = frozenset({
     "abs", "amax", "amin", "aminmax", "arange", "argmax", "argmin", "cat", "ceil", "clamp", "clamp_max", "clamp_min",
@@ -151,7 +152,7 @@ def _noise_of_sums(name: str, args: Sequence[object]) -> float:
     longest = max((max(tensor.shape, default=1) if is_product else tensor.numel() for tensor in tensors), default=1)
     allows_tf32 = torch.backends.cudnn.allow_tf32 if "conv" in name else torch.backends.cuda.matmul.allow_tf32
     is_tf32 = is_product and any(tensor.is_cuda for tensor in tensors) and allows_tf32
-    return _TF32 if is_tf32 else _SINGLE * math.sqrt(longest)
+    return TF32_EPSILON if is_tf32 else _SINGLE * math.sqrt(longest)
 
 
 class Rounding:
@@ -221,6 +222,7 @@ class Rounding:
         except Exception as error:
             if not came_from_target(error):
                 raise
+            log_error("The target, with noise,", error)
             return None
         return None if seen.backward_error and not self._reference.backward_error else paired(self._reference, seen)[1]
 

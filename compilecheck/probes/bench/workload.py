@@ -9,6 +9,7 @@ import torch
 
 from ..._torch import isolation
 from ..._torch.gpu import synchronize
+from ...model.log import log_error
 from ...values.scopes import container_scopes, object_scopes
 from ...values.snapshots import Change
 from ...values.tensors import is_plain, same_bytes
@@ -78,7 +79,8 @@ class Workload:
         try:
             with isolation.uncompiled():
                 self.seconds(self.subject.target, _MOST_CALLS_WITH_STATE)
-        except Exception:  # the target may raise anything, as when its cache fills up
+        except Exception as error:  # the target may raise anything, as when its cache fills up
+            log_error("The target, called many times,", error)
             return 1
         return _MOST_CALLS_WITH_STATE
 

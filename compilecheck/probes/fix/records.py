@@ -16,7 +16,7 @@ from ...kernels.memory import ONES, ZEROS, Allocations, copy_into, holds_memory,
 from ...model.events import Emit
 from ...model.fixing import Launched, Recorded, Replayed
 from ...model.kernels import Label, Part, Variation, Varied
-from ...model.log import may_raise
+from ...model.log import log_error, may_raise
 from ...model.request import CompileOptions, ReplayTask, TraceRecordedTask
 from ...values import compare
 from ...values.copying import map_tensors
@@ -165,7 +165,8 @@ def _ignores_layout(subject: Subject, call: Call, kept: Record) -> bool:
 
     try:
         return not kept.difference(observed(subject, Call(*map_tensors(dense, (call.args, call.kwargs))), ZEROS))
-    except Exception:  # the original may refuse contiguous inputs in any way
+    except Exception as error:  # the original may refuse contiguous inputs in any way
+        log_error("The target, on contiguous inputs,", error)
         return False
 
 

@@ -1,7 +1,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from ...model.audit import AliasRefused
+from ...model.audit import FailsAlone
 from ...model.code import Frame
 from ...model.events import BackendRaised, BackendRan, Event, TargetLoaded, each, last
 from ...model.phrases import gist, joined
@@ -78,7 +78,7 @@ def _for_exception(raised: BackendRaised, events: Sequence[Event]) -> Finding:
     failure = raised.failure
     doing = "compiling" if raised.compiling else "running"
     what = "the backward pass" if raised.backward else "the graph"
-    if refused := last(events, AliasRefused):
+    if refused := next((op for op in each(events, FailsAlone) if op.declares_aliases and raised.compiling), None):
         return _for_alias(refused, raised, events)
     message = f"{doing} {what} under `{raised.backend}` raises {failure.kind}: {gist(failure.message)}"
     found = _finding(message, _WHERE_TO_LOOK[raised.backend], raised.backend, failure.stack, events, failure.traceback)
@@ -87,7 +87,7 @@ def _for_exception(raised: BackendRaised, events: Sequence[Event]) -> Finding:
     return found
 
 
-def _for_alias(refused: AliasRefused, raised: BackendRaised, events: Sequence[Event]) -> Finding:
+def _for_alias(refused: FailsAlone, raised: BackendRaised, events: Sequence[Event]) -> Finding:
     if refused.written:
         written = joined([f"`{name}`" for name in refused.written])
         problem = "returns an argument that it writes"

@@ -50,8 +50,6 @@ RULE = Rule(
 _TOO_MANY_FOR_ONE_VALUE = 3
 """A size can normally cause two recompiles: one to become symbolic, and one for being 0 or 1."""
 _MAY_BE_SHARED = "If this is a decorator's wrapper, the functions under it share one limit: see `shared-wrapper`."
-_NOT_0_OR_1 = "2 <= "
-"""Every symbolic size has this guard. A decoding loop fails it for each combination of sizes that can be 1."""
 
 
 def findings(events: Sequence[Event]) -> list[Finding]:
@@ -94,7 +92,7 @@ def watched(events: Sequence[Event], most: int | None = None) -> list[Finding]:
             continue
         subject, count = Counter(guard.subject for guard in guards).most_common(1)[0]
         guard = _latest(guards, subject)
-        unsettled = sum(failed.subject == subject and not failed.text.startswith(_NOT_0_OR_1) for failed in guards)
+        unsettled = sum(failed.subject == subject and not failed.is_size_0_or_1 for failed in guards)
         keeps_changing = unsettled >= _TOO_MANY_FOR_ONE_VALUE and not guard.about_kind and most is None
         severity, notes = RULE.severity if keeps_changing else Severity.NOTE, tuple[str, ...]()
         if most is not None and total > most:
@@ -133,7 +131,7 @@ def _for_limit(hit: LimitReached, recompiles: Sequence[Recompiled], definition: 
 
 
 def _with_guards(finding: Finding, cause: Guard, guards: Sequence[Guard]) -> Finding:
-    """Add the failed guards, which `-v` shows, and the op whose schema `fix` can mend."""
+    """Add the failed guards, which `-v` shows, and the op whose schema `fix` can correct."""
     op = cause.fixed_by.op if cause.fixed_by and not cause.fixed_by.is_float else None
     return dataclasses.replace(
         finding,

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
+from ...model.audit import FailsAlone
+from ...model.events import BackendRaised, Event, each, last
 from ...model.report import Finding, Severity
 from ..compiling import backend_failure
 from . import (
@@ -12,16 +14,17 @@ from . import (
     out_of_bounds_write,
     scalar_type,
     undeclared_alias,
+    verdicts,
     wrong_result,
 )
 from .verdict import Verdict
 
 
-def joined(findings: Sequence[Finding], verdicts: Sequence[Verdict]) -> list[Finding]:
+def joined(findings: Sequence[Finding], events: Sequence[Event]) -> list[Finding]:
     if any(finding.rule == scalar_type.RULE.id for finding in findings):
         symptoms = (backend_failure.RULE.id, wrong_result.RULE.id)
         findings = [found for found in findings if not (found.rule in symptoms and found.backend == "inductor")]
-    return _with_cause_for_failure([_beside_its_break(finding, findings) for finding in findings], verdicts)
+    return _with_cause_for_failure([_beside_its_break(finding, findings) for finding in findings], events)
 
 
 def _beside_its_break(finding: Finding, findings: Sequence[Finding]) -> Finding:
@@ -32,9 +35,9 @@ def _beside_its_break(finding: Finding, findings: Sequence[Finding]) -> Finding:
     return dataclasses.replace(finding, boundary=next((other.boundary for other in nearby if other.boundary), None))
 
 
-def _with_cause_for_failure(findings: Sequence[Finding], verdicts: Sequence[Verdict]) -> list[Finding]:
+def _with_cause_for_failure(findings: Sequence[Finding], events: Sequence[Event]) -> list[Finding]:
     failure = next((finding for finding in findings if _is_failure_of_a_backend(finding)), None)
-    cause = next((verdict.finding for verdict in verdicts if failure and _explains(verdict, failure)), None)
+    cause = next((verdict.finding for verdict in verdicts(events) if failure and _explains(verdict, events)), None)
     if failure is None or cause is None:
         return list(findings)
     both = dataclasses.replace(
@@ -50,11 +53,12 @@ def _is_failure_of_a_backend(finding: Finding) -> bool:
     return finding.rule == backend_failure.RULE.id and finding.backend != "export"
 
 
-def _explains(verdict: Verdict, failure: Finding) -> bool:
+def _explains(verdict: Verdict, events: Sequence[Event]) -> bool:
     if not (verdict.op and verdict.on_example and verdict.finding.severity is Severity.ERROR):
         return False
-    rule, error = verdict.finding.rule, failure.torch_error
-    if error is None:  # it crashed
+    rule = verdict.finding.rule
+    if not last(events, BackendRaised):  # it crashed
         return rule in (out_of_bounds_write.RULE.id, fake_mismatch.RULE.id)
-    names_op = verdict.op.name.replace("::", ".") in error.replace("::", ".")
-    return rule == fake_mismatch.RULE.id or (names_op and rule in (missing_backward.RULE.id, undeclared_alias.RULE.id))
+    if rule in (missing_backward.RULE.id, undeclared_alias.RULE.id):
+        return any(failed.op == verdict.op.name for failed in each(events, FailsAlone))
+    return rule == fake_mismatch.RULE.id

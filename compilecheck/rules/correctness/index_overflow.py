@@ -44,6 +44,11 @@ RULE = Rule(
     good=_EXAMPLE.format(row="tl.program_id(0).to(tl.int64)"),
 )
 
+_GENERATED = (
+    "Split a tensor before it reaches {smallest}. The kernel's source is generated, so ask the authors of {library} "
+    "for 64-bit offsets."
+)
+
 
 def verdicts(events: Sequence[Event]) -> list[Verdict]:
     return [
@@ -53,13 +58,17 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
 
 def _finding(seen: OffsetWraps) -> Finding:
     line, is_users = seen.line, seen.line.owner is Owner.USER
+    library, remedy = None if is_users else line.package, RULE.remedy
+    if line.owner is Owner.GENERATED:
+        library = next((frame.package for frame in seen.stack if frame.owner is Owner.LIBRARY), None)
+        remedy = _GENERATED.format(smallest=seen.smallest, library=library or "its generator")
     return Finding(
         RULE.id,
         Severity.NOTE if seen.is_flat else RULE.severity,
         f"`{line.function}` computes an offset into `{seen.parameter}` in 32 bits, which wraps from {seen.smallest} on",
-        RULE.remedy,
+        remedy,
         Location.of(line) if is_users else location_in(seen.stack),
-        None if is_users else line.package,
+        library,
         call_path=call_path((*seen.stack, line)),
         evidence=(f"For {seen.example}, a 32-bit product of the program's id on line {line.line} spans the tensor.",),
     )

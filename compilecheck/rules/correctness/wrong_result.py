@@ -82,6 +82,16 @@ _FOR_CACHE = (
     "Remove the cache, or compute the cached value outside the op and pass it in."
 )
 _BOOKKEEPING = "No result was seen to depend on it. It is harmless if it is a cache or a count that may fall behind."
+_CACHE_SCRIPT = """
+def result_at(place, values):
+    return op(**{{**arguments(), {name!r}: buffer.tensor_at(place, values)}})
+
+original = arguments()[{name!r}]
+buffer, changed = Buffer(original), other_values(original)
+expected = [tensor.clone() for tensor in tensors_in(result_at(1, changed))]
+result_at(2, original)
+assert_same(result_at(2, changed), expected)
+"""
 _SCRIPT = """
 import copy
 
@@ -184,7 +194,7 @@ def _for_cache(cache: CachedByAddress) -> Verdict:
         problem=f"gives a stale result when `{cache.argument}` gets the address of a tensor that was freed",
         observed=f"Its result depends on the address of `{cache.argument}`, which the target computes in each call.",
         remedy=_FOR_CACHE.format(op=cache.call.op.name, what=cache.argument),
-        script="",
+        script=_CACHE_SCRIPT.format(name=cache.argument),
     )
 
 

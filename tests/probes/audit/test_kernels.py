@@ -220,3 +220,17 @@ def test_triton_kernels_are_reported_at_their_own_line_with_or_without_a_gpu(wri
         [],
     ]
     assert "f32[33554433,64]" in audit_findings(results[3])[0]["message"]
+
+
+@pytest.mark.libraries
+@needs("triton")
+def test_the_remedy_for_a_generated_kernel_is_not_to_edit_it(write, tmp_path):
+    write("site/maker-1.dist-info/METADATA", "Name: maker")
+    write("site/maker.py", "import first\n\ndef call(x):\n    return first.fn(x)")
+    write("generated/first.py", RULES["index-overflow"].bad)
+    write("project/m.py", "import maker\nfrom first import example_inputs\n\ndef fn(x):\n    return maker.call(x)")
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(str(tmp_path / name) for name in ("site", "generated"))}
+    done = run("trace", "m.py:fn", "--backend", "eager", "--format", "json", env=variables, cwd=tmp_path / "project")
+    (finding,) = audit_findings(json.loads(done.stdout)["results"][0])
+    assert (finding["location"]["file"], finding["library"]) == ("m.py", "maker")
+    assert finding["remedy"].startswith("Split a tensor before it reaches f32[33554433,64].")
