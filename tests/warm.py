@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import weakref
 from pathlib import Path
 
 
@@ -45,6 +46,8 @@ def _serve():
 
     gc.freeze()
     gc.enable()
+    for finalizer in weakref.finalize._registry:  # each fork would otherwise unregister all of torch's ops
+        finalizer.atexit = False
     for line in sys.stdin:
         if not (child := os.fork()):
             _run(*json.loads(line))

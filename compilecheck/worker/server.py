@@ -13,6 +13,7 @@ import os
 import select
 import signal
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import BinaryIO, NoReturn
 
@@ -47,6 +48,8 @@ def serve(arguments: Sequence[str]) -> NoReturn:
         sys.exit(str(error))
     gc.freeze()
     gc.enable()
+    for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
+        finalizer.atexit = False  # each job would otherwise unregister all of torch's own ops as it exits
 
     forks = way == "fork" and preload.can_fork()
     if forks:  # orphans then become our children, even those that started a session of their own

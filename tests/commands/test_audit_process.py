@@ -1,5 +1,7 @@
 """The audit goes on in the process that has traced the target."""
 
+from unittest import TestCase
+
 from ..support import run_here, trace
 
 COUNTS_IMPORTS = """
@@ -45,9 +47,9 @@ def test_after_a_crash_a_new_process_starts_the_audit_again(write, tmp_path):
     assert not any("SIGABRT" in gap["reason"] for gap in result["not_checked"])
 
 
-def test_the_debug_log_shows_a_call_that_a_kernel_refuses(write, caplog):
+def test_the_debug_log_shows_a_call_that_a_kernel_refuses(write):
     source = COUNTS_IMPORTS.replace("x.stride(-1) != 1", "x.abs().max() > 20")
     write("m.py", source.replace("REFUSE", 'raise ValueError("too large")'))
-    with caplog.at_level("DEBUG", "compilecheck"):
+    with TestCase().assertLogs("compilecheck", "DEBUG") as logs:
         run_here("trace", *ARGUMENTS)
-    assert "counted::scale raised ValueError: too large" in caplog.text
+    assert "counted::scale raised ValueError: too large" in "\n".join(logs.output)

@@ -1,7 +1,9 @@
 """Finds an op that keeps a cache by the address of an argument."""
 
+import itertools
+import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -93,6 +95,13 @@ def _entry_outlives_tensor(call: KernelCall, name: str) -> bool | None:
     def differs(tensor: torch.Tensor) -> bool:
         return first_difference(expected, results(tensor), call.tolerance.loosened()) is not None
 
+    def work_at(place: int) -> int:
+        tensor = buffer.tensor_at(place, original)
+        return _calls_made(lambda: results(tensor))
+
+    # Other integers may be invalid and crash the kernel, so it gets them only if a known address saves it work.
+    if not original.is_floating_point() and min(work_at(5), work_at(6)) <= work_at(6):
+        return None
     expected = copied(results(buffer.tensor_at(1, changed)))
     results(seen := buffer.tensor_at(2, original))
     copy_into(seen.data, changed)  # as when inductor reuses a buffer, the version stays the same
@@ -101,3 +110,13 @@ def _entry_outlives_tensor(call: KernelCall, name: str) -> bool | None:
     storage = weakref.ref(seen.untyped_storage())
     del seen
     return storage() is None and differs(buffer.tensor_at(2, changed))
+
+
+def _calls_made(run: Callable[[], object]) -> int:
+    events, earlier = itertools.count(), sys.getprofile()
+    sys.setprofile(lambda *_: next(events))
+    try:
+        run()
+    finally:
+        sys.setprofile(earlier)
+    return next(events)
