@@ -1,5 +1,6 @@
 """Maps Dynamo's variable trackers back to the live objects that they stand for."""
 
+import contextlib
 import re
 import types
 from collections.abc import Iterable, Iterator
@@ -91,7 +92,7 @@ def live_value(tracker: Any, translator: Any) -> Any:
         output = translator.output
         with may_raise(f"Reading {source}"):  # the trace may have changed it, or it may need a guard's helper
             return eval(source, {"L": output.local_scope, "G": output.global_scope})  # as guards read it
-    with may_raise("Reading an operand as a constant"):  # the error for no constant differs by tracker and release
+    with may_raise("Reading an operand as a constant"), contextlib.suppress(NotImplementedError):  # it is none
         return tracker.as_python_constant()
     return UNAVAILABLE
 
@@ -145,6 +146,6 @@ def _source_name(tracker: Any) -> str:
 
 
 def _python_type(tracker: Any) -> Any:
-    with may_raise("Asking for an operand's type"):  # the error differs by tracker and release
+    with may_raise("Asking for an operand's type"), contextlib.suppress(NotImplementedError):  # it is unknown
         return tracker.python_type()
     return UNAVAILABLE

@@ -26,6 +26,8 @@ def preload(backends: Sequence[str]) -> None:
         for module in modules:
             importlib.import_module(module)
         torch.compiler.list_backends()  # Dynamo otherwise searches for them in each fork
+    # Registering a fake asks `inspect` for a frame's module, and the first such question lists every module's file.
+    inspect.getmodule(preload.__code__)
 
 
 def prepare_inductor() -> None:

@@ -104,7 +104,7 @@ def _as_constant(call: TracedCall, callee: Callee) -> Any:
         try:
             return bool(result() == expected)
         except Exception as error:  # the graph is then compiled again, which shows the error
-            log_error(f"The guard on {call.name}", error)
+            log_error(f"The guard on {callee.name}", error)
             return False
 
     sizes = list(map(int, call.integers))

@@ -69,15 +69,18 @@ class Guarded:
 
     def damage(self) -> Damage | None:
         first, end = self._used
-        before, after = (self._touched(band) for band in (self._whole[:first].flip(0), self._whole[end:]))
+        before, after = self._reach(self._whole[:first], backwards=True), self._reach(self._whole[end:])
         between = not any(_end_byte(view) - _first_byte(view) == view.nbytes == end - first for view in self.views)
         between = between and self._gaps_are_touched()
         size = self.views[0].itemsize
         return Damage(-(-before // size), -(-after // size), between) if before or after or between else None
 
-    def _touched(self, band: torch.Tensor) -> int:
-        changed = band != self._byte
-        return int(changed.nonzero()[-1]) + 1 if changed.any() else 0
+    def _reach(self, band: torch.Tensor, *, backwards: bool = False) -> int:
+        """Return how many bytes into the band the furthest write lies."""
+        if all(int(extreme) == self._byte for extreme in band.aminmax()):  # this is much faster than `!=` on bytes
+            return 0
+        changed = (band != self._byte).nonzero()
+        return len(band) - int(changed[0]) if backwards else int(changed[-1]) + 1
 
     def _gaps_are_touched(self) -> bool:
         rest = self._whole[_BAND : self._used[1]].clone()

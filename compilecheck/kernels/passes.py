@@ -115,8 +115,10 @@ def autograd_functions() -> list[Any]:
     """Return each Function whose passes are written in Python."""
     found = [torch.autograd.Function]
     for kind in found:  # it grows as it goes
-        found += (subclass for subclass in kind.__subclasses__() if subclass not in found)
-    return [kind for kind in found if inspect.isfunction(kind.forward) and inspect.isfunction(kind.backward)]
+        found += kind.__subclasses__()
+    return [
+        kind for kind in dict.fromkeys(found) if inspect.isfunction(kind.forward) and inspect.isfunction(kind.backward)
+    ]
 
 
 @contextlib.contextmanager

@@ -19,7 +19,8 @@ def may_raise(what: str) -> Iterator[None]:
 
 def log_error(what: str, error: Exception) -> None:
     if _log.getEffectiveLevel() <= logging.DEBUG:  # `debug` would do nothing while torch's logs are silenced
-        summary = "".join(traceback.format_exception_only(error)).strip()
+        without_stacks = traceback.TracebackException.from_exception(error, limit=0)
+        summary = "".join(without_stacks.format_exception_only()).strip()
         _log.handle(_log.makeRecord(_log.name, logging.DEBUG, __file__, 0, "%s raised %s", (what, summary), None))
 
 

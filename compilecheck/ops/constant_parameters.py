@@ -74,7 +74,7 @@ def _guard_snapshot(trace: Trace, leaf: Outside, subject: str) -> None:
         try:
             return Snapshot(read(variables), subject).key == expected
         except Exception as error:  # the frame's variables may be anything, since Dynamo's own guards come later
-            log_error(f"The guard on {leaf.source}", error)
+            log_error(f"A guard for {subject}", error)
             return False
 
     trace.guard(holds, f"{leaf.source} is the same value for {subject}")

@@ -285,12 +285,12 @@ class CallChecks:
 
     def _computes_nothing(self) -> bool:
         """Return whether the op writes nothing, as happens under a stub of a GPU's runtime."""
-        if torch.cuda.is_available() or not _has_gpu_runtime():
+        if torch.cuda.is_available():
             return False
         changed = set(self._first.written) - set(self._call.blank)
         fresh = [self._second.values[label] for label in self._new_tensors()]
         is_blank = all(memory.holds_only(tensor, ZEROS) or memory.holds_only(tensor, ONES) for tensor in fresh)
-        return bool(fresh or self._call.declared) and is_blank and not changed
+        return bool(fresh or self._call.declared) and is_blank and not changed and _has_gpu_runtime()
 
 
 def _has_gpu_runtime() -> bool:
