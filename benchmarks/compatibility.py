@@ -33,7 +33,7 @@ Other kernels from the same library may meet other causes.
 
 `make compatibility` rebuilds the CPU columns. `python benchmarks/compatibility.py` rebuilds the one for the interpreter
 and the machine that run it, such as the GPU's."""
-FOOTING = """Without a GPU, Triton and NineToothed run in Triton's interpreter, which torch cannot capture;
+CAVEATS = """Without a GPU, Triton and NineToothed run in Triton's interpreter, which torch cannot capture;
 `needs-gpu` there says nothing against the library, and a fix there hides the interpreter in an op.
 No AMD GPU was used: FlyDSL compiles for real, and launches into a stand-in for the HIP runtime that computes nothing.\
 """
@@ -146,7 +146,7 @@ def page(columns: dict[str, dict]) -> str:
         "|---|---|",
         *(f"| {name} | {one['setting']} |" for name, one in columns.items()),
     ]
-    return "\n\n".join((HEADING, "\n".join(table), FOOTING, "\n".join(settings))) + "\n"
+    return "\n\n".join((HEADING, "\n".join(table), CAVEATS, "\n".join(settings))) + "\n"
 
 
 def main() -> None:

@@ -65,11 +65,12 @@ def foreign_ops() -> list[str]:
 @contextlib.contextmanager
 def shown_to_the_profiler() -> Iterator[None]:
     """Send each call of a `custom_op` through the C++ dispatcher. torch 2.16's shortcut is hidden from the profiler."""
-    overloads = [definition._opoverload for definition in OPDEFS.values()]
     with contextlib.ExitStack() as stack:
-        for overload in overloads:
-            if handle := getattr(overload, "_cpp_dispatch_handle", None):
-                stack.enter_context(mock.patch.object(overload, "_op", handle))
+        for definition in list(OPDEFS.values()):
+            if handle := getattr(definition._opoverload, "_cpp_dispatch_handle", None):
+                fast = getattr(definition, "_fast", None)  # our fast path leaves a profiled call to its `dispatch`
+                owner, name = (fast, "dispatch") if fast else (definition._opoverload, "_op")
+                stack.enter_context(mock.patch.object(owner, name, handle))
         yield
 
 
