@@ -55,3 +55,18 @@ def has_backward(op: Overload) -> bool:
     keys = ("Autograd", "AutogradCPU", "AutogradCUDA", "AutogradXPU")
     is_registered = any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
     return is_registered and not backward_raises(op)
+
+
+def nodes_under(roots: list[torch.Tensor]) -> list[Any]:
+    """Return every node of the autograd graph behind these tensors."""
+    nodes = list(dict.fromkeys(root.grad_fn for root in roots))
+    seen = set(nodes)
+    for node in nodes:  # grows as it goes
+        fresh = dict.fromkeys(parent for parent, _ in node.next_functions if parent and parent not in seen)
+        seen.update(fresh)
+        nodes += fresh
+    return nodes
+
+
+def leaves_of_graph(roots: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [node.variable for node in nodes_under(roots) if isinstance(node, torch._C._functions.AccumulateGrad)]

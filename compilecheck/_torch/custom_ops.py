@@ -15,6 +15,8 @@ from torch._library.simple_registry import singleton
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from .wrapping.schemas import name_of_op
+
 _TORCH_NAMESPACES = ("aten::", "prims::", "prim::")
 _TORCH_FOLDER = os.path.join(os.path.dirname(torch.__file__), "")
 _UNKNOWN_PLACES = ("/dev/null", os.path.join(_TORCH_FOLDER, "library.py"))
@@ -76,15 +78,8 @@ def shown_to_the_profiler() -> Iterator[None]:
 
 def name_of(callee: Any) -> str | None:
     """Return `namespace::name` if this is a custom op, however it was registered."""
-    if isinstance(callee, CustomOpDef):
-        name = callee._qualname
-    elif isinstance(callee, OpOverloadPacket):
-        name = callee._qualified_op_name
-    elif isinstance(callee, OpOverload):
-        name = callee.name()
-    else:
-        return None
-    return None if name.startswith(_TORCH_NAMESPACES) else str(name)
+    name = name_of_op(callee)
+    return None if name and name.startswith(_TORCH_NAMESPACES) else name
 
 
 def takes_tensors(name: str) -> bool:

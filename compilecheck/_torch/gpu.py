@@ -1,4 +1,4 @@
-"""Waits for the GPU, and keeps a CUDA stream busy."""
+"""Waits for the GPU, keeps a CUDA stream busy, and tells whether one is being captured."""
 
 import torch
 
@@ -21,3 +21,7 @@ def gpu_works() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
+from .gpu import is_capturing
 from .own_code import never_a_frame
 
 OnCall = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -49,8 +50,7 @@ def is_in_backward() -> bool:
 def is_plain_call() -> bool:
     """Return whether tensors can be read now without changing what a tracer, a transform or a CUDA graph sees."""
     is_traced = torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing() or torch.compiler.is_compiling()
-    is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return not (is_traced or is_captured or torch._C._are_functorch_transforms_active())
+    return not (is_traced or is_capturing() or torch._C._are_functorch_transforms_active())
 
 
 def has_compiled() -> bool:

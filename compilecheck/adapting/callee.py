@@ -11,6 +11,7 @@ import torch
 
 from .._torch.adapting import runtime
 from .._torch.adapting.templates import Filler, Held, Nested, filler, leaves_of
+from .._torch.autograd import leaves_of_graph
 from .._torch.wrapping.real_calls import Modes
 from ..model.errors import CannotAdapt
 
@@ -109,13 +110,9 @@ class Callee:
         return attached
 
     def require_no_other_leaves(self, results: Sequence[torch.Tensor], arguments: Sequence[torch.Tensor]) -> None:
-        nodes = list(dict.fromkeys(tensor.grad_fn for tensor in results if tensor.grad_fn))
-        seen, known = set(nodes), {id(ANCHOR), *map(id, arguments)}
-        for node in nodes:  # it grows as it goes
-            nodes += (fresh := [parent for parent, _ in node.next_functions if parent and parent not in seen])
-            seen.update(fresh)
-            if type(node).__name__ == "AccumulateGrad" and id(node.variable) not in known:
-                raise CannotAdapt(self.name, "it uses a tensor that requires a gradient, and is no argument")
+        leaves = leaves_of_graph([tensor for tensor in results if tensor.grad_fn])
+        if set(map(id, leaves)) - {id(ANCHOR), *map(id, arguments)}:
+            raise CannotAdapt(self.name, "it uses a tensor that requires a gradient, and is no argument")
 
 
 with torch.inference_mode(False):

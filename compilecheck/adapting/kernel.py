@@ -11,6 +11,7 @@ import torch
 from .._torch.adapting import ops, runtime
 from .._torch.adapting.ops import Tensors
 from .._torch.adapting.templates import reader
+from .._torch.gpu import is_capturing
 from .._torch.wrapping.trace import Place
 from ..model.errors import CannotAdapt
 from ..model.report import Adapted, Mechanism, Obstacle
@@ -111,7 +112,7 @@ class Kernel:
     def forward(self, tensors: Tensors, integers: list[int], memo: torch.Tensor | None) -> Tensors:
         if runtime.is_in_forward_mode():
             self.refuse("an op cannot carry forward-mode gradients")
-        if self.obstacle and runtime.is_capturing():
+        if self.obstacle and is_capturing():
             self.refuse(f"a CUDA graph cannot capture it ({self.obstacle.value}). Choose a mode without CUDA graphs")
         if memo is None:
             return self._forward(tensors, integers)
@@ -172,7 +173,7 @@ class Kernel:
                 self.refuse("a result needs a gradient, and needed none when it was compiled")
         # A tensor around foreign memory may point into a copy of an argument, which it does not keep alive.
         return [
-            tensor.clone() if tensor.is_cpu and runtime.has_foreign_memory(tensor) else tensor for tensor in results
+            tensor.clone() if tensor.is_cpu and runtime.has_external_storage(tensor) else tensor for tensor in results
         ]
 
     def _require_like(self, tensor: torch.Tensor, output: Output, sizes: Sequence[int] = ()) -> None:

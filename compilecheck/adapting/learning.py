@@ -93,7 +93,7 @@ class AdaptedCall(KernelCall):
             trial.aliases = _aliases(trial.arguments, result)
             return result
 
-        with runtime.with_autograd(), torch.set_grad_enabled(callee.modes.grad), runtime.noting_waits(trial.waits):
+        with runtime.with_autograd(), torch.set_grad_enabled(callee.modes.grad), runtime.recording_syncs(trial.waits):
             trial.arguments = callee.attached(list(arguments.values()), self.originals)
             trial.edges = [runtime.edge_to_input(tensor) for tensor in trial.arguments]
             trial.template = template_of(callee.call(trial.arguments, self.integers, call), trial.returned)
@@ -219,7 +219,7 @@ def _learn(traced: TracedCall, call: AdaptedCall, state: ProgramState) -> tuple[
     ]
     plan = Plan(
         example.template, sources, tuple(outputs), tuple(inputs), tuple(sorted(written)),
-        tuple(sorted(example.tracked)), is_random, _obstacle(example, outputs, is_random),
+        tuple(sorted(example.tracked)), is_random, _obstacle(example, outputs),
         tuple(sorted({at for pair in example.aliases if sources[pair[1] - len(tensors)] is None for at in pair})),
     )  # fmt: skip
     if not any(output.is_differentiable for output in outputs) and not example.tracked:
@@ -303,7 +303,7 @@ def _gradients(callee: Callee, trial: _Trial, results: Sequence[torch.Tensor]) -
     ]
 
 
-def _obstacle(example: _Trial, outputs: Sequence[Output], is_random: bool) -> Obstacle | None:
+def _obstacle(example: _Trial, outputs: Sequence[Output]) -> Obstacle | None:
     if not all(map(is_on_gpu, (*example.arguments, *example.returned))):
         return Obstacle.ON_THE_CPU
     if example.waits or any(None in output.sizes for output in outputs):
@@ -368,6 +368,6 @@ def _split_backward(
 ) -> tuple[list[Any], set[int]]:
     """Run the backward on copies of what it is given. Return its gradients, and which of the copies it writes."""
     copies = [None if tensor is None else runtime.marked_like(tensor, runtime.copy_of(tensor)) for tensor in given]
-    with randomness.preserved(), runtime.noting_waits(waits):  # not around the comparison, which waits for the GPU
+    with randomness.preserved(), runtime.recording_syncs(waits):  # not around the comparison, which waits for the GPU
         found = kernel.input_gradients(copies[:-incoming], copies[-incoming:])
     return found, {at for at, tensor in enumerate(given) if tensor is not None and not same_bytes(tensor, copies[at])}

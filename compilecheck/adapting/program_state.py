@@ -6,14 +6,14 @@ import inspect
 import random
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 
 from .._torch.wrapping.trace import Place
 from ..model.errors import CannotAdapt
-from ..values.scopes import object_scopes
+from ..values.scopes import names_in, object_scopes
 from ..values.snapshots import Snapshot
 from ..values.walk import MOST_PARTS, Node, walk
 from .callee import Callee
@@ -94,7 +94,7 @@ def globals_named(callee: Callee) -> list[Global]:
     functions = [inspect.unwrap(function) for function in functions_of(callee)]
     found: dict[tuple[int, str], Global] = {}
     for function in functions:  # it grows as it goes
-        names = set(_names_in(function.__code__)) if isinstance(function, FunctionType) else set()
+        names = set(names_in(function.__code__)) if isinstance(function, FunctionType) else set()
         scopes = [getattr(function, "__globals__", {})]
         modules = (value for name in names if isinstance(value := scopes[0].get(name), ModuleType))
         scopes += [vars(module) for module in modules if module.__name__.partition(".")[0] == package]
@@ -105,8 +105,3 @@ def globals_named(callee: Callee) -> list[Global]:
             elif str(getattr(value, "__module__", "")).partition(".")[0] == package and value not in functions:
                 functions.append(value)
     return list(found.values())
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    yield from (name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names_in(inner))

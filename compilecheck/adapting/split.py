@@ -13,6 +13,7 @@ from .._torch.adapting.ops import Tensors
 from .._torch.adapting.templates import Nested, Slot, filler, reader, template_of
 from ..kernels.passes import Context, run_forward
 from ..model.report import Mechanism, Obstacle
+from ..values.tensors import extent_of
 from .callee import Callee
 from .kernel import Gradients, Kernel, Output, Plan
 
@@ -171,6 +172,5 @@ def _view_in(tensor: torch.Tensor, base: torch.Tensor, at: int) -> View | None:
     if tensor.untyped_storage() is not base.untyped_storage() or tensor.dtype != base.dtype or not tensor.numel():
         return None
     view = View(at, tensor.shape, tuple(tensor.stride()), tensor.storage_offset() - base.storage_offset())
-    last = view.offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
-    is_inside = _is_dense(base) and view.offset >= 0 and last < base.numel()
+    is_inside = _is_dense(base) and view.offset >= 0 and view.offset + extent_of(tensor) <= base.numel()
     return view if is_inside or view == View(at, base.shape, tuple(base.stride())) else None

@@ -51,7 +51,7 @@ def _show_rules(rule: str | None, destination: Destination) -> None:
     from ..render import json_, rule_pages
     from ..rules.catalog import RULES
 
-    if destination.format in ("sarif", "github"):
+    if destination.format not in ("text", "markdown", "html", "json"):
         raise UsageError("That format holds findings, not rule pages. Choose text, markdown, html or json.")
     chosen = [RULES[rule]] if rule else list(RULES.values())
     if destination.format == "json":

@@ -36,8 +36,6 @@ class Answer:
     seconds: float | None = None
     gpus: tuple[Gpu, ...] = ()
     unloadable: tuple[str, ...] = ()
-    crashed: bool = False
-    imported_torch: bool = True
     overrun: tuple[Outcome, str] | None = None
 
     @property
@@ -65,8 +63,8 @@ def run_env_check(supervisor: Supervisor, env_check: EnvCheck) -> Answer:
             output, overrun=(Outcome.MEMORY, f"stopped at the memory limit of {format_size(died.out_of_memory)}")
         )
     if not last(events, Spawned) and output.strip():
-        return Answer(output, output, imported_torch=False)
-    return Answer(output, f"{output}\nError: the process {how_it_died(died)}", crashed=True)
+        return Answer(output, output)
+    return Answer(output, f"{output}\nError: the process {how_it_died(died)}")
 
 
 def judge_by_running(python: str, limits: Limits, policy: Policy, progress: Callable[[EnvCheck], None]) -> Report:
@@ -81,9 +79,8 @@ def judge_by_running(python: str, limits: Limits, policy: Policy, progress: Call
     ):
         run = _Probes(environment, supervisor, progress)
         run.all()
-    return report_on(
-        python, run.environment, run.diagnosis.findings, policy, run.gaps, run.rows, run.notes, run.stopped
-    )
+    rows = {str(env_check): row for env_check, row in run.rows.items()}
+    return report_on(python, run.environment, run.diagnosis.findings, policy, run.gaps, rows, run.notes, run.stopped)
 
 
 def _probe_variables(caches: str) -> dict[str, str]:
@@ -97,7 +94,7 @@ class _Probes:
     def __init__(self, environment: Environment, supervisor: Supervisor, progress: Callable[[EnvCheck], None]) -> None:
         self._supervisor, self._progress = supervisor, progress
         self.environment, self.diagnosis = environment, Diagnosis(environment)
-        self.rows: dict[str, BackendResult] = {}
+        self.rows: dict[EnvCheck, BackendResult] = {}
         self.gaps: list[NotChecked] = []
         self.notes: list[str] = []
         self.stopped: tuple[Outcome, Problem] | None = None
@@ -120,7 +117,7 @@ class _Probes:
     def _run(self, env_check: EnvCheck) -> Answer:
         self._progress(env_check)
         answer = run_env_check(self._supervisor, env_check)
-        self.rows[str(env_check)] = answer.row
+        self.rows[env_check] = answer.row
         if answer.overrun and not self.stopped:
             remedy = "If it needs more, allow it with --timeout or --max-memory."
             self.stopped = answer.overrun[0], Problem(f"{env_check}: {answer.overrun[1]}", remedy)
@@ -146,14 +143,14 @@ class _Probes:
         for env_check in env_checks:
             if error := self._run(env_check).error:
                 self.diagnosis.blame(str(env_check), error)
-        if all(self.rows[str(env_check)].status is Status.PASS for env_check in env_checks):
+        if all(self.rows[env_check].status is Status.PASS for env_check in env_checks):
             self.diagnosis.clear(list(map(str, env_checks)))
 
     def _build_fast_path(self) -> None:
         """Try to build the fast path. Ops work without it, so a failure is a note and not a finding."""
         env_check = EnvCheck(Step.FAST_PATH)
         if error := self._run(env_check).error:
-            self.rows[str(env_check)] = BackendResult(Status.SKIPPED, "not available")
+            self.rows[env_check] = BackendResult(Status.SKIPPED, "not available")
             self.notes.append(
                 f"Ops from compilecheck.custom_op and jit_op will be as slow as torch's own: {error.splitlines()[-1]}."
             )
@@ -167,7 +164,7 @@ class _Probes:
             for text in answer.unloadable
             if any(sign.rule == "extension-abi" for sign in signs_in(text, self.environment))
         ]
-        self.rows[str(env_check)] = dataclasses.replace(answer, unloadable=tuple(mismatches)).row
+        self.rows[env_check] = dataclasses.replace(answer, unloadable=tuple(mismatches)).row
         if mismatches:
             self.diagnosis.explain(
                 f"loading {library.name}", mismatches[0], Severity.ERROR if answer.error else Severity.WARNING

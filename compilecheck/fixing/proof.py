@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..model.events import BreakSeen, Event, each
 from ..model.fixing import Launched, Recorded, Replayed
 from ..model.kernels import Varied
-from ..model.phrases import joined
+from ..model.phrases import counted, joined
 from ..model.report import Finding, NotChecked, Result, Severity, Status
 from ..model.request import RecordTask, ReplayTask, TraceRecordedTask
 from ..rules.catalog import RULES
@@ -207,9 +207,7 @@ class Prover:
 def _counted(calls: Sequence[Recorded]) -> str:
     counts = Counter(call.kind for call in calls)
     examples = counts.pop(Varied.NOTHING)
-    parts = [
-        "other values" if kind is Varied.VALUES else f"{n} {_NOUNS[kind]}{'s' * (n > 1)}" for kind, n in counts.items()
-    ]
+    parts = ["other values" if kind is Varied.VALUES else counted(n, _NOUNS[kind]) for kind, n in counts.items()]
     return joined([f"the example{'s' * (examples > 1)}", *parts])
 
 

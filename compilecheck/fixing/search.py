@@ -31,8 +31,8 @@ class Stage:
 
 def identity(finding: Finding) -> tuple[str, ...]:
     """Return a key that tells the findings in one function apart, wherever their lines move."""
-    place = finding.location if RULES[finding.rule].family is not Family.CORRECTNESS else None
-    return *key_of(finding), place.source.strip() if place else finding.op or finding.message
+    place = None if finding.op and RULES[finding.rule].family is Family.CORRECTNESS else finding.location
+    return *key_of(finding), place.source.strip() if place else finding.op or ""
 
 
 class Search:

@@ -75,10 +75,10 @@ class DraftRunner:
         job = self._job_for(draft, BenchTask(_BENCH_SECONDS, cuda_graphs=False))
         return bench_with(self.tracer, dataclasses.replace(job, options=options))[0]
 
-    def sample(self, draft: Draft, name: str) -> KernelSamples:
-        """Sample calls of the op of that name or, for a plain name, of the function that the draft captures."""
+    def sample(self, draft: Draft, name: str, *, is_op: bool = True) -> KernelSamples:
+        """Sample calls of the op of that name, or else of the function that the draft captures."""
         self.announce(f"learning the contract of `{name}`")
-        events = self.run_task(draft, SampleTask(name if "::" in name else None))
+        events = self.run_task(draft, SampleTask(name if is_op else None))
         samples, hidden_state, gap = each(events, Sample), last(events, HiddenState), last(events, Unchecked)
         if gap or not samples or not hidden_state:
             raise Declined(Reason.NOT_SAMPLED, cause=gap.reason if gap else "no call of it returned")

@@ -11,7 +11,7 @@ from .._torch import dispatch
 from .._torch.dispatch import Interceptor, Overload
 from .._torch.gpu import synchronize
 from ..values.copying import copied
-from ..values.tensors import bits, is_plain, pieces
+from ..values.tensors import bits, chunks, extent_of, is_plain
 from ..values.walk import tensors_in
 
 ZEROS, ONES = 0x00, 0xFF
@@ -182,7 +182,7 @@ def holding(tensor: torch.Tensor, byte: int) -> torch.Tensor:
 
 
 def holds_only(tensor: torch.Tensor, byte: int) -> bool:
-    return all(bool(holding(part, byte).all()) for _, (part,) in pieces(tensor))
+    return all(bool(holding(part, byte).all()) for _, (part,) in chunks(tensor))
 
 
 def _as_integer(byte: int, like: torch.Tensor) -> int:
@@ -217,8 +217,3 @@ def _first_byte(tensor: torch.Tensor) -> int:
 
 def _end_byte(tensor: torch.Tensor) -> int:
     return int(_first_byte(tensor) + extent_of(tensor) * tensor.itemsize)
-
-
-def extent_of(tensor: torch.Tensor) -> int:
-    """Return the number of elements from the tensor's first to its last, with any gaps."""
-    return int(1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)))

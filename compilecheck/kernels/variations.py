@@ -12,7 +12,7 @@ import torch
 
 from ..model.kernels import Variation, Varied
 from ..values.copying import map_tensors
-from ..values.tensors import is_plain, readable
+from ..values.tensors import is_plain, packed_as_uint8
 from .call import KernelCall, labelled_tensors
 from .layouts import LARGEST_VARIED, interleaved, padded, resized, transposed
 from .memory import may_be_index
@@ -60,7 +60,7 @@ def with_larger_values(call: KernelCall) -> KernelCall:
     """Return the call with larger floats of either sign. A whole number may be an index, so it barely moves."""
 
     def changed(tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_floating_point() or readable(tensor) is not tensor:
+        if not tensor.is_floating_point() or packed_as_uint8(tensor) is not tensor:
             return tensor
         values = tensor.float()
         noise = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(SEED), device="cpu").to(tensor.device)
@@ -208,13 +208,13 @@ class ArgumentVariations:
                 yield ArgumentVariation(Varied.RANK, functools.partial(batched, group, count), growth=count)
 
     def _dtypes(self) -> Iterator[ArgumentVariation]:
-        def widened(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        def at_least_float32(_: str, tensor: torch.Tensor) -> torch.Tensor:
             return tensor.to(_OTHER_DTYPE.get(tensor.dtype, tensor.dtype))
 
         def halved(_: str, tensor: torch.Tensor) -> torch.Tensor:
             return tensor.half() if tensor.is_floating_point() and tensor.nbytes < 2**16 else tensor
 
-        for change in (widened, halved):
+        for change in (at_least_float32, halved):
             for only in (None, *(self._labels if len(self._labels) > 1 else ())):
                 yield ArgumentVariation(Varied.DTYPE, functools.partial(self._converted, change, only))
 

@@ -151,7 +151,7 @@ class Guard:
     about_kind: bool = False
     """It tests a dtype, device, rank or the like, of which there are only a few."""
     frame: Frame | None = None
-    fixed_by: OpArgument | None = None
+    specialized_by: OpArgument | None = None
     """The value is a constant of the graph, since the schema of this op takes no symbolic one."""
     is_size_0_or_1: bool = False
     """Every symbolic size has this guard. A decoding loop fails it for each combination of sizes that can be 1."""

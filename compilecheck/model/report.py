@@ -343,9 +343,10 @@ class Report:
             return Outcome.TARGET_ERROR.exit_status
         return max((result.outcome.exit_status for result in self.results), default=0)
 
-    def failed_with(self, problem: Problem, outcome: Outcome = Outcome.TARGET_ERROR) -> "Report":
+    def failed_with(self, problem: Problem) -> "Report":
         """Return the report with this problem in each result that has none."""
         results = (
-            result if result.problem else replace(result, outcome=outcome, problem=problem) for result in self.results
+            result if result.problem else replace(result, outcome=Outcome.TARGET_ERROR, problem=problem)
+            for result in self.results
         )
         return replace(self, results=tuple(results))

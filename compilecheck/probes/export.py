@@ -53,19 +53,19 @@ def _as_module(target: Callable[..., Any]) -> torch.nn.Module:
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def _compared(subject: Subject, path: str, emit: Emit) -> ExportEnded:
-    """Compare on the example, on other values and on a second call. The last two show what tracing has fixed."""
+    """Compare on the example, on other values and on a second call. The last two show what export made constant."""
     example, is_all_compared = dataclasses.replace(subject.calls[0], state=subject.state.first), True
     for occasion, call, times in (
         ("the example", example, 1),
         ("other values", dataclasses.replace(with_other_values(example), state=example.state), 1),
         ("a second call", example, 2),
     ):
-        # The program goes first, since the target may set up what it lacks. Each call may change its buffers.
+        # The program runs first, as the target's lazy set-up could hide a failure. Each call may change its buffers.
         seen = _results(subject, torch.export.load(path).module(), call, times)[0]
         with isolation.uncompiled():
             (expected, tolerance), (again, _) = (_results(subject, subject.target, call, times) for _ in range(2))
-        unsteady = {found.what for found in differences(expected, again, tolerance)}
-        for what in unsteady:
+        irreproducible = {found.what for found in differences(expected, again, tolerance)}
+        for what in irreproducible:
             is_all_compared = False
             emit(Unchecked(f"{what} of the exported program", "two uncompiled runs give different values"))
         # Export leaves out a buffer that it has no use for, and names those of a method's owner differently.
@@ -74,7 +74,7 @@ def _compared(subject: Subject, path: str, emit: Emit) -> ExportEnded:
             for ours, theirs in ((expected, seen), (seen, expected))
         )
         for found in differences(expected, seen, tolerance):
-            if found.what not in unsteady:
+            if found.what not in irreproducible:
                 return ExportEnded(ExportStage.RUN, difference=f"{found.what} differs on {occasion}: {found.detail}")
     return ExportEnded(ExportStage.RUN, is_all_compared=is_all_compared)
 

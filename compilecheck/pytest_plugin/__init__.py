@@ -23,7 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--compilecheck-baseline", metavar="FILE", help="Let the findings in this file pass.")
     add("--compilecheck-update-baseline", action="store_true", help="Write the findings to the baseline.")
     add("--compilecheck-output", metavar="FILE", help="Also write the closing report to this file.")
-    add("--compilecheck-format", metavar="FORMAT", default="text", help="text, json, markdown, sarif or html.")
+    add("--compilecheck-format", metavar="FORMAT", default="text", help="As compilecheck's --format.")
     parser.addini("compilecheck", "Check every test, as --compilecheck does.", type="bool", default=False)
 
 

@@ -10,7 +10,7 @@ import torch
 from ..model.log import log_error
 from .classes import LITERALS
 from .copying import kept
-from .tensors import is_array, is_plain, pieces, readable, same_bytes, unravel, widened
+from .tensors import at_least_float32, chunks, is_array, is_plain, packed_as_uint8, same_bytes, unravel
 from .tolerance import Tolerance
 
 Values = Mapping[Any, Any]
@@ -55,7 +55,7 @@ def can_compare(value: object) -> bool:
 def elements_of(value: object) -> torch.Tensor | None:
     """Return the numbers in a tensor, an array or a Python number, as a plain tensor."""
     if isinstance(value, torch.Tensor):
-        tensor = readable(value.detach())
+        tensor = packed_as_uint8(value.detach())
         tensor = torch.cat([part.flatten() for part in tensor.unbind()]) if tensor.is_nested else tensor
         return None if tensor.is_meta else tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     if is_array(value):
@@ -70,7 +70,7 @@ def gaps(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
     actual = actual.to(expected.device)
     if not is_inexact(expected):
         return (actual != expected).float()
-    expected, actual = widened(expected), widened(actual)
+    expected, actual = at_least_float32(expected), at_least_float32(actual)
     are_equal = (actual == expected) | (actual.isnan() & expected.isnan())
     return (actual - expected).abs().nan_to_num(torch.inf, torch.inf).where(~are_equal, 0)
 
@@ -89,11 +89,11 @@ def wrong_elements(
     # A Python float is most often the `item` of a float32 tensor.
     dtype = torch.float32 if isinstance(expected, float | complex) else wanted.dtype
     relative, absolute = tolerance.bounds(wanted, dtype) if is_inexact(wanted) else (0.0, 0.0)
-    for origin, (first, second, *excused) in pieces(
+    for origin, (first, second, *excused) in chunks(
         wanted, got, *([tolerance.excused[what]] if what in tolerance.excused else [])
     ):
         gap = gaps(first, second)
-        is_wrong = gap > (relative * widened(first).abs().nan_to_num(0, 0) + absolute if relative else 0)
+        is_wrong = gap > (relative * at_least_float32(first).abs().nan_to_num(0, 0) + absolute if relative else 0)
         yield origin, gap.where(is_wrong & ~excused[0].to(gap.device) if excused else is_wrong, 0)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .scopes import Fields, container_scopes
-from .tensors import is_array, is_plain, readable
+from .tensors import is_array, is_plain, packed_as_uint8
 from .walk import holds_tensors
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
@@ -80,7 +80,7 @@ def as_result(leaf: torch.Tensor) -> torch.Tensor:
 def kept(value: Any) -> Any:
     """Return a copy of a leaf that later calls cannot change. They may reuse an output's memory."""
     if isinstance(value, torch.Tensor):
-        return readable(value.detach()).clone()
+        return packed_as_uint8(value.detach()).clone()
     if is_array(value):
         return torch.from_numpy(sys.modules["numpy"].array(value))
     return copy.copy(value) if isinstance(value, set | bytearray) else value

@@ -216,7 +216,7 @@ class StateScopes:
             yield Cell(cell, ["cell_contents"], name)
         if not self.is_users(function.__code__.co_filename):
             return
-        scope, names = function.__globals__, dict.fromkeys(_names_in(function.__code__))
+        scope, names = function.__globals__, dict.fromkeys(names_in(function.__code__))
         if "ops" in names:  # `torch.ops` does not lead to the functions that are registered for an op
             names |= dict.fromkeys(name for name, value in list(scope.items()) if callable(value) and _is_code(value))
         yield Globals(scope, names)
@@ -261,8 +261,8 @@ def _is_code(value: object) -> bool:
     return isinstance(value, FunctionType | staticmethod | classmethod) or bool(custom_ops.functions_of(value))
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)

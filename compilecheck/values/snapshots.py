@@ -11,7 +11,7 @@ import torch
 
 from .classes import LITERALS
 from .scopes import Parts, Scope
-from .tensors import is_array, is_plain, readable, same_bytes
+from .tensors import is_array, is_plain, packed_as_uint8, same_bytes
 from .walk import Node
 
 ABSENT: Any = object()
@@ -65,7 +65,9 @@ class Snapshot:
             label += "'"
         if id(node.value) not in self._tensors:
             if earlier is None or earlier.is_written():
-                earlier = _Tensor(node.value, tensor, readable(tensor.detach()).to("cpu", copy=True), tensor.is_leaf)
+                earlier = _Tensor(
+                    node.value, tensor, packed_as_uint8(tensor.detach()).to("cpu", copy=True), tensor.is_leaf
+                )
                 self.new_bytes += tensor.nbytes
             self._tensors[id(node.value)], self.tensors[label] = earlier, earlier.live
         self.copies[label] = self._tensors[id(node.value)].copy
@@ -106,7 +108,7 @@ class _Tensor:
     was_leaf: bool
 
     def is_written(self) -> bool:
-        return not same_bytes(self.copy, readable(self.live))
+        return not same_bytes(self.copy, packed_as_uint8(self.live))
 
     def restore(self) -> None:
         live = self.live
@@ -115,11 +117,11 @@ class _Tensor:
                 live.detach_()
         if not self.is_written():
             return
-        if (live.shape, readable(live).dtype) != (self.copy.shape, self.copy.dtype):
+        if (live.shape, packed_as_uint8(live).dtype) != (self.copy.shape, self.copy.dtype):
             live.data = self.copy.to(live.device, copy=True)
         elif 0 not in live.stride():  # an expanded view cannot be written through
             with torch.inference_mode(live.is_inference()):
-                readable(live.data).copy_(self.copy)
+                packed_as_uint8(live.data).copy_(self.copy)
 
 
 def _as_tensor(value: Any) -> torch.Tensor | None:

@@ -9,7 +9,7 @@ import torch
 
 from ..model.audit import Argument
 from ..model.specs import TensorSpec
-from .tensors import is_plain, readable
+from .tensors import is_plain, packed_as_uint8
 
 _MOST_FLOATS = 4096
 _MOST_INTEGERS = 65536
@@ -74,7 +74,7 @@ def _number(value: float | complex, digits: int) -> str:
 
 
 def _tensor(tensor: torch.Tensor) -> str:
-    if not is_plain(tensor) or readable(tensor) is not tensor:
+    if not is_plain(tensor) or packed_as_uint8(tensor) is not tensor:
         raise _NoLiteral
     text = _values(tensor.detach())
     if not tensor.is_cpu:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_PIECE = 2**22
+_CHUNK = 2**22
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -27,7 +27,7 @@ def _is_torch_dtype(dtype: Any) -> bool:
     return bool(dtype.isnative and dtype.char in "?bBhHiIlLqefdFD")
 
 
-def readable(tensor: torch.Tensor) -> torch.Tensor:
+def packed_as_uint8(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor, or its bytes if its dtype is narrower than a byte. Such a dtype cannot be converted."""
     is_packed = re.match(r"torch\.(float4|bits|u?int[1-7]$)", str(tensor.dtype))
     return tensor.view(torch.uint8) if is_packed else tensor
@@ -38,8 +38,14 @@ def has_arithmetic(tensor: torch.Tensor) -> bool:
     return bool(is_plain(tensor) and tensor.is_floating_point() and tensor.itemsize > 1)
 
 
-def widened(tensor: torch.Tensor) -> torch.Tensor:
+def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
+def extent_of(tensor: torch.Tensor) -> int:
+    """Return the number of elements from the tensor's first to its last, with any gaps."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return int(last + 1) if tensor.numel() else 0
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -53,27 +59,27 @@ def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Compare two tensors so that NaN equals itself."""
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    return all(torch.equal(left.to(right.device), right) for _, (left, right) in pieces(bits(first), bits(second)))
+    return all(torch.equal(left.to(right.device), right) for _, (left, right) in chunks(bits(first), bits(second)))
 
 
-def pieces(*tensors: torch.Tensor) -> Iterator[tuple[list[int], list[torch.Tensor]]]:
-    """Yield matching parts of tensors of one shape, each with its first index. Work on a part needs little memory."""
+def chunks(*tensors: torch.Tensor) -> Iterator[tuple[list[int], list[torch.Tensor]]]:
+    """Yield matching parts of tensors of one shape, each with the index of its first element, to save memory."""
     shape = tensors[0].shape
-    if shape.numel() <= _PIECE:
+    if shape.numel() <= _CHUNK:
         yield [0] * len(shape), list(tensors)
         return
     axis = next(axis for axis, size in enumerate(shape) if size > 1)
-    step = max(_PIECE * shape[axis] // shape.numel(), 1)
+    step = max(_CHUNK * shape[axis] // shape.numel(), 1)
     for start in range(0, shape[axis], step):
         length = min(step, shape[axis] - start)
-        for origin, parts in pieces(*(tensor.narrow(axis, start, length) for tensor in tensors)):
+        for origin, parts in chunks(*(tensor.narrow(axis, start, length) for tensor in tensors)):
             origin[axis] += start
             yield origin, parts
 
 
 def largest(tensor: torch.Tensor, below: float = torch.inf) -> float:
     """Return the largest finite magnitude, or the largest under a bound."""
-    magnitudes = (widened(part).abs() for _, (part,) in pieces(tensor.detach()) if part.numel())
+    magnitudes = (at_least_float32(part).abs() for _, (part,) in chunks(tensor.detach()) if part.numel())
     return max((float(part.where(part < below, 0).max()) for part in magnitudes), default=0.0)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from .tensors import is_plain, largest, readable
+from .tensors import is_plain, largest, packed_as_uint8
 
 _SHARES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 """What many roundings in another order may add up to, as a share of a tensor's scale."""
@@ -13,7 +13,7 @@ TF32_EPSILON = 2**-10
 """Triton's `tl.dot` rounds float32 to TF32 by default, and torch's products do so on request."""
 _TF32_SHARE = 2e-3
 _LARGEST_SHARE = 0.25
-_LEAST_MASK = 9e3
+_SMALLEST_MASK_VALUE = 9e3
 _NOISE_OF_INPUTS = 16 * 2**-23
 _LARGEST_FLOOR = 1e-2
 
@@ -24,9 +24,9 @@ class Tolerance:
 
     is_exact: bool = False
     share: float | None = None
-    """If given, an element may also be off by this share of its tensor's scale, or by the share for its own dtype."""
+    """If given, an element may also be off by this share of its tensor's scale, or by its dtype's if that is larger."""
     floor: float = 0.0
-    """A result that is zero on paper holds only the noise of its inputs, and has no scale of its own."""
+    """This is the absolute tolerance for a result that is mathematically zero, and so holds only rounding errors."""
     factor: float = 1.0
     excused: Mapping[object, torch.Tensor] = field(default_factory=dict)
     """For a tensor's label, the elements that may hold anything."""
@@ -35,14 +35,14 @@ class Tolerance:
     def estimated(cls, inputs: Iterable[object] = (), dtypes: Iterable[torch.dtype] = ()) -> "Tolerance":
         """Estimate the rounding of a computation from its inputs, and from other dtypes that it computes in."""
         tensors = [value for value in inputs if isinstance(value, torch.Tensor) and is_plain(value)]
-        floats = [tensor for tensor in tensors if tensor.dtype in _SHARES and readable(tensor) is tensor]
+        floats = [tensor for tensor in tensors if tensor.dtype in _SHARES and packed_as_uint8(tensor) is tensor]
         shares = [_SHARES.get(dtype, 0.0) for dtype in (*dtypes, *(tensor.dtype for tensor in floats))]
         shares += [_TF32_SHARE for tensor in floats if tensor.is_cuda and tensor.dtype is torch.float32]
         share, top = max(shares, default=0.0), max(map(scale_of, floats), default=0.0)
         return cls(share=share, floor=min(_NOISE_OF_INPUTS * top, _LARGEST_FLOOR * share))
 
     def loosened(self) -> "Tolerance":
-        """Return the tolerance for a kernel that may take a wholly different path."""
+        """Return ten times the tolerance, for a kernel that may use another algorithm on other arguments."""
         return replace(self, factor=10.0)
 
     def bounds(self, expected: torch.Tensor, dtype: torch.dtype) -> tuple[float, float]:
@@ -65,6 +65,6 @@ EXACT, LAST_DIGITS = Tolerance(is_exact=True), Tolerance()
 def scale_of(tensor: torch.Tensor) -> float:
     """Return the largest finite magnitude, apart from a mask such as -1e9."""
     top = largest(tensor)
-    while top >= _LEAST_MASK and (rest := largest(tensor, below=0.9 * top)) < top / 100:
+    while top >= _SMALLEST_MASK_VALUE and (rest := largest(tensor, below=0.9 * top)) < top / 100:
         top = rest
     return top

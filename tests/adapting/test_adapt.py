@@ -321,7 +321,7 @@ def test_only_a_backwards_own_wait_rules_out_cuda_graphs(monkeypatch, waits):
     """The mode stands in for CUDA's notice that the host has waited for a value."""
 
     @contextlib.contextmanager
-    def noting_waits(noted):
+    def recording_syncs(noted):
         class Noting(TorchDispatchMode):
             def __torch_dispatch__(self, op, types, args=(), kwargs=None):
                 noted.extend([op] * (torch.Tag.data_dependent_output in op.tags))
@@ -341,7 +341,7 @@ def test_only_a_backwards_own_wait_rules_out_cuda_graphs(monkeypatch, waits):
             return grad * (torch.tensor(2).item() if waits else 2)
 
     monkeypatch.setattr(learning, "is_on_gpu", lambda tensor: True)
-    monkeypatch.setattr(learning.runtime, "noting_waits", noting_waits)
+    monkeypatch.setattr(learning.runtime, "recording_syncs", recording_syncs)
     agrees(lambda x: Twice.apply(x.sin()), (leaf(4, 8),))
     (kernel,) = adapting.take_called()
     assert (kernel.mechanism, kernel.rules_out_cuda_graphs) == (

@@ -26,7 +26,7 @@ def with_autograd() -> Iterator[None]:
         for key in _AUTOGRAD_KEYS:
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         # A checkpoint around the compiled function must not take over what is saved in here.
-        # With any hooks, a backward gets new tensors without their attributes, so ours are there only when needed.
+        # Hooks drop a saved tensor's Python attributes, so ours are installed only to override outer ones.
         outer_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
         if outer_hooks is None or outer_hooks(True):
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_packed, _unpacked))
@@ -63,7 +63,7 @@ def has_hooks(tensor: torch.Tensor) -> bool:
 
 
 def marked_like(original: torch.Tensor, stand_in: torch.Tensor) -> torch.Tensor:
-    """Give a stand-in the attributes of the original, its `grad`, and the look of a parameter."""
+    """Give a stand-in the original's attributes and `grad`, and make it pass for a `Parameter` if that is one."""
     vars(stand_in).update(vars(original), **{"_is_param": True} if isinstance(original, torch.nn.Parameter) else {})
     is_alike = original.is_leaf and stand_in.is_leaf and original.shape == stand_in.shape
     if is_alike and original.grad is not None:
@@ -86,7 +86,7 @@ def during_a_compile(trace: Trace) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def noting_waits(waits: list[object]) -> Iterator[None]:
+def recording_syncs(waits: list[object]) -> Iterator[None]:
     """Append to the list whenever torch makes the host wait for a GPU."""
     if not torch.cuda.is_initialized():
         yield
@@ -103,7 +103,7 @@ def noting_waits(waits: list[object]) -> Iterator[None]:
 
 
 def with_tensors(module: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> Any:
-    """Return a context in which the module has these parameters and buffers. The dict gets those it has at the end."""
+    """Return a context in which the module has these parameters and buffers. On exit, the dict has any new ones."""
     return _reparametrize_module(module, tensors)
 
 
@@ -113,7 +113,7 @@ def is_sole_owner(tensor: torch.Tensor) -> bool:
     return bool(storage.resizable() and torch._C._storage_Use_Count(storage._cdata) <= _USES_OF_AN_UNSHARED_STORAGE)
 
 
-def has_foreign_memory(tensor: torch.Tensor) -> bool:
+def has_external_storage(tensor: torch.Tensor) -> bool:
     return not tensor.untyped_storage().resizable()
 
 
@@ -140,10 +140,6 @@ def is_in_forward_mode() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
-def is_capturing() -> bool:
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-
 def edge_to_input(tensor: torch.Tensor) -> GradientEdge | None:
     """Return the edge that the gradient of a tensor arrives at, even if the tensor is written afterwards."""
     if tensor.grad_fn or not (tensor.requires_grad and torch.is_grad_enabled()):
@@ -152,4 +148,5 @@ def edge_to_input(tensor: torch.Tensor) -> GradientEdge | None:
 
 
 def was_written_in_place(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor that started at version 0 has been written since."""
     return bool(tensor._version)

@@ -137,3 +137,8 @@ def _is_fx_tracing() -> bool:
 
 def _storage(tensor: Any) -> int:
     return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return the count of in-place writes that autograd keeps."""
+    return int(tensor._version)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...model.fixing import DEVICE, Sample
 from ...model.kernels import Layout, Returned, Varied
 from ..reasons import Declined, Reason
-from .sizes import Column, Formula, Solver, columns
+from .sizes import Column, Formula, Solver, columns, parameter_of
 
 _RANKS, _LAYOUTS = "the ranks", "the layouts"
 """These can be held fixed like settings: each tensor's number of dimensions, and which tensors are not contiguous."""
@@ -65,7 +65,7 @@ def layout_condition(label: str, layout: Layout) -> str:
 
 def _setting(sample: Sample, name: str) -> object:
     if name == _RANKS:
-        return {label.partition("[")[0]: len(layout.shape) for label, layout in sample.tensors.items()}
+        return {parameter_of(label): len(layout.shape) for label, layout in sample.tensors.items()}
     if name == _LAYOUTS:
         return {label: layout.order for label, layout in sample.tensors.items() if not layout.is_contiguous}
     return sample.settings.get(name)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ...model.fixing import Sample
 from ...model.kernels import Returned, Varied
 from .fakes import Fake, infer_fake, layout_condition
-from .sizes import columns
+from .sizes import columns, parameter_of
 
 _NAMES_A_STRIDE = re.compile(r"stride|pitch|^ld[a-z]?$", re.IGNORECASE)
 _LARGEST_TILE = 1024
@@ -42,13 +42,9 @@ class OpSpec:
     assumed_read_only: tuple[str, ...] = ()
 
     @property
-    def is_fitted(self) -> bool:
+    def fake_is_inferred(self) -> bool:
         """Return whether the fake was learned from samples, and so could be wrong for other calls."""
         return bool(self.fake and self.fake.learned_from)
-
-
-def parameter_of(label: str) -> str:
-    return label.partition("[")[0]
 
 
 def without_faults(samples: Sequence[Sample]) -> list[Sample]:

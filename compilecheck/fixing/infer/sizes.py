@@ -27,6 +27,11 @@ class Formula:
     """A sum needs parentheses when it is a factor."""
 
 
+def parameter_of(expression: str) -> str:
+    """Return the parameter that an expression such as `parts[0]` reads."""
+    return expression.partition("[")[0]
+
+
 def measures(sample: Sample) -> dict[str, int]:
     """Return the integers that a fake can read, keyed by the expression for each, the most natural first."""
     shapes = {label: layout.shape for label, layout in sample.tensors.items()}
@@ -34,7 +39,7 @@ def measures(sample: Sample) -> dict[str, int]:
     found |= {f"{label}.shape[{-at}]": shape[-at] for label, shape in shapes.items() for at in range(1, len(shape) + 1)}
     found |= {name: int(value) for name, value in sample.settings.items() if value.lstrip("-").isdigit()}
     found |= {f"{label}.numel()": math.prod(shape) for label, shape in shapes.items()}
-    for name in dict.fromkeys(label.partition("[")[0] for label in shapes if "[" in label):
+    for name in dict.fromkeys(parameter_of(label) for label in shapes if "[" in label):
         parts = [shape for label, shape in shapes.items() if label.startswith(f"{name}[")]
         for axis in range(min(map(len, parts))):
             found[f"sum(part.shape[{axis}] for part in {name})"] = sum(shape[axis] for shape in parts)

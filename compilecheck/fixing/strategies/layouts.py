@@ -14,7 +14,7 @@ from ..codegen.region import returns_in
 from ..codegen.source import Source, dotted, each_in, last_name, only_statement, parameters_of
 from ..codegen.spelling import check, listed, unused_name
 from ..context import Cause, FixContext, Step
-from ..infer.op_spec import parameter_of
+from ..infer.sizes import parameter_of
 from ..reasons import Declined, Reason
 from .registrations import calls_naming, op_of
 

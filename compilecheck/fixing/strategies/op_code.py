@@ -38,7 +38,7 @@ def _checked(op, results, fakes, arguments, shared=()):
 
 
 class OpWriter:
-    """Writes an op. A launch that mutates its arguments becomes the op; any other stays a function that an op calls."""
+    """Writes an op. The launching function becomes the op, unless some of its calls have to bypass it."""
 
     def __init__(self, launch: Launch, op: str, spec: OpSpec, dtypes: Mapping[str, str], *, plain: bool) -> None:
         self._launch, self._source, self._function, self._name = launch, launch.source, launch.function, launch.name
@@ -49,13 +49,13 @@ class OpWriter:
         self._is_jit = not plain and bool(launch.objects or writes_a_copy or spec.returned_input)
         in_fake = re.findall(r"\w+", " ".join([*spec.fake.result, *spec.fake.assumptions])) if spec.fake else []
         self._in_fake = set(in_fake)
-        self._floats = [name for name in launch.changing_floats if name not in self._in_fake]
+        self._floats_as_tensors = [name for name in launch.changing_floats if name not in self._in_fake]
 
     def patch(self) -> Patch:
         patch = Patch(self._source)
         patch.need("torch", *([] if self._plain else ["compilecheck"]))
         if reasons := list(self._reasons_to_skip_the_op()):
-            self._beside_the_function(patch, reasons)
+            self._define_op_with_bypass(patch, reasons)
         else:
             patch.replace(self._function, self._as_op(self._function))
             patch.define_after(self._function, self._registered_fake(self._name))
@@ -66,7 +66,7 @@ class OpWriter:
 
     def _reasons_to_skip_the_op(self) -> Iterator[tuple[str, str]]:
         """Yield each condition under which a call goes to the function itself, with a comment that says why."""
-        if self._spec.is_fitted:
+        if self._spec.fake_is_inferred:
             yield "not torch.compiler.is_compiling()", "Only compiled code needs the op, and its fake."
         for name in self._launch.untyped:
             yield f"not ({name} is None or torch.is_tensor({name}))", f"The op takes only a tensor for `{name}`."
@@ -80,7 +80,7 @@ class OpWriter:
         need = f"any(part.requires_grad for part in {name})" if kind.is_list else f"{name}.requires_grad"
         return f"({name} is not None and {need})" if kind.is_optional else need
 
-    def _beside_the_function(self, patch: Patch, reasons: list[tuple[str, str]]) -> None:
+    def _define_op_with_bypass(self, patch: Patch, reasons: list[tuple[str, str]]) -> None:
         source, names, fake = self._source, list(self._kinds), self._spec.fake
         stem = self._name.lstrip("_")
         body, op, fake_name = (unused_name(f"_{stem}_{end}", source.names) for end in ("body", "op", "fake"))
@@ -90,7 +90,7 @@ class OpWriter:
         )
 
         call = bracketed(body, names, "", source, depth=1)
-        if fake and self._spec.is_fitted:
+        if fake and self._spec.fake_is_inferred:
             patch.share(self._function, _CHECKED)
             lines = self._checking(call, fake_name, fake)
             before = [callable_fake(source, fake_name, names, fake)]
@@ -127,7 +127,7 @@ class OpWriter:
 
     def _passed(self, name: str, argument: cst.BaseExpression) -> cst.BaseExpression:
         """Return what the op gets in place of the argument."""
-        if name in self._floats:
+        if name in self._floats_as_tensors:
             return filled(_FLOAT_AS_TENSOR, atom(argument))
         if name not in self._spec.unconfirmed:
             return argument
@@ -145,7 +145,7 @@ class OpWriter:
         opening = [
             *self._dtype_checks(),
             *(check(guard, f"the kernel needs {guard}", source) for guard in spec.guards),
-            *(f"{name} = {name}.item()" for name in self._floats),
+            *(f"{name} = {name}.item()" for name in self._floats_as_tensors),
         ]
         function = spelling.returning(
             source, after_docstring(function, statements("\n".join(opening))), self._result_type()
@@ -156,7 +156,7 @@ class OpWriter:
     def _annotated(self, parameter: cst.Param) -> cst.Param:
         assert parameter.annotation
         name, annotation = parameter.name.value, self._source.code(parameter.annotation.annotation)
-        if name in self._floats:
+        if name in self._floats_as_tensors:
             annotation = "torch.Tensor"
         elif name in self._spec.fractional and name not in self._in_fake:
             annotation = re.sub(r"^int\b", NUMBER, annotation)

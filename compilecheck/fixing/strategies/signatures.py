@@ -17,8 +17,8 @@ from .registrations import calls_naming, with_new_cache_key
 
 def propose_symbolic(cause: Cause, context: FixContext) -> Iterator[Step]:
     guards = (event.guard for event in context.events if isinstance(event, Recompiled | LimitReached))
-    fixed = (guard.fixed_by for guard in guards if guard and guard.fixed_by)
-    if not (found := next((use for use in fixed if use.op == cause.finding.op and not use.is_float), None)):
+    specialized = (guard.specialized_by for guard in guards if guard and guard.specialized_by)
+    if not (found := next((use for use in specialized if use.op == cause.finding.op and not use.is_float), None)):
         return
     declaration = re.compile(rf"\bint(?=[\[\]\d?]*\s+{re.escape(found.parameter)}\b)")
     edit = Edit(f"Declared `{found.parameter}` of `{found.op}` as a `SymInt`.", (cause.finding.rule,))

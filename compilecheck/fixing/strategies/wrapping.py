@@ -8,6 +8,7 @@ import libcst as cst
 
 from ...model.fixing import CAPTURE
 from ...model.kernels import Returned
+from ...model.phrases import counted
 from ...model.report import Edit, NotChecked
 from ..codegen.patch import Patch, decorated
 from ..codegen.source import each_in, parameters_of, walk
@@ -16,6 +17,7 @@ from ..codegen.uses import is_raw_memory, looks_at_dtypes
 from ..context import AttemptDepth, Cause, FixContext, Step
 from ..infer.fakes import Fake
 from ..infer.op_spec import OpSpec, infer_op_spec
+from ..infer.sizes import parameter_of
 from ..reasons import Declined, Reason
 from . import regions
 from .launches import Launch, launches_at
@@ -24,7 +26,10 @@ from .writers import changeable_state, writer_of
 
 
 def propose(cause: Cause, context: FixContext) -> Iterator[Step]:
-    """Yield steps from the innermost function outwards. Code that other kernels share, or that hides ops, is last."""
+    """Yield steps from the innermost function outwards.
+
+    Launchers that other kernels share come later. Launches whose op would hide torch's operations come last.
+    """
     generic, hiding, beneath = [], [], 0
     for place in reversed(cause.places):
         found = launches_at(place, context, is_target=place is cause.places[0])
@@ -42,7 +47,7 @@ def propose(cause: Cause, context: FixContext) -> Iterator[Step]:
 
 
 def _steps(launches: Sequence[Launch], cause: Cause, context: FixContext) -> Iterator[Step]:
-    """Yield a step for each launch. First come ops that need no fake, then those that return a number, a known fake."""
+    """Yield a step for each launch: first those that return nothing, then a number, and then tensors."""
     distinct = {launch.draft.content(launch.path): launch for launch in launches}.values()
     for launch in sorted(distinct, key=lambda launch: (launch.returns_tensors, bool(launch.number_dtype))):
         with context.attempt(AttemptDepth.STUDIED):
@@ -50,7 +55,7 @@ def _steps(launches: Sequence[Launch], cause: Cause, context: FixContext) -> Ite
                 spec = _spec_of(launch, context)
             except Declined as declined:
                 if declined.reason is Reason.HAS_GRADIENTS and not _records_gradients(cause, context):
-                    continue  # they flow through the code around the launch, so that reason would mislead
+                    continue  # the gradients bypass this launch, so that reason would mislead
                 raise
             yield _step(launch, spec, cause, context)
 
@@ -67,14 +72,14 @@ def _records_gradients(cause: Cause, context: FixContext) -> bool:
 def _spec_of(launch: Launch, context: FixContext) -> OpSpec:
     patch = Patch(launch.source)
     patch.replace(launch.function, decorated(launch.function, CAPTURE))
-    sampled = context.runner.sample(launch.draft.patched(patch), launch.name)
+    sampled = context.runner.sample(launch.draft.patched(patch), launch.name, is_op=False)
     hidden_state = sampled.hidden_state
     if hidden_state.passes_gradients or (launch.detached and hidden_state.could_pass_gradients):
         raise Declined(Reason.HAS_GRADIENTS)
     if hidden_state.writes:
         raise Declined(Reason.HIDDEN_WRITE, tensor=hidden_state.writes[0])
     for hidden in hidden_state.reads:
-        name = re.findall(r"\w+", hidden.partition("[")[0])[-1]
+        name = re.findall(r"\w+", parameter_of(hidden))[-1]
         if writer := writer_of(name, context.sources_mentioning(name)):
             raise Declined(Reason.HIDDEN_READ, tensor=hidden, writer=writer)
     parameters = parameters_of(launch.function)
@@ -92,7 +97,7 @@ def _spec_of(launch: Launch, context: FixContext) -> OpSpec:
     )
     if launch.objects and spec.fake and spec.fake.has_constants:
         raise Declined(Reason.SIZE_FROM_OBJECT)
-    if spec.draws_random_numbers and spec.is_fitted:
+    if spec.draws_random_numbers and spec.fake_is_inferred:
         raise Declined(Reason.RANDOM)
     if spec.saw_no_write and launch.hidden:
         raise Declined(Reason.WRITES_NOTHING)
@@ -145,21 +150,21 @@ def _gaps(op: str, launch: Launch, spec: OpSpec, cause: Cause) -> Iterator[NotCh
 
 def _notes(launch: Launch, spec: OpSpec) -> Iterator[str]:
     if spec.saw_no_write:
-        yield "No write was seen, as under a stand-in for a GPU, so every tensor is declared as written."
+        yield "No write was seen, which can happen when the GPU is emulated, so every tensor is declared as written."
     elif seen := [name for name in spec.written if name not in spec.unconfirmed]:
         yield f"It was seen to write {listed(seen)}."
     if spec.idle:
         yield f"No call read or wrote {listed(spec.idle)}. A rare one might, so it is declared as written."
     if others := [name for name in spec.unconfirmed if name not in spec.idle]:
         yield f"It could write {listed(others)} in a call that was not tried, so that is declared too."
-    if spec.fake and spec.is_fitted:
+    if spec.fake and spec.fake_is_inferred:
         yield f"{spec.fake.evidence} The op checks each result against it."
     if spec.contiguous:
         yield f"The kernel already ignored the strides of {listed(spec.contiguous)}, and now gets contiguous ones."
     if launch.detached:
         yield f"The kernel never passed a gradient to {listed(launch.detached)}, and `detach` now says so."
     if launch.hidden:
-        yield f"The compiler no longer sees {launch.hidden} torch operation{'s' * (launch.hidden > 1)} in it."
+        yield f"The compiler no longer sees {counted(launch.hidden, 'torch operation')} in it."
     if spec.is_differentiable:
         yield "The op has no backward, so a call that needs gradients goes around it, and breaks the graph as before."
 
@@ -172,14 +177,17 @@ def _changes(spec: OpSpec, dtypes: Mapping[str, str]) -> Iterator[str]:
     if spec.fake and spec.fake.limit:
         yield spec.fake.limit
     if spec.shared:
-        yield "An op cannot return memory that something else has, so compiled code gets a copy of that result."
+        yield "An op's output may not share memory with another tensor, so compiled code gets a copy of that result."
 
 
 def _changes_for_callers(launch: Launch, spec: OpSpec, cause: Cause) -> Iterator[str]:
     functions = [place.function for place in cause.places if place.function]
     has_backward = any(param.name.value == "ctx" for function in functions for param in parameters_of(function))
-    if spec.is_fitted and not (has_backward or launch.detached or spec.is_differentiable):
-        yield "It drops gradients silently. A compiled backward through it raises, unless its inputs are detached."
+    if spec.fake_is_inferred and not (has_backward or launch.detached or spec.is_differentiable):
+        yield (
+            "The kernel has no backward, and drops gradients silently when uncompiled. A compiled backward through it "
+            "raises, unless its inputs are detached."
+        )
     for place in cause.places:
         ancestors = place.source.ancestors(place.statement)
         around = (node for node in ancestors if isinstance(node, cst.Try) and node.handlers)

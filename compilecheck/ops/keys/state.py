@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..._torch.wrapping.trace import Place
+from ..._torch.wrapping.trace import Place, version_of
 from ...model.log import log_error
 from ...values.classes import LITERALS, has_native_state, is_standard
 from . import kinds
@@ -246,7 +246,7 @@ class State:
         elif isinstance(value, torch.Tensor):
             self.tensors.append(value)
             # An inference tensor has no version, so it never counts as unchanged.
-            self.atoms.append((Identity(value), object() if value.is_inference() else value._version))
+            self.atoms.append((Identity(value), object() if value.is_inference() else version_of(value)))
         elif kinds.is_definition(value):
             self._named(value)
         elif kind is functools.partial:

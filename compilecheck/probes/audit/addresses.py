@@ -12,13 +12,13 @@ from ..._torch import dispatch
 from ...kernels import randomness
 from ...kernels.call import CustomOpCall, KernelCall, labelled_outputs
 from ...kernels.layouts import LARGEST_VARIED
-from ...kernels.memory import ZEROS, Allocations, copy_into, extent_of, holds_memory
+from ...kernels.memory import ZEROS, Allocations, copy_into, holds_memory
 from ...model.audit import CachedByAddress
 from ...model.events import Event, Unchecked
 from ...model.log import may_raise
 from ...values.compare import first_difference
 from ...values.copying import copied
-from ...values.tensors import has_arithmetic
+from ...values.tensors import extent_of, has_arithmetic
 from ..target.subject import Subject
 from .schema import Describe
 

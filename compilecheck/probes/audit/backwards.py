@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..._torch import autograd, dispatch
+from ..._torch.autograd import nodes_under
 from ..._torch.dispatch import Arguments, Overload
 from ...kernels.call import labelled_tensors
 from ...kernels.intercept import Signatures
@@ -19,7 +20,7 @@ from ...values.tensors import is_plain
 from ...values.walk import tensors_in
 from ..target.calls import Call
 from ..target.exercise import OwnError, describe_call, exercise
-from ..target.gradients import nodes_under, roots_of
+from ..target.gradients import roots_of
 from ..target.subject import Subject
 from .derivatives import MOST_DIFFERENTIATED, Derivatives, RecordedCall, snapshot, too_large
 from .describing import described_pass

@@ -29,7 +29,7 @@ from ...model.events import Event, Unchecked
 from ...model.kernels import Alias, Label, Part, Sharing, Varied
 from ...model.log import log_error
 from ...values.compare import Difference, first_difference
-from ...values.tensors import is_plain, pieces, unravel
+from ...values.tensors import chunks, is_plain, unravel
 from ...values.walk import tensors_in
 from ..target.exercise import summary
 from ..target.subject import Subject
@@ -256,7 +256,7 @@ class CallChecks:
             left, right = self._first.values[label], self._second.values.get(label)
             if not isinstance(right, torch.Tensor) or (left.shape, left.dtype) != (right.shape, right.dtype):
                 continue
-            for origin, (zeros, ones) in pieces(left, right):
+            for origin, (zeros, ones) in chunks(left, right):
                 kept = memory.holding(zeros, ZEROS) & memory.holding(ones, ONES)
                 if count := int(kept.sum()):
                     place = zip(origin, unravel(kept.byte().argmax(), kept), strict=True)

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from ..._torch.triton_launches import Launch
-from ...kernels.memory import extent_of
 from ...model.audit import OffsetWraps
 from ...model.code import Frame, Owner
 from ...values.spelling import spell_tensor
+from ...values.tensors import extent_of
 from ..target.describe import Describer, Place
 from ..target.exercise import exercise
 from ..target.source import body_of

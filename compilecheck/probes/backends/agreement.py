@@ -9,6 +9,7 @@ import torch
 from ...kernels.randomness import SEED
 from ...model.events import Differed, Emit, Occasion, Unchecked
 from ...model.kernels import Label
+from ...model.phrases import counted
 from ...values.compare import Difference, Values, can_compare, elements_of, first_difference
 from ...values.copying import kept
 from ...values.spelling import as_arguments
@@ -141,7 +142,7 @@ class Agreement:
         for what in labels[:_MOST_LISTED]:
             self._emit(Unchecked(str(what), reason))
         if more := len(labels[_MOST_LISTED:]):
-            self._emit(Unchecked(f"{more:,} more value{'s' * (more > 1)}", reason))
+            self._emit(Unchecked(counted(more, "more value"), reason))
         self.is_whole &= not labels
 
     def _run_again(self, call: Call) -> Observation | None:

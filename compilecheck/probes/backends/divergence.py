@@ -20,7 +20,7 @@ from ...model.kernels import Label, Part
 from ...model.log import log_error
 from ...values.compare import first_difference
 from ...values.copying import copied
-from ...values.tensors import is_plain, pieces, readable
+from ...values.tensors import chunks, is_plain, packed_as_uint8
 from ...values.tolerance import EXACT, Tolerance
 from ...values.walk import leaves
 from ..target.calls import Call
@@ -90,7 +90,7 @@ def _sample(value: Any) -> Any:
     if not is_plain(value):
         return None
     step = max(value.numel() // _MOST_ELEMENTS, 1) | 1
-    return torch.cat([part.reshape(-1)[::step].clone() for _, (part,) in pieces(readable(value.detach()))])
+    return torch.cat([part.reshape(-1)[::step].clone() for _, (part,) in chunks(packed_as_uint8(value.detach()))])
 
 
 class Logs:

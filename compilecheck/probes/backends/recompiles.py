@@ -110,9 +110,9 @@ def call_of_wrapped(code: CodeType, describer: Describer) -> Frame:
 
 def described(failed: FailedGuard, watch: Watch, describer: Describer) -> Guard:
     use = op_that_fixed(failed.subject, watch.specialized)
-    fixed_by = OpArgument(use.op, use.parameter, use.is_float) if use else None
+    specialized_by = OpArgument(use.op, use.parameter, use.is_float) if use else None
     origin = _origin_of(failed, watch, describer)
-    return Guard(failed.subject, failed.text, failed.about_kind, origin, fixed_by, failed.is_size_0_or_1)
+    return Guard(failed.subject, failed.text, failed.about_kind, origin, specialized_by, failed.is_size_0_or_1)
 
 
 def _origin_of(failed: FailedGuard, watch: Watch, describer: Describer) -> Frame | None:

@@ -18,7 +18,7 @@ from ...kernels.memory import ONES, ZEROS, Allocations
 from ...model.log import log_error
 from ...values.compare import Values, elements_of, gaps, is_inexact, wrong_elements
 from ...values.copying import map_tensors
-from ...values.tensors import is_plain, pieces, readable, widened
+from ...values.tensors import at_least_float32, chunks, is_plain, packed_as_uint8
 from ...values.tolerance import LAST_DIGITS, TF32_EPSILON
 from ...values.walk import tensors_in
 from ..target.calls import Call
@@ -87,7 +87,7 @@ class _Noise(Allocations):
             least = _noise_of_sums(name, args)
             args = (*self._moved(args[: _data_arguments(name, args)], least), *args[_data_arguments(name, args) :])
         cancels = name not in _WITHOUT_CANCELLATION if is_elementwise else "log_softmax" in name
-        terms = widened(first).abs() + ("backward" not in name) if cancels and first is not None else None
+        terms = at_least_float32(first).abs() + ("backward" not in name) if cancels and first is not None else None
         result = op(*args, **kwargs)
         for tensor in tensors_in(result).values():
             self.move(tensor, least, terms if terms is not None and terms.shape == tensor.shape else None)
@@ -118,8 +118,8 @@ class _Noise(Allocations):
         size = max(size, least * (info.eps / _SINGLE if info.bits > 32 else 1))
         if tensor.device not in self._generators:
             self._generators[tensor.device] = torch.Generator(tensor.device).manual_seed(self._seed)
-        for _, (part, *cancelled) in pieces(tensor.data, *([] if terms is None else [terms])):
-            values = widened(part)
+        for _, (part, *cancelled) in chunks(tensor.data, *([] if terms is None else [terms])):
+            values = at_least_float32(part)
             reach = values.abs().add_(values != 0, alpha=info.tiny).mul_(size)
             reach = reach.add_(cancelled[0], alpha=min(info.eps, _SINGLE)) if cancelled else reach
             noise = torch.rand(part.shape, generator=self._generators[tensor.device], device=tensor.device)
@@ -128,7 +128,7 @@ class _Noise(Allocations):
 
 
 def _can_move(tensor: torch.Tensor) -> bool:
-    is_inexact_ = is_plain(tensor) and is_inexact(tensor) and readable(tensor) is tensor and not tensor.is_conj()
+    is_inexact_ = is_plain(tensor) and is_inexact(tensor) and packed_as_uint8(tensor) is tensor and not tensor.is_conj()
     overlaps = is_inexact_ and any(
         step == 0 and size > 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
@@ -137,7 +137,7 @@ def _can_move(tensor: torch.Tensor) -> bool:
 
 def _is_whole(tensor: torch.Tensor) -> bool:
     """Return whether it holds only whole numbers, which are exact and may be indices or counts."""
-    return not tensor.is_complex() and not any(widened(part).frac().any() for _, (part,) in pieces(tensor))
+    return not tensor.is_complex() and not any(at_least_float32(part).frac().any() for _, (part,) in chunks(tensor))
 
 
 def _data_arguments(name: str, args: Sequence[object]) -> int:
@@ -198,7 +198,7 @@ class Rounding:
         expected = self._elements(self._expected, what)
         self.excused[what] = torch.empty(expected.shape, dtype=torch.bool, device=expected.device)
         wrong = wrong_elements(what, self._expected[what], self._actual[what], LAST_DIGITS)
-        for (_, (excused,)), (_, gap) in zip(pieces(self.excused[what]), wrong, strict=True):
+        for (_, (excused,)), (_, gap) in zip(chunks(self.excused[what]), wrong, strict=True):
             excused.copy_(gap == 0)
             self._widest[what] = max(self._widest.get(what, 0.0), float(gap.max()))
 
@@ -231,10 +231,10 @@ class Rounding:
             return
         tensors = (self._elements(side, what) for side in (self._expected, self._actual, {what: noisy}))
         jumps, widest = 0, 0.0
-        for _, (excused, expected, actual, moved) in pieces(self.excused[what], *tensors):
+        for _, (excused, expected, actual, moved) in chunks(self.excused[what], *tensors):
             gap, reach = gaps(expected, actual), _MARGIN * gaps(expected, moved)
             excused |= gap <= reach
-            is_jump = reach > widened(expected).abs() / 2 if is_inexact(expected) else reach > 0
+            is_jump = reach > at_least_float32(expected).abs() / 2 if is_inexact(expected) else reach > 0
             jumps += int((is_jump & (reach >= self._widest[what]) & reach.isfinite()).count_nonzero())
             widest = max(widest, float(gap.where(~excused, 0).max()))
         self._jumps[what], self._widest[what] = max(jumps, self._jumps[what] * (widest == self._widest[what])), widest

@@ -10,7 +10,7 @@ from ...kernels.layouts import LARGEST_VARIED
 from ...kernels.randomness import SEED
 from ...model.kernels import Label
 from ...values.copying import like, map_tensors
-from ...values.tensors import has_arithmetic, is_plain, largest, readable
+from ...values.tensors import has_arithmetic, is_plain, largest, packed_as_uint8
 from ..target.calls import Call
 from ..target.observation import Observation
 from ..target.subject import Subject
@@ -45,7 +45,10 @@ def informative_calls(subject: Subject, call: Call, *, is_vacuous: bool) -> Iter
 
 def _is_float(value: object) -> bool:
     return (
-        isinstance(value, torch.Tensor) and is_plain(value) and value.is_floating_point() and readable(value) is value
+        isinstance(value, torch.Tensor)
+        and is_plain(value)
+        and value.is_floating_point()
+        and packed_as_uint8(value) is value
     )
 
 

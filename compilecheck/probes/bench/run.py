@@ -8,6 +8,7 @@ import torch
 
 from ..._torch import errors, isolation
 from ...model.events import BackendRaised, Emit, Entered, Phase, Unchecked
+from ...model.phrases import counted
 from ...model.request import BenchTask, CompileOptions
 from ...model.timings import CUDA_GRAPHS, UNCOMPILED, CaptureFailed, Timed
 from ..target.exercise import summary
@@ -93,7 +94,7 @@ def _first_in_chain(error: BaseException) -> BaseException:
 def _described(device: torch.device) -> str:
     if device.type == "cuda":
         return str(torch.cuda.get_device_name(device))
-    return f"CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+    return f"CPU, {counted(torch.get_num_threads(), 'thread')}"
 
 
 def time_in_turns(runners: Sequence[Runner], seconds: float) -> dict[str, tuple[float, ...]]:

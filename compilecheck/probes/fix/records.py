@@ -20,7 +20,7 @@ from ...model.log import log_error, may_raise
 from ...model.request import CompileOptions, ReplayTask, TraceRecordedTask
 from ...values import compare
 from ...values.copying import map_tensors
-from ...values.tensors import bits, is_plain, readable
+from ...values.tensors import bits, is_plain, packed_as_uint8
 from ..audit.discovery import OpCounter
 from ..target.calls import MOST_CALLS_EXPLORED, Call
 from ..target.exercise import exercise, summary
@@ -186,7 +186,7 @@ def _portable(seen: Observation) -> tuple[dict[Label, Any], dict[Label, Any], di
 
     def loadable(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            value = readable(value.detach())
+            value = packed_as_uint8(value.detach())
             return value.cpu().clone() if is_plain(value) else f"a {type(value).__name__} {list(value.shape)}"
         return value if type(value) in (bool, int, float, str, bytes, type(None)) else f"a {type(value).__name__}"
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ...model.fixing import NOTICE, Evaluated, Sort
-from ...values.tensors import is_plain, readable
+from ...values.tensors import is_plain, packed_as_uint8
 from ...values.walk import holds_tensors
 from ..target.calls import MOST_CALLS_EXPLORED, Call
 from ..target.exercise import exercise
@@ -116,7 +116,7 @@ class ValueLog:
         if type(value) in _PLAIN or type(value) is bytes:
             return repr(value)
         if isinstance(value, torch.Tensor):
-            head = readable(value.detach()).flatten()[:_ELEMENTS_COMPARED].tolist() if is_plain(value) else None
+            head = packed_as_uint8(value.detach()).flatten()[:_ELEMENTS_COMPARED].tolist() if is_plain(value) else None
             return str(value.dtype), repr(head)
         if depth and isinstance(value, list | tuple | dict):
             items = value.items() if isinstance(value, dict) else value

@@ -1,10 +1,10 @@
 """Runs a backward pass that leaves the tensors it reaches unchanged."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
+from ..._torch.autograd import leaves_of_graph
 from ...kernels import randomness
 from ...values.copying import kept
 from ...values.scopes import object_scopes
@@ -35,7 +35,7 @@ def backward(
     if not roots:
         return []
     incoming = list(map(lay_out, incoming_gradients(roots)))
-    sources = _leaves_of_graph(roots)
+    sources = leaves_of_graph(roots)
     earlier = [leaf.grad for leaf in sources]
     try:
         for leaf in sources:
@@ -49,19 +49,5 @@ def backward(
             leaf.grad = gradient
 
 
-def nodes_under(roots: list[torch.Tensor]) -> list[Any]:
-    nodes = list(dict.fromkeys(root.grad_fn for root in roots))
-    seen = set(nodes)
-    for node in nodes:  # grows as it goes
-        fresh = dict.fromkeys(parent for parent, _ in node.next_functions if parent and parent not in seen)
-        seen.update(fresh)
-        nodes += fresh
-    return nodes
-
-
-def _leaves_of_graph(roots: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [node.variable for node in nodes_under(roots) if hasattr(node, "variable")]
-
-
 def leaf_under(tensor: torch.Tensor) -> torch.Tensor:
-    return next(iter(_leaves_of_graph([tensor])), tensor) if tensor.grad_fn else tensor
+    return next(iter(leaves_of_graph([tensor])), tensor) if tensor.grad_fn else tensor

@@ -16,7 +16,7 @@ from ...model.phrases import joined
 from ...model.request import format_size
 from ...values.copying import like, map_tensors
 from ...values.spelling import spell_tensor
-from ...values.tensors import is_plain, largest, pieces, readable
+from ...values.tensors import chunks, is_plain, largest, packed_as_uint8
 from .calls import Call
 from .subject import Subject
 
@@ -65,7 +65,7 @@ def with_new_values(call: Call, round_: int = 0) -> Call:
         if not _is_float(tensor):
             return tensor
         top, twin = largest(tensor) or 1.0, torch.empty_like(tensor, requires_grad=False)
-        for _, (old, new) in pieces(tensor.detach(), twin):
+        for _, (old, new) in chunks(tensor.detach(), twin):
             values = old.to(torch.float64 if old.dtype is torch.float64 else torch.float32)
             new.copy_(values * 0.8 ** (round_ + 1) * (1 - 0.25 * (values.abs() / top).clamp(max=1)))
         return like(tensor, twin)
@@ -175,7 +175,7 @@ class InputVariations:
 
     def _tensors_of(self, call: Call) -> dict[str, torch.Tensor]:
         named = ((name, value) for name, value in self._subject.named_inputs(call) if isinstance(value, torch.Tensor))
-        distinct = {id(arg): (name, arg) for name, arg in named if is_plain(arg) and readable(arg) is arg}
+        distinct = {id(arg): (name, arg) for name, arg in named if is_plain(arg) and packed_as_uint8(arg) is arg}
         return dict(distinct.values())
 
     def _shapes(self) -> Shapes:
@@ -306,7 +306,7 @@ def _replaced(shapes: Shapes, sizes: Mapping[int, int]) -> Shapes:
 
 def _is_float(tensor: torch.Tensor) -> bool:
     is_dense = is_plain(tensor) and torch.empty_like(tensor, device="meta").stride() == tensor.stride()
-    return is_dense and tensor.is_floating_point() and readable(tensor) is tensor
+    return is_dense and tensor.is_floating_point() and packed_as_uint8(tensor) is tensor
 
 
 def _converted(call: Call, convert: Convert) -> Call:

@@ -132,7 +132,7 @@ def _for_limit(hit: LimitReached, recompiles: Sequence[Recompiled], definition: 
 
 def _with_guards(finding: Finding, cause: Guard, guards: Sequence[Guard]) -> Finding:
     """Add the failed guards, which `-v` shows, and the op whose schema `fix` can correct."""
-    op = cause.fixed_by.op if cause.fixed_by and not cause.fixed_by.is_float else None
+    op = cause.specialized_by.op if cause.specialized_by and not cause.specialized_by.is_float else None
     return dataclasses.replace(
         finding,
         notes=(*_notes(cause), *finding.notes),
@@ -151,7 +151,7 @@ def _notes(guard: Guard) -> tuple[str, ...]:
 
 
 def _remedy(guard: Guard) -> str:
-    if (use := guard.fixed_by) and use.is_float:
+    if (use := guard.specialized_by) and use.is_float:
         return f"An op's float is a constant of the graph. Let `{use.op}` take `{use.parameter}` as a tensor."
     if use:
         return f"An `int` in a schema is a constant of the graph. Write `SymInt {use.parameter}` in that of `{use.op}`."

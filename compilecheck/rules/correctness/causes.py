@@ -7,6 +7,7 @@ from ...model.audit import FailsAlone
 from ...model.events import BackendRaised, Event, each, last
 from ...model.report import Finding, Severity
 from ..compiling import backend_failure
+from ..compiling.export import EXPORT
 from . import (
     dangling_pointer,
     fake_mismatch,
@@ -50,7 +51,7 @@ def _with_cause_for_failure(findings: Sequence[Finding], events: Sequence[Event]
 
 
 def _is_failure_of_a_backend(finding: Finding) -> bool:
-    return finding.rule == backend_failure.RULE.id and finding.backend != "export"
+    return finding.rule == backend_failure.RULE.id and finding.backend != EXPORT
 
 
 def _explains(verdict: Verdict, events: Sequence[Event]) -> bool:

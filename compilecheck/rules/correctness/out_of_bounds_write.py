@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 from ...model.audit import Overran
 from ...model.events import Event, each
+from ...model.phrases import counted
 from ...model.report import Finding
 from ..rule import Family, Rule
 from .verdict import Verdict, on_op, one_for_each_op, size_caveat
@@ -70,7 +71,7 @@ def blamed_for(events: Sequence[Event]) -> list[Finding]:
 
 def _verdict(seen: Overran, caveat: str | None) -> Verdict:
     ends = ((seen.before, "before the start"), (seen.after, "past the end"))
-    reach = " and ".join(f"{count:,} element{'s' * (count > 1)} {end}" for count, end in ends if count)
+    reach = " and ".join(f"{counted(count, 'element')} {end}" for count, end in ends if count)
     return on_op(
         RULE,
         seen.call,

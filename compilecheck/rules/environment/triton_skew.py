@@ -10,7 +10,7 @@ from ...model.report import Finding, Severity
 from ..rule import Family, Rule, Sign
 from .fault import Fault, Remedy, found, sign
 from .releases import known_conflict
-from .wanted import Wanted, replace_triton, wanted_triton
+from .wanted import TritonRequirement, replace_triton, wanted_triton
 
 RULE = Rule(
     id="triton-skew",
@@ -72,8 +72,8 @@ def _candidates(environment: Environment) -> list[tuple[str, Version]]:
     return named[:1] or ([("triton", package.version)] if package and package.version else [])
 
 
-def _pin(torch: Torch, wanted: Wanted) -> str:
-    if wanted.is_declared:
+def _pin(torch: Torch, wanted: TritonRequirement) -> str:
+    if wanted.is_pinned_by_torch:
         return f"torch's metadata requires {wanted}"
     if torch.version.is_prerelease:
         return f"torch {torch.version.public} is a pre-release with no pin, which should have come with {wanted}"

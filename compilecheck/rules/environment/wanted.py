@@ -20,10 +20,10 @@ _LAST_ON_PYTORCH_CHANNEL = (2, 5)
 
 
 @dataclass(frozen=True)
-class Wanted:
+class TritonRequirement:
     name: str
     specifier: SpecifierSet
-    is_declared: bool
+    is_pinned_by_torch: bool
 
     def __str__(self) -> str:
         return f"{self.name}{self.specifier}"
@@ -40,25 +40,27 @@ class Wanted:
         return self.specifier.contains(Version(version.base_version), prereleases=True)
 
 
-def wanted_triton(environment: Environment) -> Wanted | None:
+def wanted_triton(environment: Environment) -> TritonRequirement | None:
     torch = environment.torch
     if torch is None:
         return None
-    is_windows = environment.host.system is System.WINDOWS and torch.vendor is not Vendor.XPU
-    if torch.pin and not is_windows:
-        return Wanted(canonicalize_name(torch.pin.name), torch.pin.specifier, is_declared=True)
+    needs_triton_windows = environment.host.system is System.WINDOWS and torch.vendor is not Vendor.XPU
+    if torch.pin and not needs_triton_windows:
+        return TritonRequirement(canonicalize_name(torch.pin.name), torch.pin.specifier, is_pinned_by_torch=True)
     version = _prerelease_triton(environment, torch) or triton_for(torch.version)
     if version is None:
         return None
     major, minor = map(int, version.split(".")[:2])
-    if is_windows:
-        return Wanted(
+    if needs_triton_windows:
+        return TritonRequirement(
             "triton-windows", SpecifierSet("=={}.{}.*".format(*max((major, minor), _OLDEST_FOR_WINDOWS))), False
         )
     if torch.vendor in (Vendor.ROCM, Vendor.XPU):
         prefix = "" if series(torch.version) >= FIRST_WITH_SHORT_PROVIDER_NAMES else "pytorch-"
-        return Wanted(f"{prefix}triton-{torch.vendor.value.lower()}", SpecifierSet(f"=={major}.{minor}.*"), False)
-    return Wanted("triton", SpecifierSet(f"=={version}"), is_declared=False)
+        return TritonRequirement(
+            f"{prefix}triton-{torch.vendor.value.lower()}", SpecifierSet(f"=={major}.{minor}.*"), False
+        )
+    return TritonRequirement("triton", SpecifierSet(f"=={version}"), is_pinned_by_torch=False)
 
 
 def _prerelease_triton(environment: Environment, torch: Torch) -> str | None:
@@ -116,9 +118,7 @@ def replace_triton(environment: Environment, *, from_scratch: bool = False) -> R
 
     advice = f"Install the triton that torch {torch.version} was written for"
     if len(to_remove) > 1:
-        advice = (
-            "Remove them all, since uninstalling one deletes the other's files too. Then install the one torch wants"
-        )
+        advice = "Remove every triton distribution, since they share their files. Then install the one torch wants"
     elif to_remove or from_scratch:
         advice = f"Remove what is there, and install the triton that torch {torch.version} was written for"
     if not (is_on_pypi or by_conda or index_of(torch)):
@@ -139,5 +139,5 @@ def _without_a_version(environment: Environment) -> Remedy:
     pins = ", ".join(
         f"{major}.{minor}: {release.tritons[-1].rpartition('.')[0]}" for (major, minor), release in RELEASES.items()
     )
-    advice = f"Keep one triton, in the series that your torch pins ({pins}). For the exact command, run this there:"
+    advice = f"Keep one triton, in the series that your torch pins ({pins}). In that environment, this prints how:"
     return Remedy(advice, "compilecheck env --quick")
