@@ -50,6 +50,11 @@ def backward_raises(op: Overload) -> bool:
     return op.name() in OPDEFS and OPDEFS[op.name()]._backward_fn is None
 
 
+def only_warns(node: Any) -> bool:
+    """Return whether autograd has attached this node to the result of an op that it cannot differentiate."""
+    return bool(node.name() == "torch::autograd::WarnNotImplemented")
+
+
 def has_backward(op: Overload) -> bool:
     """Return whether the op has a working autograd kernel. Without any, autograd only attaches a node that warns."""
     keys = ("Autograd", "AutogradCPU", "AutogradCUDA", "AutogradXPU")

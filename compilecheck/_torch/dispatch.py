@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -154,7 +155,7 @@ def run_fake(op: Overload, arguments: Arguments, *, is_symbolic: bool = False) -
     fakes = _map_tensors(
         lambda tensor: mode.from_tensor(tensor.detach(), static_shapes=not is_symbolic), dict(arguments)
     )
-    with mode:
+    with mode, enable_python_dispatcher():  # as in a compile; some of torch's C++ cannot take symbolic sizes
         return _map_tensors(FakeOutput, call(op, fakes))
 
 

@@ -17,7 +17,7 @@ from ..values.walk import tensors_in
 ZEROS, ONES = 0x00, 0xFF
 """Memory is filled with these bytes. `ONES` reads as NaN in a float and as -1 in an integer."""
 _BAND = 64 * 1024
-_ALIGNMENT = 512
+ALIGNMENT = 512
 _TINY_BYTES = 15
 _MOST_GUARDED = 64
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
@@ -50,7 +50,7 @@ class Guarded:
         """
         if byte == ZEROS and all(tensor.is_floating_point() or tensor.is_complex() for tensor in originals):
             byte = 1 + number % _TINY_BYTES
-        self._start = min(_first_byte(tensor) for tensor in originals) // _ALIGNMENT * _ALIGNMENT
+        self._start = min(_first_byte(tensor) for tensor in originals) // ALIGNMENT * ALIGNMENT
         self._used = (
             _BAND + min(_first_byte(tensor) for tensor in originals) - self._start,
             _BAND + max(_end_byte(tensor) for tensor in originals) - self._start,

@@ -302,14 +302,21 @@ class Diverged:
     """The runs still agreed at this op, the one before."""
 
 
+class Origin(enum.Enum):
+    """Says where the memory of a kernel's argument comes from."""
+
+    KEPT = "a parameter, a buffer or a global"
+    INPUT = "an input of the target"
+    COMPUTED = "computed by the target"
+
+
 @dataclass(frozen=True)
 class CachedByAddress:
     """The op gives a stale result when an argument has new values at an address that it has seen."""
 
     call: OpCall
-    argument: str
-    is_computed: bool
-    """The target computes the argument, so it has other values at other addresses in each call."""
+    argument: Label
+    origin: Origin
     outlives_tensor: bool
 
 

@@ -1,9 +1,13 @@
 """The audit as the command runs it: in a worker of its own, and with `--repro`."""
 
+import ast
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
+
+from compilecheck.commands.results import repro
 
 from .. import warm
 from ..support import ROOT, run, run_here, trace
@@ -106,6 +110,13 @@ def test_each_script_shows_its_fault_without_compilecheck(write, monkeypatch):
     done = warm.python("-c", RUN_EACH, *scripts)
     expected = ["OpCheckError" if finding["rule"] == "fake-mismatch" else "AssertionError" for finding in findings]
     assert [line for line in done.stdout.splitlines() if not line.endswith(":")] == expected, done.stderr
+
+
+def test_the_modules_that_scripts_are_made_from_define_no_name_twice():
+    bodies = (ast.parse((ROOT / "compilecheck" / name).read_text()).body for name in repro._SOURCES)
+    definitions = [node for body in bodies for node in body if not isinstance(node, ast.Import | ast.ImportFrom)]
+    counts = Counter(name for node in definitions for name in repro._names_bound(node))
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 MODEL = """

@@ -21,6 +21,9 @@ def test_a_flag_that_no_trial_raises_is_declared(fix):
     )
     fixed.holds((torch.full((3,), 77.0),))
     assert "No call read or wrote `flag`" in fixed.report
+    original, module = fixed.modules()
+    model, x = type("Model", (torch.nn.Module,), {"forward": lambda self, x: module.fn(x)})(), torch.full((3,), 77.0)
+    assert torch.equal(torch.export.export(model, (x,), strict=False).module()(x), original.fn(x))
 
 
 def test_a_setting_that_a_context_manager_changes_becomes_an_argument(fix):

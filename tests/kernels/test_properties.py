@@ -146,12 +146,12 @@ def test_a_literal_makes_the_value_again(value):
 
 @SEEDED
 @given(SHAPES, st.integers(1, 30))
-def test_pieces_cover_a_tensor_once(shape, most):
-    whole, before = torch.arange(torch.Size(shape).numel()).view(shape), tensors._PIECE
-    tensors._PIECE = most
+def test_chunks_cover_a_tensor_once(shape, most):
+    whole, before = torch.arange(torch.Size(shape).numel()).view(shape), tensors._CHUNK
+    tensors._CHUNK = most
     try:
-        parts = list(tensors.pieces(whole))
+        parts = list(tensors.chunks(whole))
     finally:
-        tensors._PIECE = before
+        tensors._CHUNK = before
     assert torch.equal(torch.cat([part.flatten() for _, (part,) in parts]), whole.flatten())
     assert all(part.numel() <= most and whole[tuple(origin)] == part.flatten()[0] for origin, (part,) in parts)

@@ -2,7 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from ...model.audit import ComparedWithBreaks, ComparedWithReference, Examined, Merged, Redrawn, ReferenceDiffered
+from ...model.audit import (
+    ComparedWithBreaks,
+    ComparedWithReference,
+    Examined,
+    FakeRaised,
+    Merged,
+    Redrawn,
+    ReferenceDiffered,
+)
 from ...model.events import (
     BackendRaised,
     BackendRan,
@@ -83,8 +91,7 @@ def judge(
     if not findings and any(backend.status is not Status.PASS for backend in backends.values()):
         problem = Problem("a backend was not run, and compilecheck cannot say why", "Please report this.")
         return Result(target, Outcome.INTERNAL_ERROR, backends, inputs=inputs, problem=problem)
-    findings = causes.joined(findings, events)
-    kept = policy.kept(findings)
+    kept = tuple(causes.joined(policy.kept(findings), events))  # a cause that is ignored must not hide its symptom
     return Result(
         target,
         policy.outcome(kept),
@@ -177,10 +184,12 @@ def _notes(events: Sequence[Event]) -> Iterator[str]:
 def audited_ops(events: Sequence[Event], findings: Sequence[Finding]) -> dict[str, BackendResult]:
     examined, results = each(events, Examined), {}
     faults = [found for found in findings if found.severity is Severity.ERROR and found.rule != recompile.RULE.id]
+    on_example = (raised for raised in each(events, FakeRaised) if raised.call.variation.kind is Varied.NOTHING)
+    without_fake = {raised.call.op.name for raised in on_example}
     for op in dict.fromkeys(event.op for event in examined):
         varied = {run.variation for run in examined if run.op == op and run.variation.kind is not Varied.NOTHING}
         names = (op, op.removesuffix(".backward"))
-        is_faulty = any(finding.op in names for finding in faults)
+        is_faulty = op in without_fake or any(finding.op in names for finding in faults)
         remark = "audited on the example" + f" and {counted(len(varied), 'variation')} of it" * bool(varied)
         results[op] = BackendResult(Status.FAIL if is_faulty else Status.PASS, remark)
     if compared := each(events, ComparedWithReference):

@@ -22,6 +22,15 @@ from .schemas import NUMBER
 _NO_WRITE = "# No write was seen, so every tensor is declared as written."
 _FLOAT_AS_TENSOR = 'torch.ones((), dtype=torch.float64, device="cpu") * _'
 """An op's float is a constant of the graph. Dynamo keeps it symbolic only in arithmetic with a tensor."""
+_UNVERSIONED = '''
+def _unversioned(tensor):
+    """Return the tensor with a version of its own, so that a backward that has saved it does not raise."""
+    # Export loses a write to `.data`. Before torch 2.13, Dynamo says that every trace is an export.
+    is_export = torch.compiler.is_exporting() and (
+        torch.__version__ >= "2.13" or not torch.compiler.is_dynamo_compiling()
+    )
+    return tensor if tensor is None or is_export else tensor.data
+'''
 _CHECKED = '''
 def _checked(op, results, fakes, arguments, shared=()):
     """Return an op's results as its fake describes them, since compiled code relies on that, or raise."""
@@ -54,6 +63,8 @@ class OpWriter:
     def patch(self) -> Patch:
         patch = Patch(self._source)
         patch.need("torch", *([] if self._plain else ["compilecheck"]))
+        if self._spec.unconfirmed:
+            patch.share(self._function, _UNVERSIONED)
         if reasons := list(self._reasons_to_skip_the_op()):
             self._define_op_with_bypass(patch, reasons)
         else:
@@ -131,9 +142,9 @@ class OpWriter:
             return filled(_FLOAT_AS_TENSOR, atom(argument))
         if name not in self._spec.unconfirmed:
             return argument
-        # A declared write bumps the version, and a backward that has saved the tensor would then raise.
-        kind = self._kinds[name]
-        template = "[part.data for part in _]" if kind.is_list else "_.data"
+        if not (kind := self._kinds[name]).is_list:
+            return cst.Call(cst.Name("_unversioned"), [cst.Arg(argument)])
+        template = "[_unversioned(part) for part in _]"
         return filled(f"None if _ is None else {template}" if kind.is_optional else template, atom(argument))
 
     def _as_op(self, function: cst.FunctionDef) -> cst.FunctionDef:

@@ -85,9 +85,10 @@ class Backwards:
         if not self._wants_gradients(arguments) or self._histories[op.name()].skipped:
             return dispatch.call(op, arguments)
         if not autograd.has_backward(op):
+            earlier = {tensor.grad_fn for tensor in labelled_tensors(arguments).values()}
             result = dispatch.call(op, arguments)
             with self._experimenting():
-                self._suspect(op, arguments, result)
+                self._suspect(op, arguments, result, earlier)
             return result
         if not self._signatures.admits(op.name(), arguments):
             return dispatch.call(op, arguments)
@@ -117,13 +118,13 @@ class Backwards:
             self._functions.append((function, recorded))
         return proceed(arguments)
 
-    def _suspect(self, op: Overload, arguments: Arguments, result: object) -> None:
+    def _suspect(self, op: Overload, arguments: Arguments, result: object, earlier_nodes: set[Any]) -> None:
         nodes = [tensor.grad_fn for tensor in tensors_in(result).values() if tensor.grad_fn]
         if not nodes and not self._writes_an_intermediate(op, arguments):
             return
         if (missing := self._gaps.get(op.name())) is None:
             argument = next(label for label, tensor in labelled_tensors(arguments).items() if tensor.requires_grad)
-            gap = _gap(op, arguments) if nodes else Gap.UNRECORDED_WRITE
+            gap = _gap(op, set(nodes) - earlier_nodes)
             missing = self._gaps[op.name()] = BackwardMissing(
                 describe_call(op, arguments, Variation(), self._describer), argument, gap
             )
@@ -169,13 +170,10 @@ def _has_number(numbers: set[int], _: int, output: torch.Tensor) -> bool:
     return output.output_nr in numbers
 
 
-def _gap(op: Overload, arguments: Arguments) -> Gap:
+def _gap(op: Overload, new_nodes: set[Any]) -> Gap:
+    if not new_nodes:
+        return Gap.UNRECORDED_WRITE
     if autograd.backward_raises(op):
         return Gap.RAISES
-    # It objects when autograd sees into the kernel, which the compiler does not.
-    args, kwargs = dispatch.split(op, arguments)
-    verdicts = torch.library.opcheck(
-        op, tuple(args), kwargs, test_utils="test_autograd_registration", raise_exception=False
-    )
-    is_seen_into = any(isinstance(verdict, AssertionError) for verdict in verdicts.values())
-    return Gap.DROPPED_WHEN_COMPILED if is_seen_into else Gap.DROPPED
+    # Any other node is that of a torch operation in the kernel, which the compiler does not see.
+    return Gap.DROPPED if all(map(autograd.only_warns, new_nodes)) else Gap.DROPPED_WHEN_COMPILED

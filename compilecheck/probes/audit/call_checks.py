@@ -16,6 +16,7 @@ from ...kernels.passes import ForwardCall
 from ...kernels.sizes import SizeChange, SizeEqualities
 from ...model.audit import (
     Aliased,
+    CachedByAddress,
     ChecksSizes,
     ComputesNothing,
     Examined,
@@ -25,7 +26,7 @@ from ...model.audit import (
     Unwritten,
 )
 from ...model.code import Frame
-from ...model.events import Event, Unchecked
+from ...model.events import Event, Unchecked, last
 from ...model.kernels import Alias, Label, Part, Sharing, Varied
 from ...model.log import log_error
 from ...values.compare import Difference, first_difference
@@ -99,8 +100,9 @@ class CallChecks:
     def _cache_by_address(self) -> Iterator[Event]:
         history, (now, later) = self._history, addresses.arguments_to_try(self._call)
         found = list(addresses.caches(self._call, now, self._describe, self._subject))
-        history.is_unsteady |= bool(found)  # a copy may get the address that other values have had
-        history.may_be_cached = [] if found else later
+        history.cache = last(found, CachedByAddress)
+        history.is_unsteady |= bool(history.cache)  # a copy may get the address that other values have had
+        history.may_be_cached = [] if history.cache else later
         yield from found
 
     def _update_history(self, place: int) -> None:

@@ -16,8 +16,8 @@ from ...kernels import randomness
 from ...kernels.call import KernelCall
 from ...kernels.intercept import MOST_PER_TRIAL, MOST_SIGNATURES, Signatures
 from ...kernels.memory import ZEROS
-from ...model.audit import KernelKind, OpCall, PointerDangled, Unwritten
-from ...model.events import CheckerFailed, Emit, Event, TrialBegun, Unchecked
+from ...model.audit import CachedByAddress, KernelKind, OpCall, Origin, PointerDangled, Unwritten
+from ...model.events import CheckerFailed, Emit, Event, TrialBegun, Unchecked, last
 from ...model.kernels import Variation, Varied
 from ...model.report import Scope
 from ...model.request import AuditTask
@@ -127,8 +127,8 @@ class _Audit:
         if was_examined and self._kernels.ops:
             run = self._on_each_kernel(schema.with_other_arguments)
             yield self._trial("the ops with other arguments", run, risky=True)
-        if any(history.may_be_cached for history in self._histories.values()):
-            yield self._trial("the ops' caches by address", self._on_each_kernel(self._caches), risky=True)
+        if any(history.may_be_cached or history.cache for history in self._histories.values()):
+            yield self._trial("the ops' caches by address", self._caches, risky=True)
         if self._task.addresses:
             yield self._trial("dangling pointers", self._pointers, risky=True)
         if (backend := self._task.with_breaks) and not self._example_overruns:
@@ -149,10 +149,17 @@ class _Audit:
                 run = functools.partial(self._variant, variant, variations.is_cut_down)
                 yield self._trial(f"the kernels with {variant.variation.description}", run, risky=variant.risky)
 
-    def _caches(self, call: KernelCall, describe: schema.Describe) -> Iterator[Event]:
-        history = self._histories[call.name]
-        names, history.may_be_cached = history.may_be_cached, []
-        return addresses.caches(call, names, describe, self._subject)
+    def _caches(self) -> None:
+        def try_the_rest(call: KernelCall, describe: schema.Describe) -> Iterator[Event]:
+            history = self._histories[call.name]
+            labels, history.may_be_cached = [label for label in history.may_be_cached if label in call.tensors], []
+            yield from (found := list(addresses.caches(call, labels, describe, self._subject)))
+            history.cache = history.cache or last(found, CachedByAddress)
+
+        self._on_each_kernel(try_the_rest)()
+        for cache in [history.cache for history in self._histories.values() if history.cache]:
+            if cache.origin is not Origin.COMPUTED and not self._example_overruns:
+                self._emitting(addresses.in_other_calls, cache, self._describe, self._subject)()
 
     def _pointers(self) -> None:
         for event in pointers.dangling(self._subject, self._dynamic):

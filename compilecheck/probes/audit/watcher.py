@@ -22,6 +22,7 @@ from ...kernels.intercept import OpInterceptor, Signatures
 from ...kernels.memory import ZEROS, Allocations, Communicates
 from ...kernels.passes import BackwardCall, ForwardCall, Proceed, is_kept, passes_intercepted
 from ...kernels.sizes import SizeEqualities
+from ...model.audit import CachedByAddress
 from ...model.kernels import Label, Variation
 from ...values.copying import map_tensors
 from ...values.tensors import is_plain
@@ -48,8 +49,9 @@ class OpHistory:
     overruns: bool = False
     is_unsteady: bool = False
     """Equal calls have given different results."""
-    may_be_cached: list[str] = field(default_factory=list)
+    may_be_cached: list[Label] = field(default_factory=list)
     """These arguments are still to be tried for a cache by their address."""
+    cache: CachedByAddress | None = None
     example_calls: dict[int, ExampleCall] = field(default_factory=dict)
     """The key is the number of the op's earlier calls."""
     _orders: set[tuple[Label, tuple[int, ...]]] = field(default_factory=set)

@@ -22,7 +22,7 @@ from ...values.compare import first_difference
 from ...values.copying import copied
 from ...values.tensors import chunks, is_plain, packed_as_uint8
 from ...values.tolerance import EXACT, Tolerance
-from ...values.walk import leaves
+from ...values.walk import leaves, tensors_in
 from ..target.calls import Call
 from ..target.describe import Describer
 from ..target.subject import Subject, came_from_target
@@ -49,8 +49,8 @@ class _Log(Interceptor):
     def __init__(self, describer: Describer | None = None, *, keeps: bool = False) -> None:
         super().__init__()
         self._describer, self._keeps = describer, keeps
-        self.kept: dict[Overload, Arguments] = {}
-        """With `keeps`, holds copies of the first arguments of each op."""
+        self.kept: dict[tuple[Overload, bool], Arguments] = {}
+        """With `keeps`, holds copies of each op's first arguments that need gradients, and that need none."""
         self.records: list[_Record] = []
 
     def on_custom_op(self, op: Overload, arguments: Arguments) -> Any:
@@ -58,8 +58,8 @@ class _Log(Interceptor):
             return super().on_custom_op(op, arguments)
         written = dispatch.declared_writes(op)
         received, generators = _sampled(arguments), randomness.fingerprint()["torch"]
-        if self._keeps and op not in self.kept:
-            self.kept[op] = copied(dict(arguments))
+        if self._keeps and (kind := (op, _needs_gradients(arguments))) not in self.kept:
+            self.kept[kind] = copied(dict(arguments))
         result = super().on_custom_op(op, arguments)
         draws = randomness.fingerprint()["torch"] != generators
         produced = {label: _sample(value) for label, value in labelled_outputs(result).items()}
@@ -71,6 +71,10 @@ class _Log(Interceptor):
             _Record(op.name(), stack, received, produced, result is not None, draws, _sharing(arguments))
         )
         return result
+
+
+def _needs_gradients(arguments: Arguments) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_in(dict(arguments)).values())
 
 
 def _sharing(arguments: Arguments) -> frozenset[tuple[str, str]]:
@@ -119,10 +123,11 @@ class Logs:
     def failing_alone(self, error: BaseException) -> Iterator[FailsAlone]:
         """Yield the ops that raise the target's error when one call of them is compiled."""
         self._plain(log := _Log(self._subject.describer, keeps=True))
-        for op, arguments in log.kept.items():
-            if (raised := _error_alone(op, arguments)) and _origin(raised) == _origin(error):
-                stack = next((record.stack for record in log.records if record.op == op.name()), ())
-                yield FailsAlone(op.name(), stack, dispatch.declares_aliases(op), dispatch.declared_writes(op))
+        tried = ((op, _error_alone(op, arguments)) for (op, _), arguments in log.kept.items())
+        alike = {op: raised for op, raised in tried if raised and _origin(raised) == _origin(error)}
+        for op in [op for op, raised in alike.items() if str(raised) == str(error)] or alike:
+            stack = next((record.stack for record in log.records if record.op == op.name()), ())
+            yield FailsAlone(op.name(), stack, dispatch.declares_aliases(op), dispatch.declared_writes(op))
 
     def merged_calls(self) -> Merged | None:
         plain = self._plain() or []

@@ -10,6 +10,7 @@ import torch
 
 from ..._torch.gpu import synchronize
 from ...kernels import randomness
+from ...model.audit import Origin
 from ...model.code import Owner
 from ...model.kernels import Label, Part
 from ...values.classes import LITERALS, has_native_state
@@ -51,11 +52,14 @@ class Subject:
     def kept_tensors(self) -> list[torch.Tensor]:
         return list(self.kept.values())
 
-    def has_computed(self, tensor: torch.Tensor) -> bool:
-        """Return whether the running call has made the tensor's memory, which no input or weight then has."""
+    def origin_of(self, tensor: torch.Tensor) -> Origin:
+        """Return where the tensor's memory comes from, in the running call."""
         call = self._inputs()
-        given = [*self.kept_tensors, *(tensors_in([call.args, call.kwargs]).values() if call else ())]
-        return not any(is_plain(other) and other.untyped_storage() is tensor.untyped_storage() for other in given)
+        inputs = tensors_in([call.args, call.kwargs]).values() if call else ()
+        for origin, others in ((Origin.KEPT, self.kept_tensors), (Origin.INPUT, inputs)):
+            if any(is_plain(other) and other.untyped_storage() is tensor.untyped_storage() for other in others):
+                return origin
+        return Origin.COMPUTED
 
     def keep_state(self) -> None:
         """Make the state as it is now the one that runs start from."""

@@ -38,12 +38,13 @@ def _beside_its_break(finding: Finding, findings: Sequence[Finding]) -> Finding:
 
 def _with_cause_for_failure(findings: Sequence[Finding], events: Sequence[Event]) -> list[Finding]:
     failure = next((finding for finding in findings if _is_failure_of_a_backend(finding)), None)
-    cause = next((verdict.finding for verdict in verdicts(events) if failure and _explains(verdict, events)), None)
-    if failure is None or cause is None:
+    causes = (verdict.finding for verdict in verdicts(events) if _explains(verdict, events)) if failure else ()
+    if failure is None or (cause := next((found for found in causes if found in findings), None)) is None:
         return list(findings)
+    why = "That is why" if last(events, FailsAlone) else "That is probably why"
     both = dataclasses.replace(
         cause,
-        notes=(*cause.notes, f"That is why {failure.message}"),
+        notes=(*cause.notes, f"{why} {failure.message}"),
         backend=failure.backend,
         torch_error=failure.torch_error,
     )
@@ -60,6 +61,7 @@ def _explains(verdict: Verdict, events: Sequence[Event]) -> bool:
     rule = verdict.finding.rule
     if not last(events, BackendRaised):  # it crashed
         return rule in (out_of_bounds_write.RULE.id, fake_mismatch.RULE.id)
-    if rule in (missing_backward.RULE.id, undeclared_alias.RULE.id):
-        return any(failed.op == verdict.op.name for failed in each(events, FailsAlone))
-    return rule == fake_mismatch.RULE.id
+    if not (alone := each(events, FailsAlone)):  # a wrong fake shows only in the code that uses its result
+        return rule == fake_mismatch.RULE.id
+    is_at_fault = any(failed.op == verdict.op.name and not failed.declares_aliases for failed in alone)
+    return is_at_fault and rule in (missing_backward.RULE.id, undeclared_alias.RULE.id)

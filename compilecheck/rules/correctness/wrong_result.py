@@ -11,6 +11,7 @@ from ...model.audit import (
     Merged,
     Mutated,
     OpCall,
+    Origin,
     ReadOutside,
     Redrawn,
     ReplayDiffered,
@@ -24,7 +25,7 @@ from ...model.report import Finding, Severity
 from ...model.timings import CUDA_GRAPHS
 from ..paths import OCCASIONS, call_path, location_in
 from ..rule import Family, Rule
-from .verdict import Verdict, on_op, one_for_each_op
+from .verdict import Verdict, expression_for, on_op, one_for_each_op
 
 RULE = Rule(
     id="wrong-result",
@@ -81,16 +82,26 @@ _FOR_CACHE = (
     "`{op}` keeps a cache by the address of `{what}`, and compiled code puts other values at the same address. "
     "Remove the cache, or compute the cached value outside the op and pass it in."
 )
+_SAME_TENSOR = "It is harmless only if every call of the target passes the same tensor, with the same values."
 _BOOKKEEPING = "No result was seen to depend on it. It is harmless if it is a cache or a count that may fall behind."
 _CACHE_SCRIPT = """
 def result_at(place, values):
-    return op(**{{**arguments(), {name!r}: buffer.tensor_at(place, values)}})
+    args = {{name: list(value) if isinstance(value, list) else value for name, value in same.items()}}
+    for name in {mutates!r}:
+        args[name] = arguments()[name]
+    {argument} = buffer.tensor_at(place, values)
+    return [tensor.clone() for tensor in tensors_in([op(**args), [args[name] for name in {mutates!r}]])]
 
-original = arguments()[{name!r}]
-buffer, changed = Buffer(original), other_values(original)
-expected = [tensor.clone() for tensor in tensors_in(result_at(1, changed))]
-result_at(2, original)
-assert_same(result_at(2, changed), expected)
+same = args = arguments()
+buffer = Buffer(original := {argument})
+for place, changed in enumerate(other_values(original)):
+    try:
+        expected = result_at(2 * place, changed)
+    except Exception as error:
+        print("It refuses these values, which is fine:", error)
+        continue
+    result_at(2 * place + 1, original)
+    assert_same(result_at(2 * place + 1, changed), expected)
 """
 _SCRIPT = """
 import copy
@@ -124,7 +135,9 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
     differences = [found for found in differences if not found.may_be_deliberate] or differences
     redrawn = each(events, Redrawn)
     differences = [found for found in differences if all(found.backend != other.backend for other in redrawn)]
-    stale = [cache for cache in each(events, CachedByAddress) if cache.is_computed and cache.outlives_tensor]
+    stale = [
+        cache for cache in each(events, CachedByAddress) if cache.origin is not Origin.KEPT and cache.outlives_tensor
+    ]
     if stale and all(found.may_be_deliberate for found in differences):
         differences = []  # whether an address comes up again while results are compared is chance
     return [
@@ -158,8 +171,8 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
     stack = diverged.stack if diverged and diverged.divergence is not Divergence.AFTERWARDS else ()
     if cache := _cache_behind(diverged, events):
         op, stack = cache.call.op.name, cache.call.stack
-        evidence = [f"The result of `{op}` depends on the address of `{cache.argument}`."]
-        remedy = _FOR_CACHE.format(op=op, what=cache.argument)
+        evidence = [f"The result of `{op}` depends on the address of {cache.argument}."]
+        remedy = _FOR_CACHE.format(op=op, what=cache.argument.path)
     if misdeclared := _misdeclared(events):
         remedy = f"Fix `{misdeclared.op.name}` first. The compiler has acted on what that op declares."
         stack = stack or misdeclared.stack
@@ -175,7 +188,8 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
         evidence=tuple(evidence),
     )
     calls = "(arguments, later_arguments)" if len(first.calls) > 1 else "(arguments, arguments)"
-    return Verdict(finding, _SCRIPT.format(backend=first.backend, calls=calls, fullgraph=not has_breaks), first.calls)
+    script = _SCRIPT.format(backend=first.backend, calls=calls, fullgraph=not has_breaks)
+    return Verdict(finding, "" if first.may_be_deliberate else script, first.calls)  # it compares only results
 
 
 def _cache_behind(diverged: Diverged | None, events: Sequence[Event]) -> CachedByAddress | None:
@@ -184,17 +198,18 @@ def _cache_behind(diverged: Diverged | None, events: Sequence[Event]) -> CachedB
     if diverged and diverged.divergence is Divergence.PRODUCES:
         return next((cache for cache in caches if cache.call.op.name == diverged.op), None)
     has_cause = diverged is not None and diverged.divergence in _FOR_DIVERGENCE
-    return next((cache for cache in caches if cache.is_computed and not has_cause), None)
+    return next((cache for cache in caches if cache.origin is Origin.COMPUTED and not has_cause), None)
 
 
 def _for_cache(cache: CachedByAddress) -> Verdict:
     return on_op(
         RULE,
         cache.call,
-        problem=f"gives a stale result when `{cache.argument}` gets the address of a tensor that was freed",
-        observed=f"Its result depends on the address of `{cache.argument}`, which the target computes in each call.",
-        remedy=_FOR_CACHE.format(op=cache.call.op.name, what=cache.argument),
-        script=_CACHE_SCRIPT.format(name=cache.argument),
+        problem=f"gives a stale result when {cache.argument} gets the address of a tensor that was freed",
+        observed=f"Its result depends on the address of {cache.argument}, which is {cache.origin.value}.",
+        remedy=_FOR_CACHE.format(op=cache.call.op.name, what=cache.argument.path),
+        script=_CACHE_SCRIPT.format(argument=expression_for(cache.argument), mutates=cache.call.op.mutates),
+        caveat=_SAME_TENSOR if cache.origin is Origin.INPUT else None,
     )
 
 

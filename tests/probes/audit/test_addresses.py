@@ -93,3 +93,50 @@ def test_a_cache_is_found_for_arguments_that_are_too_large_to_vary(load):
     source = SOURCE.format(weight="WEIGHT * x.mean()", held="None").replace("randn(8, 8)", "randn(2**19 + 8, 8)")
     (finding,) = check(load(source).fn, (torch.randn(1, 8),), backends="eager").findings
     assert "cache by the address of `weight`" in finding.remedy
+
+
+KINDS = """
+    import torch
+
+    CACHE = dict()
+    WEIGHT = torch.randn(4, 8)
+
+    def cached(tensor, make):
+        if (key := (tensor.data_ptr(), tensor.shape)) not in CACHE:
+            CACHE[key] = make(tensor)
+        return CACHE[key]
+
+    @torch.library.custom_op("kinds::{name}", mutates_args=("out",))
+    def op(x: torch.Tensor, keys: list[torch.Tensor], out: torch.Tensor) -> None:
+        out.copy_({body})
+
+    def call(x, key):
+        op(x, [key], out := x.new_empty(x.shape))
+        return out
+
+    def fn(x, lengths):
+        return {calls}
+
+    def example_inputs():
+        return torch.randn(4, 8), torch.tensor([0, 3, 1])
+"""
+CACHES = {
+    "unscaled": ("x * cached(keys[0], lambda w: w / w.norm())", "call(x, x + 1)", "error"),
+    "second": ("x * cached(keys[0], torch.clone)", "call(x, WEIGHT) + call(x, x * 2)", "error"),
+    "mask": ("x * x[cached(keys[0], lambda m: m.nonzero()[:, 0])].sum(0)", "call(x, (lengths > 0).int())", "error"),
+    "total": (
+        "torch.cat([part.cumsum(0) for part in x.split(cached(keys[0], lambda ends: ends.diff().tolist()))])",
+        "call(x, lengths.cumsum(0))",
+        "error",
+    ),
+    "given": ("x * cached(keys[0], torch.max)", "call(x, lengths)", "warning"),
+}
+
+
+@pytest.mark.parametrize("name", CACHES)
+def test_each_kind_of_cache_is_found_and_its_script_fails(write, name):
+    body, calls, severity = CACHES[name]
+    write("m.py", KINDS.format(name=name, body=body, calls=calls))
+    (finding,) = trace("m.py:fn", "--backend", "eager", "--repro", "scripts")["m.py:fn"]["findings"]
+    assert (finding["severity"], "cache by the address of `keys[0]`" in finding["remedy"]) == (severity, True)
+    assert "AssertionError" in warm.python(finding["repro"]).stderr
