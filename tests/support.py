@@ -21,7 +21,10 @@ from compilecheck.model.request import BACKENDS, Limits
 from compilecheck.runner.supervisor import Supervisor
 
 ROOT = Path(__file__).resolve().parent.parent
-_VARIABLES_AT_START = dict(os.environ)
+_VARIABLES_AT_START = {
+    **os.environ,
+    "PYTHONPATH": os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(ROOT)))),
+}
 
 EXTENSION_SOURCE = r"""
 #include <Python.h>

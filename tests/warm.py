@@ -21,13 +21,15 @@ def python(*arguments):
     """Run a script, `-c` or `-m`. Use `subprocess` if the test is about how torch or Python starts."""
     with tempfile.TemporaryDirectory() as folder:
         streams = [os.path.join(folder, name) for name in ("stdout", "stderr")]
-        request = [list(map(str, arguments)), dict(os.environ), os.getcwd(), streams]
+        request = [list(map(str, arguments)), {**os.environ, **_NO_GPU}, os.getcwd(), streams]
         print(json.dumps(request), file=_server().stdin, flush=True)
         status = int(_server().stdout.readline())
         return subprocess.CompletedProcess(arguments, status, *(Path(stream).read_text() for stream in streams))
 
 
-_VARIABLES_AT_START = dict(os.environ)
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+"""Importing inductor asks whether there is a GPU, and a fork cannot use one after that."""
+_VARIABLES_AT_START = {**os.environ, **_NO_GPU}
 
 
 @functools.cache

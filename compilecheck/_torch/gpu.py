@@ -1,4 +1,4 @@
-"""Waits for the GPU, keeps a CUDA stream busy, and tells whether one is being captured."""
+"""Waits for the GPU, keeps a CUDA stream busy, and reads CUDA's state."""
 
 import torch
 
@@ -25,3 +25,8 @@ def gpu_works() -> bool:
 
 def is_capturing() -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def is_lost_in_this_fork() -> bool:
+    """Return whether there is a GPU that the parent has asked about. Dynamo would fail to start CUDA here."""
+    return bool(torch.cuda._is_in_bad_fork() and torch.cuda.is_available())

@@ -1,6 +1,8 @@
 """Answers questions about a value's class."""
 
+import re
 import sys
+from pathlib import Path
 from types import BuiltinFunctionType, EllipsisType, MemberDescriptorType
 
 import torch
@@ -13,6 +15,7 @@ KEPT = "_compilecheck_kept"
 """The attribute in which a model holds what an op has built for it. It is no part of the model's state."""
 
 _IMMUTABLE_TYPE = 1 << 8
+_LOWEST_HEAP = 2**22
 
 
 def is_standard(module: object) -> bool:
@@ -35,4 +38,13 @@ def slot_names(kind: type) -> list[str]:
 
 def looks_like_address(value: object) -> bool:
     """Return whether it is an integer in the range where processes have their memory."""
-    return type(value) is int and 2**40 <= value < 2**56
+    if type(value) is not int or not _LOWEST_HEAP <= value < 2**56:
+        return False
+    # Debian's Python has its heap among numbers that could be sizes or seeds. Those are seldom aligned like a tensor.
+    return value >= 2**40 or (value % 64 == 0 and value % 4096 != 0 and _is_on_the_heap(value))
+
+
+def _is_on_the_heap(address: int) -> bool:
+    maps = Path("/proc/self/maps").read_bytes() if sys.platform == "linux" else b""
+    heaps = re.findall(rb"(?m)^(\w+)-(\w+) .*\[heap\]$", maps)
+    return any(int(start, 16) <= address < int(end, 16) for start, end in heaps)

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from .._torch.gpu import is_lost_in_this_fork
 from ..model.events import BreakSeen, CheckerFailed, Died, Started, last
 from ..model.mailbox import Mailbox
 from ..model.request import AuditTask
@@ -57,6 +58,8 @@ def _run_and_exit(check: Callable[[], None], mailbox: Mailbox, seconds: float) -
 
 
 def _check(folder: WatchFolder, mailbox: Mailbox, function: Any, call: Call, is_adapted: bool) -> None:
+    if is_lost_in_this_fork():
+        return
     # These load Dynamo, which the program itself must not get from us.
     from ..adapting import adapt
     from ..probes.audit.trials import audit

@@ -81,7 +81,8 @@ def test_a_failure_that_no_rule_knows_is_still_no_pass(write):
 
 def test_a_probe_that_runs_out_of_time():
     result = checked("env", "--timeout", "0.3")
-    assert (result["outcome"], result["probes"]["inductor on cpu"]["status"]) == ("timeout", "skipped")
+    stopped = [probe["status"] for probe in result["probes"].values() if probe["reason"] == "stopped after 0.3 s"]
+    assert (result["outcome"], set(stopped)) == ("timeout", {"skipped"})
 
 
 def test_a_torch_that_does_not_start(tmp_path):

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from compilecheck.environment.interpreter import interview
+from compilecheck.environment.programs import find_library
 
 from ..venvs import finding, severities
 
@@ -95,6 +96,7 @@ def test_the_python_that_torchs_own_source_refuses(venv, quick):
     assert severities(quick()) == {"python-unsupported": "error"}
 
 
+@pytest.mark.skipif(bool(find_library("libamdhip64.so")), reason="this machine has the HIP runtime")
 def test_rocm_for_flydsl(venv, quick, write, tmp_path, monkeypatch):
     venv.add_torch("2.10.0+rocm7.0", hip="7.0.5")
     venv.add_triton("3.6.0", name="triton-rocm")

@@ -184,7 +184,7 @@ def test_leftovers_beside_a_cpu_build_are_only_deleted(venv, quick):
 
 
 def test_broken_metadata_is_no_crash(venv, quick):
-    venv.add_torch("2.7.1+cu126.built-by_us!", pin="triton===")
+    venv.add_torch("2.7.1+cu126.built-by_us!", pin="triton=>3")
     venv.add_triton("3.3.1")
     for name in ("empty-1.0.dist-info", "~riton-3.5.0.dist-info", "odd.egg-info"):
         (venv.site / name).mkdir()

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from .conftest import both_ways
@@ -22,6 +23,7 @@ def test_arrays_that_a_call_under_no_grad_returns_pass_through_an_op(fix, plain)
     assert "adapt" not in fixed.code
 
 
+@pytest.mark.skipif(torch.__version__.startswith("2.11"), reason="torch loses this gradient, so `fix` declines")
 def test_a_function_of_the_users_keeps_its_backward_around_an_op(fix):
     source = """
         class Sine(torch.autograd.Function):

@@ -136,6 +136,7 @@ def test_a_counter_under_a_lock_is_no_constant(fix):
     fixed.is_declined(Reason.NOT_REPRODUCIBLE)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="fullgraph does not capture `item` by itself")
 def test_a_value_from_a_tensor_is_no_constant(fix):
     fixed = fix(
         """
@@ -149,6 +150,7 @@ def test_a_value_from_a_tensor_is_no_constant(fix):
         """
     )
     fixed.holds()
+    assert "mutates_args=()" in fixed.code
     assert "hoist" not in fixed.code
 
 

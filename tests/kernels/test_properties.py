@@ -1,7 +1,7 @@
 """What the audit builds on, for arbitrary shapes, strides and values."""
 
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from compilecheck.kernels.memory import ONES, Damage, Guarded, copy_into
@@ -109,6 +109,7 @@ def wrong_samples(function, dtype, scale, seed, error):
     st.sampled_from([1e-3, 0.1, 1, 10, 1000]),
     st.integers(0, 99),
 )
+@example(torch.sin, torch.float16, 1000, 0)
 def test_torchs_own_gradients_are_never_found_wrong(function, dtype, scale, seed):
     assert wrong_samples(function, dtype, scale, seed, error=1) < 2
 

@@ -223,7 +223,7 @@ def test_a_fake_for_a_list():
 
 
 @pytest.mark.filterwarnings("ignore:Warning only once")
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="torch refuses a second kernel")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch refuses a second kernel")
 def test_a_kernel_that_another_library_replaces():
     op = custom_op(fresh_name(), lambda x: x + 1, mutates_args=(), schema="(Tensor x) -> Tensor", device_types="cpu")
     assert torch.equal(op(X), X + 1)

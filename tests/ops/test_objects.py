@@ -220,7 +220,7 @@ def tiles(fallback):
         pytest.param(
             lambda gain: functools.cache(lambda: gain),
             lambda function: function(),
-            marks=pytest.mark.skipif(torch.__version__ < "2.8", reason="Dynamo cannot pass on a cached function"),
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo cannot pass on a cached function"),
         ),
         (lambda gain: np.float32(0.0 if gain == 2 else -0.0), lambda zero: 2.5 - math.copysign(0.5, zero)),
         (lambda gain: eval("lambda: GAIN", {"GAIN": gain}), lambda function: function()),

@@ -74,7 +74,7 @@ class Run:
     def __init__(self, pytester, *arguments, cold):
         files = ("--junitxml=junit.xml", "--compilecheck-output=report.json", "--compilecheck-format=json")
         is_on = "--compilecheck" in arguments
-        arguments = "-p", "no:hypothesispytest", *files[: 3 if is_on else 1], *arguments
+        arguments = "-p", "no:hypothesispytest", "-p", "no:benchmark", *files[: 3 if is_on else 1], *arguments
         if cold:  # for a test of what happens before torch is loaded
             done = pytester.runpytest_subprocess(*arguments)
             self.status, self.text = done.ret, done.stdout.str() + done.stderr.str()

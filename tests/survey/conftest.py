@@ -8,8 +8,9 @@ from ..support import run
 
 
 @pytest.fixture
-def survey(write):
+def survey(write, monkeypatch):
     """Survey `widgets`, with this script as the command if there is one. Return the process and its report."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # a call with a handle is checked in a fork
     write("widgets/__init__.py", Path(__file__).with_name("widgets.py").read_text())
 
     def survey(script, *options, command=("script.py",), **process):

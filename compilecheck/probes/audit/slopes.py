@@ -138,8 +138,8 @@ class Slopes:
         if len(slopes) < 4:
             return None
         low, high = min(slopes), max(slopes)
-        if high - low > max(0.25 * abs(low), 0.25 * abs(high), 0.05 * abs(given)):
-            return None  # a kink, a jump or noise
+        if high - low > max(0.25 * abs(low), 0.25 * abs(high), min(0.05 * abs(given), 2 * noise)):
+            return None  # a kink, a jump, noise, or a function that turns within a step
         margin = (high - low) / 2 + noise + self._slack + 0.01 * max(abs(low), abs(high))
         return Sample(index, given, sum(slopes[-2:]) / 2, step, not low - margin <= given <= high + margin)
 

@@ -202,7 +202,7 @@ class _Sampler:
                 {label.path: layout_of(tensor) for label, tensor in call.tensors.items()},
                 dict(_settings(call.arguments)),
                 call.contract(run, again),
-                is_blank=all(bool((bits(output) == bits(output).flatten()[:1]).all()) for output in outputs),
+                is_blank=all(map(_is_blank, outputs)),
                 is_faulty=bool(run.overruns or self._differing(call, run, again) - self._unsteady),
                 differs=is_compared and bool(self._differing(call, self._reference, run) - expected),
             )
@@ -223,3 +223,9 @@ def _settings(arguments: Any) -> Iterator[tuple[str, str]]:
                 yield label, f"{DEVICE}{leaf.type}"
             elif not isinstance(leaf, torch.Tensor):
                 yield label, repr(leaf) if type(leaf) in _SOURCES else "..."
+
+
+def _is_blank(output: torch.Tensor) -> bool:
+    """Return whether it holds one value throughout. A single element always does, so it has to be zero."""
+    integers = bits(output)
+    return bool((integers == integers.flatten()[:1]).all() if output.numel() > 1 else not integers.any())

@@ -276,6 +276,7 @@ def doubling(fake):
     return lambda x: op(x.contiguous())
 
 
+@pytest.mark.fork
 def test_a_fake_that_raises_on_another_shape():
     finding = only_finding(doubling(lambda x: torch.empty_like(x).view(4)), randn(4))
     assert (finding.rule, finding.severity.value) == ("fake-mismatch", "warning")
