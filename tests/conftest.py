@@ -12,6 +12,14 @@ from .support import EXTENSION_SOURCE
 _module_numbers = itertools.count()
 
 
+def pytest_collection_finish():
+    """A test that compiles and runs a backward before the first `check` would otherwise leave its forks without one."""
+    if "torch" in sys.modules:
+        from compilecheck.commands.live_audit import prepare_for_forks
+
+        prepare_for_forks()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
