@@ -302,6 +302,11 @@ class Diverged:
     """The runs still agreed at this op, the one before."""
 
 
+@dataclass(frozen=True)
+class NoOpCalled:
+    """A compiled run differs from an uncompiled one that calls no custom op."""
+
+
 class Origin(enum.Enum):
     """Says where the memory of a kernel's argument comes from."""
 
@@ -356,5 +361,5 @@ AuditEvent = (
     | FakeDiffered | LayoutMattered | Overran | Unwritten | BackwardMissing | GradientDiffered
     | GradientLayoutMattered | StreamIgnored | ReplayDiffered | PointerDangled | Diverged | FakeRaised | Merged
     | ScalarTypeMattered | ReadOutside | OffsetWraps | BackwardWrote | ReferenceDiffered | ComparedWithReference
-    | ComparedWithBreaks | Redrawn | FailsAlone | CachedByAddress
+    | ComparedWithBreaks | Redrawn | FailsAlone | CachedByAddress | NoOpCalled
 )  # fmt: skip

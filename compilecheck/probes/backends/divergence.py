@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from ..._torch import dispatch, entry, errors, isolation
+from ..._torch import custom_ops, dispatch, entry, errors, isolation
 from ..._torch.dispatch import Arguments, Interceptor, Overload
 from ...kernels import randomness
 from ...kernels.call import labelled_outputs
 from ...kernels.memory import holds_memory
-from ...model.audit import Diverged, Divergence, FailsAlone, Merged, Redrawn
+from ...model.audit import Diverged, Divergence, FailsAlone, Merged, NoOpCalled, Redrawn
 from ...model.code import Frame
 from ...model.kernels import Label, Part
 from ...model.log import log_error
@@ -106,8 +106,10 @@ class Logs:
     def __init__(self, subject: Subject, calls: Sequence[Call], backend: str, dynamic: bool | None) -> None:
         self._subject, self._calls, self._backend, self._dynamic = subject, calls, backend, dynamic
 
-    def first_divergence(self, tolerance: Tolerance) -> Diverged | None:
-        compiled, plain = self._compiled(), self._plain()
+    def first_divergence(self, tolerance: Tolerance) -> Diverged | NoOpCalled | None:
+        if not custom_ops.foreign_ops() or (plain := self._plain()) == []:
+            return NoOpCalled()
+        compiled = self._compiled()
         return None if compiled is None or plain is None else _compare(plain, compiled, tolerance)
 
     def redrawn_in_checkpoint(self) -> Redrawn | None:

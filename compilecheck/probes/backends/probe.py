@@ -102,7 +102,7 @@ class BackendProbe:
             return error
 
     def locate_difference(self) -> None:
-        if self._agreement.differing and custom_ops.foreign_ops():
+        if self._agreement.differing:
             call, tolerance = self._agreement.differing
             logs = Logs(self.subject, [self.sequence.step(0).call, call], self.backend, self.options.dynamic)
             if found := logs.first_divergence(tolerance):

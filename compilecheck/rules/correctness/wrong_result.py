@@ -10,6 +10,7 @@ from ...model.audit import (
     KernelKind,
     Merged,
     Mutated,
+    NoOpCalled,
     OpCall,
     Origin,
     ReadOutside,
@@ -64,6 +65,17 @@ _WHERE_TO_LOOK = {
     "aot_eager": "Look for a custom op with a wrong fake, or that writes or returns an argument without declaring it.",
     "inductor": "Look for a custom op that ignores strides, reuses its output, or writes more than it declares.",
     CUDA_GRAPHS: "Look for a kernel that is not launched on the current stream, or an op that computes on the host.",
+}
+_REPORT = "If there is none, the fault is likely in torch, and `--repro` writes a script for a report."
+_WITHOUT_OPS = {
+    "aot_eager": (
+        "The target calls no custom op. Look for a write in place to a buffer or an input whose earlier values the "
+        f"backward needs, even as a clone, and assign a new tensor instead. {_REPORT}"
+    ),
+    "inductor": (
+        "The target calls no custom op. Look for a Triton kernel that ignores strides, or code that reads memory "
+        f"from `torch.empty` or through `as_strided`. {_REPORT}"
+    ),
 }
 _STALE = "Something that was computed or drawn on the first call is fixed in the graph. Pass it on as a tensor instead."
 _WITH_BREAKS = (
@@ -160,6 +172,8 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
     first, loaded, diverged = differences[0], last(events, TargetLoaded), last(events, Diverged)
     later = " and ".join(f"`{difference.backend}`" for difference in differences[1:])
     evidence, remedy = [], _WHERE_TO_LOOK[first.backend]
+    if last(events, NoOpCalled):
+        remedy = _WITHOUT_OPS.get(first.backend, remedy)
     if first.occasion is not Occasion.EXAMPLE:
         evidence = [OCCASIONS[first.occasion]]
         remedy = _STALE if first.occasion is Occasion.OTHER_VALUES else remedy

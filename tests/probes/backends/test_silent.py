@@ -294,3 +294,21 @@ def test_a_cap_that_is_reached_is_listed():
     fn = doubling(lambda x: torch.empty_like(x))
     report = check(fn, randn(2, 3, 4, 5, 6), more_calls=[randn(2, 3, 4, 5, 6)] * 16, backends="eager")
     assert gaps(report).keys() >= {"further sizes of the inputs", "the kernels in later calls"}
+
+
+class SavesItsBuffer(nn.Module):
+    def __init__(self, in_place):
+        super().__init__()
+        self.in_place = in_place
+        self.register_buffer("count", torch.ones(4))
+
+    def forward(self, x):
+        y = x * self.count.clone()
+        self.count = self.count.add_(1) if self.in_place else self.count + 1
+        return y
+
+
+def test_a_difference_without_a_custom_op_gets_a_remedy_that_works():
+    x = randn(4).requires_grad_()
+    assert "calls no custom op" in only_finding(SavesItsBuffer(in_place=True), x).remedy
+    assert check(SavesItsBuffer(in_place=False), (x,), backends="aot_eager").passed
