@@ -196,3 +196,24 @@ def test_a_whole_training_step_lists_the_breaks_of_its_backward(load):
     advice = {finding.location.line: finding.remedy for finding in findings}
     assert {11, 18, 19, 20} <= advice.keys()
     assert all(advice[line].startswith("Compile the function that computes the loss") for line in (19, 20))
+
+
+def test_a_function_without_a_backward_compiles_for_inference():
+    class ForwardOnly(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            raise NotImplementedError
+
+    def fn(x):
+        return ForwardOnly.apply(x) + 1
+
+    args = (torch.ones(2, requires_grad=True),)
+    (finding,) = compilecheck.check(fn, args, backends=["eager"], quick=True).findings
+    assert "in a backward" in finding.message
+    assert "--no-grad" in finding.remedy
+    with torch.no_grad():
+        assert compilecheck.check(fn, args, backends=["eager"]).passed

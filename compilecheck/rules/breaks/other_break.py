@@ -34,7 +34,14 @@ RULE = Rule(
 )
 
 
+def _is_raise_in_backward(site: Site) -> bool:
+    is_beneath = any(frame.function.endswith(".backward") and frame.owner.can_be_blamed for frame in site.found.stack)
+    return is_beneath and site.found.error_kind is ErrorKind.EXCEPTION
+
+
 def _describe(site: Site) -> str:
+    if _is_raise_in_backward(site):
+        return "raises an exception in a backward, which Dynamo traces together with the forward"
     if site.found.error_kind is ErrorKind.EXCEPTION:
         return "raises an exception when it is traced, though not when it is run"
     if site.found.error_kind is ErrorKind.NOT_ADAPTABLE:
@@ -43,6 +50,11 @@ def _describe(site: Site) -> str:
 
 
 def _remedy(site: Site) -> str:
+    if _is_raise_in_backward(site):
+        return (
+            "For inference, call the compiled code under `torch.no_grad()`, and check with --no-grad. For training, "
+            "give the `autograd.Function` a backward that does not raise."
+        )
     return "Rewrite this, or move it out of the compiled code. `-v` shows torch's hints."
 
 
