@@ -24,7 +24,8 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 
 from ..model.breaks import Action, ErrorKind, Role
 from . import errors
-from .dispatch import is_failed_check
+from .dispatch import Overload, is_failed_check
+from .exposed_writes import exposed_ops
 from .operands import UNAVAILABLE, Operand, flattened, live_value, operand, source_text
 from .specializing import Specialized, specialized_by
 
@@ -109,6 +110,8 @@ class Watch:
     """Maps each symbolic size or integer to the last place that added a guard on it."""
     specialized: list[Specialized] = field(default_factory=list)
     has_checkpoint: bool = False
+    exposed_ops: dict[Overload, None] = field(default_factory=dict)
+    """These mutating ops may be given a tensor that starts inside its storage."""
     backend_raised: bool = False
     needs_fullgraph: bool = False
     """A graph has a size or a number that depends on data, which only `fullgraph=True` captures by default."""
@@ -196,6 +199,7 @@ class Watch:
         for module in graph.modules():
             for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
                 self.has_checkpoint |= node.target is tag_activation_checkpoint
+                self.exposed_ops |= dict.fromkeys(exposed_ops(node))
                 if isinstance(value := node.meta.get("example_value"), torch.Tensor):
                     self.dtypes.add(value.dtype)
                     self.devices.add(str(value.device))

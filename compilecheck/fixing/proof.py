@@ -111,7 +111,9 @@ class Prover:
         options = self._runner.job.options
         self._runner.announce("proving the change")
         final = self._runner.trace(draft, options).result
-        require_no_errors(final, new_errors(self._original.result, final))
+        new_ops = {step.op for step in steps if step.op}
+        wrong = [found for found in final.findings if found.rule == "wrong-result" and found.op in new_ops]
+        require_no_errors(final, [*new_errors(self._original.result, final), *wrong])
         launches = self.require_same_results(draft, steps, compiled=compiles(final))
         proved = [self._same_results()]
         gaps = [*(gap for step in steps for gap in step.not_proved), *self._gaps_in_record(), *final.not_checked]
@@ -161,7 +163,9 @@ class Prover:
         if not example.has_gradients:
             yield NotChecked("gradients", "no example's result needs any")
         if not any(call.kind is Varied.SHAPE for call in self._recorded):
-            yield NotChecked("other shapes", "none was found that suits the original. `example_calls()` can give some")
+            yield NotChecked(
+                "other shapes", "the original takes none of those that were tried. `example_calls()` can give some"
+            )
         if not any(call.kind is Varied.VALUES for call in self._recorded):
             yield NotChecked("other values", "only floats are varied, where the original takes that")
 

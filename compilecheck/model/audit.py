@@ -304,7 +304,16 @@ class Diverged:
 
 @dataclass(frozen=True)
 class NoOpCalled:
-    """A compiled run differs from an uncompiled one that calls no custom op."""
+    """The target fails or differs when it is compiled, and it calls no custom op."""
+
+
+@dataclass(frozen=True)
+class WriteMisplaced:
+    """A difference goes away when these mutating ops are not given views at a storage offset."""
+
+    ops: tuple[str, ...]
+    needs_slices: bool = False
+    """The results differ only if the target's inputs are slices of larger tensors."""
 
 
 class Origin(enum.Enum):
@@ -361,5 +370,5 @@ AuditEvent = (
     | FakeDiffered | LayoutMattered | Overran | Unwritten | BackwardMissing | GradientDiffered
     | GradientLayoutMattered | StreamIgnored | ReplayDiffered | PointerDangled | Diverged | FakeRaised | Merged
     | ScalarTypeMattered | ReadOutside | OffsetWraps | BackwardWrote | ReferenceDiffered | ComparedWithReference
-    | ComparedWithBreaks | Redrawn | FailsAlone | CachedByAddress | NoOpCalled
+    | ComparedWithBreaks | Redrawn | FailsAlone | CachedByAddress | NoOpCalled | WriteMisplaced
 )  # fmt: skip

@@ -234,6 +234,8 @@ class Occasion(enum.Enum):
     OTHER_VALUES = "other-values"
     TELLING_VALUES = "telling-values"
     """An example ran with other values in place of its zeros or NaN, which could hide a fault."""
+    AT_OFFSETS = "at-offsets"
+    """An example was compiled with symbolic sizes, and its inputs started inside their storage."""
     WITH_BREAKS = "with-breaks"
     """An example was compiled without `fullgraph=True`."""
 

@@ -28,6 +28,7 @@ from ..model.kernels import Label
 from ..model.phrases import joined
 from ..model.request import AuditTask, CompileOptions
 from .audit.needs import audit_task
+from .backends.offsets import blame_offsets, try_offsets
 from .backends.probe import BackendProbe
 from .backends.recompiles import RecompileProbe
 from .backends.scalars import blame_scalar_types
@@ -124,7 +125,7 @@ class _Trace:
             sequence = Sequence(self._subject, references, self._emit)
             del references
             with isolation.fresh_graph_caches(scratch):
-                self._look_closer(list(self._run_backends(sequence, scratch)), sequence)
+                self._look_closer(list(self._run_backends(sequence, scratch)), sequence, scratch)
         if self._options.quick:
             return None
         self._emit(Entered(Phase.AUDIT))
@@ -138,6 +139,9 @@ class _Trace:
             if backend == "inductor" and (probe.differed or not has_run) and torch.cuda.is_initialized():
                 for event in blame_scalar_types(probe, scratch):
                     self._emit(event)
+            if probe.differed and backend != "eager":
+                for event in blame_offsets(probe, scratch):
+                    self._emit(event)
             if not has_run:
                 return
             yield probe
@@ -147,7 +151,7 @@ class _Trace:
             found = vacuous_results(reference)
             self._vacuous = found & (self._vacuous or found)
 
-    def _look_closer(self, probes: list[BackendProbe], sequence: Sequence) -> None:
+    def _look_closer(self, probes: list[BackendProbe], sequence: Sequence, scratch: str | None) -> None:
         if probes and not self._options.quick:
             self._emit(Entered(Phase.AUDIT))
             if not any(probe.differed for probe in probes):
@@ -159,8 +163,9 @@ class _Trace:
                 probe.find_redrawn_calls()
             if first := next((probe for probe in probes if probe.differed), None):
                 first.locate_difference()
-            else:
-                any(probe.find_merged_calls() for probe in probes)
+            elif not any(probe.find_merged_calls() for probe in probes) and probes[-1].backend == "inductor":
+                for event in try_offsets(probes[-1], scratch):
+                    self._emit(event)
         if probes and self._vacuous and not any(probe.differed for probe in probes):
             reason = "only zeros, NaN or infinities are in it, whatever was tried, so its comparison proves nothing"
             self._emit(Unchecked(joined(sorted(map(str, self._vacuous))[:_MOST_NAMED]), reason))

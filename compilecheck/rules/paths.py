@@ -13,6 +13,7 @@ OCCASIONS = {
     Occasion.OTHER_VALUES: (
         "It is right on the example inputs, and wrong on a later call with other values and another seed."
     ),
+    Occasion.AT_OFFSETS: "It is right on the example, and wrong as it is compiled for a later call with other sizes.",
     Occasion.WITH_BREAKS: "It was compiled without `fullgraph=True`, so this is what the program computes today.",
     Occasion.TELLING_VALUES: "Zeros or NaN hide it in the example. It shows once those have other values.",
 }

@@ -49,6 +49,35 @@ MORE = [(torch.ones(4, 4), is_warm, heat + 0.5) for heat in range(1, 8) for is_w
             ("=0.5", "=torch.ones(())"),
         ],
     ),
+    "offset": (
+        """
+@torch.library.custom_op(f"{__name__}::raise_", mutates_args=("x",))
+def raise_(x: torch.Tensor) -> None:
+    x.add_(1)
+def fn(x):
+    logits = x.sin()
+    raise_(logits[-1])
+    return logits
+""",
+        ("wrong-result", "with `compilecheck.custom_op`"),
+        [("torch.library.custom_op", "compilecheck.custom_op")],
+    ),
+    "counter": (
+        """
+class Decoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.position, self.cache = 0, torch.zeros(32, 4)
+    def forward(self, x, position=0):
+        self.cache[self.position] = x[0]
+        self.position += 1
+        return self.cache[: self.position].sum(0)
+fn = Decoder()
+MORE = [(torch.ones(4, 4), position) for position in range(1, 12)]
+""",
+        ("recompile", "pass it as an argument"),
+        [("self.position", "position")],
+    ),
     "returned": (
         """
 library = torch.library.Library(__name__, "DEF")
@@ -142,7 +171,7 @@ GRAD = True
         ],
     ),
 }
-UNDER_INDUCTOR = ("checkpoint", "address", "shared")
+UNDER_INDUCTOR = ("offset", "checkpoint", "address", "shared")
 
 
 def check(module, name):
@@ -156,7 +185,7 @@ def test_the_remedy_works(load, name):
     source, (rule, remedy), edits = CASES[name]
     report = check(load(HEAD + source), name)
     errors = [finding for finding in report.findings if finding.severity.value == "error"]
-    if not errors and name in ("returned", "shared"):
+    if not errors and name in ("returned", "shared", "counter"):
         pytest.skip("this torch release compiles it correctly")
     assert [finding.rule for finding in errors] == [rule], report
     assert remedy in errors[0].remedy

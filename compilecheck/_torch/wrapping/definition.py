@@ -13,7 +13,7 @@ from torch._library.custom_ops import OPDEFS, CustomOpDef, custom_op  # a progra
 from torch._library.simple_registry import singleton
 
 from ..own_code import never_a_frame, with_own_code
-from . import fast_path, graph_caches, inductor
+from . import fast_path, graph_caches, inductor, written_views
 from .fast_path import FastPath, Kernel
 from .schemas import Schema, schema_of
 
@@ -36,6 +36,8 @@ class Definition(CustomOpDef):  # type: ignore[misc]
             op = custom_op(name, function, device_types=devices, **options)
         op.__class__ = cls
         op._start(schema, is_fast)
+        if op._opoverload._schema.is_mutable:
+            op._lib._registration_handles.append(written_views.protect(op._opoverload))
         if is_fast:
             Definition.register_kernel(op, devices, function)
         if isinstance(earlier, Definition):
@@ -117,7 +119,8 @@ class Definition(CustomOpDef):  # type: ignore[misc]
     def _recipe(self) -> tuple[object, ...]:
         """Return all that a compiled graph takes from the op. That excludes the kernel, which it calls by name."""
         registered = (vars(self)[name] for name in _CHANGE_THE_GRAPH)
-        return str(self._opoverload._schema), str(self._opoverload.tags), *registered, self._torch_dispatch_fns
+        rules = written_views.__name__, self._torch_dispatch_fns  # a graph that was traced without ours may be wrong
+        return str(self._opoverload._schema), str(self._opoverload.tags), *registered, *rules
 
     def _digest(self, strings: Sequence[str]) -> str | None:
         """Hash what a graph takes from a call with these strings among its arguments. `None` means no safe key."""

@@ -122,9 +122,11 @@ class Logs:
         first = next((record for record in plain if record.op in redrawn), None)
         return Redrawn(self._backend, first.op, first.stack) if first else None
 
-    def failing_alone(self, error: BaseException) -> Iterator[FailsAlone]:
+    def failing_alone(self, error: BaseException) -> Iterator[FailsAlone | NoOpCalled]:
         """Yield the ops that raise the target's error when one call of them is compiled."""
-        self._plain(log := _Log(self._subject.describer, keeps=True))
+        log = _Log(self._subject.describer, keeps=True)
+        if not custom_ops.foreign_ops() or self._plain(log) == []:
+            yield NoOpCalled()
         tried = ((op, _error_alone(op, arguments)) for (op, _), arguments in log.kept.items())
         alike = {op: raised for op, raised in tried if raised and _origin(raised) == _origin(error)}
         for op in [op for op, raised in alike.items() if str(raised) == str(error)] or alike:

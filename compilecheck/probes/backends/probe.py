@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..._torch import custom_ops, entry, errors, isolation
+from ..._torch.dispatch import Overload
 from ..._torch.dry_run import NotTraced
 from ..._torch.gpu import gpu_works
 from ..._torch.recompiles import RecompileLog
@@ -38,22 +39,26 @@ class BackendProbe:
     breaks: BreakProbe
     emit: Emit
 
-    def run(self) -> bool:
-        """Return whether the target compiled and ran, so that the later backends are worth trying."""
+    def start(self) -> None:
+        """Wrap the target in `torch.compile`, and forget what earlier calls have shown."""
         self._watch, self._log = Watch(), RecompileLog()
         self._agreement = Agreement(self.backend, self.subject, self.emit)
         self._left: Snapshot | None = None
         self._ran_backward = self._has_raised = False
-        mode = self.options.mode if self.backend == "inductor" else None
+        self._mode = self.options.mode if self.backend == "inductor" else None
+        self._compiled = entry.compile_apart(
+            self.subject.target, backend=self.backend, dynamic=self.options.dynamic, mode=self._mode
+        )
+
+    def run(self) -> bool:
+        """Return whether the target compiled and ran, so that the later backends are worth trying."""
         began = time.perf_counter()
         try:
             with isolation.fresh_dynamo():
-                self._compiled = entry.compile_apart(
-                    self.subject.target, backend=self.backend, dynamic=self.options.dynamic, mode=mode
-                )
+                self.start()
                 for index in range(len(self.subject.calls)):
                     self._call(index)
-                self._repeat_last_call(at_least=_CALLS_BEFORE_CUDA_GRAPHS_REPLAY if mode else 1)
+                self._repeat_last_call(at_least=_CALLS_BEFORE_CUDA_GRAPHS_REPLAY if self._mode else 1)
         except _Stopped:
             return False
         seconds = round(time.perf_counter() - began, 2)
@@ -125,6 +130,10 @@ class BackendProbe:
                 self.emit(found)
 
     @property
+    def exposed_ops(self) -> list[Overload]:
+        return list(self._watch.exposed_ops)
+
+    @property
     def differed(self) -> bool:
         return self._agreement.differing is not None
 
@@ -193,7 +202,7 @@ class BackendProbe:
         self.emit(
             BackendRaised(self.backend, self.subject.describer.failure(cause), compiling, backward, devices, occasion)
         )
-        if self.backend != "eager" and custom_ops.foreign_ops() and gpu_works():
+        if self.backend != "eager" and gpu_works():
             logs = Logs(self.subject, [self.sequence.step(0).call], self.backend, self.options.dynamic)
             for found in logs.failing_alone(cause):
                 self.emit(found)

@@ -73,6 +73,15 @@ def with_new_values(call: Call, round_: int = 0) -> Call:
     return _converted(call, shrunk)
 
 
+def at_offsets(call: Call) -> Call:
+    """Make each contiguous tensor a slice of a larger one, as a batch of a dataset is."""
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        return like(tensor, shifted(tensor.detach())) if is_plain(tensor) and tensor.is_contiguous() else tensor
+
+    return _converted(call, moved)
+
+
 def has_floats(subject: Subject, call: Call) -> bool:
     return any(isinstance(value, torch.Tensor) and _is_float(value) for _, value in subject.named_inputs(call))
 
@@ -155,7 +164,7 @@ class InputVariations:
             yield Unchecked("other layouts and shapes", reason)
             return
         if self._subject.is_large:
-            yield Unchecked("further layouts and shapes", "few are tried on so large a target. `trace` tries more")
+            yield Unchecked("further layouts and shapes", "few are tried on so large a target. `trace` audits more")
         elif not all(map(self._is_affordable, self._past_blocks())):
             yield Unchecked("much larger sizes", "the whole target would need too much memory. Check one layer alone")
         for what, count, most in (

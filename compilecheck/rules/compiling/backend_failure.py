@@ -1,7 +1,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from ...model.audit import FailsAlone
+from ...model.audit import FailsAlone, NoOpCalled
 from ...model.code import Frame
 from ...model.events import BackendRaised, BackendRan, Event, TargetLoaded, each, last
 from ...model.phrases import gist, joined
@@ -68,6 +68,10 @@ _WHERE_TO_LOOK = {
         "and that the C++ compiler (or Triton, on a GPU) works."
     ),
 }
+_WITHOUT_OPS = (
+    "The target calls no custom op, so torch cannot trace one of its own operations on fake tensors. A usual cause is "
+    "a size or an index that comes from a tensor's values. `-v` shows torch's traceback."
+)
 
 
 def findings(events: Sequence[Event]) -> list[Finding]:
@@ -81,7 +85,10 @@ def _for_exception(raised: BackendRaised, events: Sequence[Event]) -> Finding:
     if refused := next((op for op in each(events, FailsAlone) if op.declares_aliases and raised.compiling), None):
         return _for_alias(refused, raised, events)
     message = f"{doing} {what} under `{raised.backend}` raises {failure.kind}: {gist(failure.message)}"
-    found = _finding(message, _WHERE_TO_LOOK[raised.backend], raised.backend, failure.stack, events, failure.traceback)
+    remedy = (
+        _WITHOUT_OPS if last(events, NoOpCalled) and raised.backend == "aot_eager" else _WHERE_TO_LOOK[raised.backend]
+    )
+    found = _finding(message, remedy, raised.backend, failure.stack, events, failure.traceback)
     if raised.occasion in OCCASIONS:
         return dataclasses.replace(found, notes=(OCCASIONS[raised.occasion],))
     return found

@@ -161,7 +161,10 @@ def _remedy(guard: Guard) -> str:
         return _MAY_BE_SHARED
     if ".size(" in guard.subject or ".stride(" in guard.subject:
         return f"Avoid Python that needs the exact `{guard.subject}`, such as a loop over it, or pad it to a few sizes."
-    return f"Use `{guard.subject}` outside the compiled code, or limit it to a few values. A number can be a tensor."
+    return (
+        f"Use `{guard.subject}` outside the compiled code, or limit it to a few values. An integer on a module is a "
+        "constant of the graph, so pass it as an argument instead. A float can be a tensor."
+    )
 
 
 def _logged_limit(match: re.Match[str], spot: Spot, environment: Environment) -> Finding:

@@ -18,6 +18,7 @@ from ...model.audit import (
     ReplayDiffered,
     StreamIgnored,
     Unwritten,
+    WriteMisplaced,
 )
 from ...model.events import Differed, Event, Occasion, TargetLoaded, each, last
 from ...model.kernels import Varied
@@ -156,6 +157,7 @@ def verdicts(events: Sequence[Event]) -> list[Verdict]:
         *one_for_each_op(map(_for_cache, () if differences else stale)),
         *([_for_target(differences, events)] if differences else []),
         *([_for_redrawn(redrawn)] if redrawn else []),
+        *(_for_slices(event, events) for event in each(events, WriteMisplaced) if event.needs_slices),
         *map(_for_merged, each(events, Merged)),
         *one_for_each_op(map(_for_replay, replays)),
     ]
@@ -187,6 +189,8 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
         op, stack = cache.call.op.name, cache.call.stack
         evidence = [f"The result of `{op}` depends on the address of {cache.argument}."]
         remedy = _FOR_CACHE.format(op=op, what=cache.argument.path)
+    if misplaced := last(events, WriteMisplaced):
+        remedy = _offsets_remedy(misplaced)
     if misdeclared := _misdeclared(events):
         remedy = f"Fix `{misdeclared.op.name}` first. The compiler has acted on what that op declares."
         stack = stack or misdeclared.stack
@@ -203,7 +207,9 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
     )
     calls = "(arguments, later_arguments)" if len(first.calls) > 1 else "(arguments, arguments)"
     script = _SCRIPT.format(backend=first.backend, calls=calls, fullgraph=not has_breaks)
-    return Verdict(finding, "" if first.may_be_deliberate else script, first.calls)  # it compares only results
+    # The script compares only results, and compiles only for the sizes that it is given.
+    can_be_shown = not first.may_be_deliberate and first.occasion is not Occasion.AT_OFFSETS
+    return Verdict(finding, script if can_be_shown else "", first.calls)
 
 
 def _cache_behind(diverged: Diverged | None, events: Sequence[Event]) -> CachedByAddress | None:
@@ -240,6 +246,29 @@ def _for_redrawn(redrawn: Sequence[Redrawn]) -> Verdict:
         call_path=call_path(first.stack),
         backend=first.backend,
         evidence=("Its call in the backward repeats the forward's result uncompiled, and does not when compiled.",),
+    )
+    return Verdict(finding, "", ())
+
+
+def _offsets_remedy(misplaced: WriteMisplaced) -> str:
+    ops = joined([f"`{op}`" for op in misplaced.ops])
+    return (
+        f"torch passes a mutating op the wrong part of a tensor that starts inside its storage. Define {ops} with "
+        "`compilecheck.custom_op`, which avoids that, or return a new tensor instead of writing to an argument."
+    )
+
+
+def _for_slices(misplaced: WriteMisplaced, events: Sequence[Event]) -> Verdict:
+    loaded = last(events, TargetLoaded)
+    finding = Finding(
+        RULE.id,
+        Severity.WARNING,
+        "the result is wrong under `inductor` if the inputs are slices of larger tensors",
+        _offsets_remedy(misplaced),
+        location_in((), loaded.definition if loaded else None),
+        notes=("It is harmless if each input starts at the beginning of its storage.",),
+        backend="inductor",
+        op=misplaced.ops[0],
     )
     return Verdict(finding, "", ())
 
