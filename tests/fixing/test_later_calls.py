@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from compilecheck.fixing.reasons import Reason
 from compilecheck.fixing.strategies import wrapping
 
 from .. import warm
@@ -106,6 +107,31 @@ def test_labels_count_as_written_and_a_backward_may_still_save_them(fix):
     module = fixed.holds((torch.randn(3, 5), torch.tensor([1, -100, -100])))
     module.fn(x := torch.randn(2, 3, requires_grad=True), torch.tensor([2, 0])).sum().backward()
     assert x.grad.tolist() == [[0, 0, 2], [0, 0, 0]]
+
+
+_NEXT_TOKENS = """
+TABLE = torch.arange(64.0).view(8, 8)
+
+def fn(tokens):
+    rows, labels, out = TABLE[tokens[:-1]], tokens[1:], torch.empty(len(tokens) - 1)
+    lib.pick(rows.data_ptr(), labels.data_ptr(), out.data_ptr(), *rows.shape)
+    return out
+
+def example_inputs():
+    return (torch.tensor([0, 3, 1, 2, 7]),)
+"""
+
+
+def test_labels_that_are_a_slice_of_a_dataset_stay_as_they_are(fix):
+    original, fixed = fix(_NEXT_TOKENS).modules()
+    compiled, dataset = torch.compile(fixed.fn, fullgraph=True), torch.arange(40) * 3 % 8
+    for batch in (dataset[:5], dataset[11:20], dataset[30:34]):
+        assert torch.equal(compiled(batch), original.fn(batch))
+    assert torch.equal(dataset, torch.arange(40) * 3 % 8)
+
+
+def test_plain_torch_declines_an_op_whose_write_inductor_would_misplace(fix):
+    fix(_NEXT_TOKENS, plain=True, backends=("inductor",)).is_declined(Reason.NEW_FINDING)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="a slice cannot end at a size that depends on the data")
