@@ -47,7 +47,7 @@ def other_values(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Yield other values, those first that a kernel is the most likely to accept."""
     tensor = tensor.detach()
     if tensor.is_floating_point():
-        yield tensor.roll(1) * 0.5
+        yield tensor.roll(1).mul_(0.5)
     elif tensor.dtype is torch.bool:
         yield from (tensor.roll(1), ~tensor)
     else:
