@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from ...model.audit import GradientLayoutMattered, KernelKind, LayoutMattered
+from ...model.audit import CachedByAddress, GradientLayoutMattered, KernelKind, LayoutMattered
 from ...model.events import Event, each
 from ..rule import Family, Rule, Strategy
 from .verdict import Verdict, expression_for, on_op, one_for_each_op
@@ -72,10 +72,11 @@ _REQUIRED = "The example passes this layout too. If it is the one that the kerne
 
 
 def verdicts(events: Sequence[Event]) -> list[Verdict]:
+    # A cache by the address of integers is found last, and its stale entries may have changed the earlier results.
+    stale = {cache.call.op.name for cache in each(events, CachedByAddress) if cache.outlives_tensor}
+    layouts = (seen for seen in each(events, LayoutMattered) if seen.call.op.name not in stale)
     gradients = (seen for seen in each(events, GradientLayoutMattered) if seen.is_launch)
-    return one_for_each_op(
-        [*map(_verdict, each(events, LayoutMattered)), *(for_layout(RULE, seen) for seen in gradients)]
-    )
+    return one_for_each_op([*map(_verdict, layouts), *(for_layout(RULE, seen) for seen in gradients)])
 
 
 def _verdict(seen: LayoutMattered) -> Verdict:

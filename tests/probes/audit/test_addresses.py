@@ -84,6 +84,18 @@ def test_a_cache_by_the_address_of_integers_is_an_error_with_a_script_that_fails
     assert warm.python(finding["repro"]).stdout == "The fault does not show.\n"
 
 
+def test_a_stale_result_is_not_put_down_to_the_layout(write):
+    # The added line makes the offset matter, as a stale entry does when the allocator happens to reuse an address.
+    write(
+        "stale.py",
+        OFFSETS.format(then="").replace(
+            "return x.contiguous()", "x = x.contiguous() + x.storage_offset()\n        return x"
+        ),
+    )
+    findings = trace("stale.py:fn", "--backend", "eager")["stale.py:fn"]["findings"]
+    assert [finding["rule"] for finding in findings] == ["wrong-result"]
+
+
 def test_a_cache_that_forgets_a_freed_tensor_is_no_error(load):
     module = load(OFFSETS.format(then="weakref.finalize(offsets.untyped_storage(), LENGTHS.pop, key)"))
     assert check(module.fn, module.example_inputs(), backends="eager").findings == ()
