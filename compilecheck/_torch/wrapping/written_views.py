@@ -12,6 +12,8 @@ import torch
 from torch._library.simple_registry import singleton
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
+from .schemas import schema_of
+
 
 def protect(op: Any) -> Any:
     """Make the op write to a copy of each view that torch would misplace, until the returned handle is destroyed."""
@@ -34,11 +36,12 @@ def _through_copies(mode: Any, op: Any, types: Any, args: tuple[Any, ...], kwarg
             copies[id(value)] = value, _copy_of(value)
         return copies[id(value)][1] if id(value) in copies else value
 
-    names = [argument.name for argument in op._schema.arguments]
-    written = {argument.name for argument in op._schema.arguments if argument.alias_info}
+    is_written = {argument.name: argument.mutated for argument in schema_of(op).arguments}
     with mode:
-        args = tuple(passed(value) if name in written else value for name, value in zip(names, args, strict=False))
-        kwargs = {name: passed(value) if name in written else value for name, value in kwargs.items()}
+        args = tuple(
+            passed(value) if is_written[name] else value for name, value in zip(is_written, args, strict=False)
+        )
+        kwargs = {name: passed(value) if is_written[name] else value for name, value in kwargs.items()}
     result = mode.__torch_dispatch__(op, types, args, kwargs)
     with mode:
         for view, copy in copies.values():

@@ -109,8 +109,9 @@ class Logs:
     def first_divergence(self, tolerance: Tolerance) -> Diverged | NoOpCalled | None:
         if not custom_ops.foreign_ops() or (plain := self._plain()) == []:
             return NoOpCalled()
-        compiled = self._compiled()
-        return None if compiled is None or plain is None else _compare(plain, compiled, tolerance)
+        if plain is None or (compiled := self._compiled()) is None:
+            return None
+        return _compare(plain, compiled, tolerance)
 
     def redrawn_in_checkpoint(self) -> Redrawn | None:
         """Return an op whose second, equal call repeats its random numbers only in the uncompiled run."""
