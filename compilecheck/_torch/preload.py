@@ -42,13 +42,6 @@ def prepare_inductor() -> None:
         post_grad.lazy_init()
 
 
-def try_vector_extensions() -> None:
-    """Build inductor's test program for each of the processor's vector extensions. Inductor caches them on disk."""
-    from torch._inductor.cpu_vec_isa import pick_vec_isa
-
-    pick_vec_isa()
-
-
 def _has_accelerator() -> bool:
     with _without_starting_cuda():
         return bool(torch.cuda.is_available() or torch.version.xpu)

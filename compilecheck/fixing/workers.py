@@ -66,7 +66,7 @@ class DraftRunner:
     def warm_up_inductor(self) -> None:
         """Fill inductor's cache on another core, while a long search uses only the first backends."""
         if self.job.is_large and "inductor" in self.job.options.backends and not self._warming:
-            self._warming = threading.Thread(target=self.tracer.run_apart, args=(EnvCheck(Step.VECTOR_EXTENSIONS),))
+            self._warming = threading.Thread(target=self.tracer.run_apart, args=(EnvCheck(Step.WARM_UP),))
             self._warming.start()
 
     def bench(self, draft: Draft) -> Result:

@@ -26,7 +26,7 @@ class Step(enum.Enum):
     LAUNCH = "launch"
     IMPORT = "import"
     FAST_PATH = "fast-path"
-    VECTOR_EXTENSIONS = "vector-extensions"
+    WARM_UP = "warm-up"
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,6 @@ class EnvCheck:
             Step.COMPILE: f"inductor on {self.subject}",
             Step.LAUNCH: f"Triton on {self.subject}",
             Step.IMPORT: f"import {self.subject}",
-            Step.VECTOR_EXTENSIONS: "the processor's vector extensions",
+            Step.WARM_UP: "a first compile that fills inductor's caches",
             Step.FAST_PATH: "custom_op's fast path",
         }[self.step]

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 
 import torch
 
-from .._torch import preload
 from .._torch.wrapping import fast_path
 from ..model.env_checks import EnvCheck, Gpu, Step, Vendor
 from ..model.events import Emit, EnvChecked, GpusFound
@@ -32,8 +31,8 @@ def run(mailbox: Mailbox, emit: Emit) -> None:
                 import_all(env_check.modules)
             case Step.FAST_PATH:
                 error = fast_path.obstacle()
-            case Step.VECTOR_EXTENSIONS:
-                preload.try_vector_extensions()
+            case Step.WARM_UP:
+                warm_up_inductor()
     except BaseException:  # any failure, even a library that exits on import, is the check's result
         error = traceback.format_exc()[-_LONGEST_ERROR:]
     seconds = round(time.perf_counter() - began, 2)
@@ -55,10 +54,16 @@ def find_gpus() -> tuple[Gpu, ...]:
     return tuple(gpus.values())
 
 
-def compile_for(device: str) -> None:
-    def shifted_sine(x: torch.Tensor) -> torch.Tensor:
-        return x.sin() + 1
+def shifted_sine(x: torch.Tensor) -> torch.Tensor:
+    return x.sin() + 1
 
+
+def warm_up_inductor() -> None:
+    """Make inductor test the processor's vector extensions and precompile its C++ header. It caches both on disk."""
+    torch.compile(shifted_sine, fullgraph=True)(torch.zeros(64))
+
+
+def compile_for(device: str) -> None:
     x = torch.linspace(-1, 1, 64, device=device)
     # Trying each of the processor's vector extensions can take minutes, and torch does without those that fail.
     compiled = torch.compile(shifted_sine, fullgraph=True, options={"cpp.vec_isa_ok": False})
