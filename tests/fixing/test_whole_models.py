@@ -25,6 +25,12 @@ def test_a_large_target_says_what_was_left_out(fix):
     assert "Under eager, it gives the same on the example, other values and 1 other shape." in fixed.result.fix.proved
 
 
+def test_a_large_target_that_refuses_longer_rows_is_proved_on_more_rows(fix):
+    code = TWO_CAUSES.format(layers=210).replace("    y = x.cos()", "    assert x.shape[-1] == 8\n    y = x.cos()")
+    fixed = fix(code + "def example_inputs():\n    return (torch.randn(4, 8),)\n", backends=("eager",))
+    assert "and 2 other shapes" in fixed.result.fix.proved[0]
+
+
 def test_an_interrupt_keeps_the_edit_that_is_proved(fix, monkeypatch):
     advance = Search._advance
 

@@ -26,7 +26,7 @@ from ..target.calls import MOST_CALLS_EXPLORED, Call
 from ..target.exercise import exercise, summary
 from ..target.observation import Observation, differences
 from ..target.subject import Subject
-from ..target.variations import InputVariations, Variant
+from ..target.variations import MOST_SHAPES_IF_LARGE, InputVariations, Variant
 from ..trace import trace
 from ..trials import Trial, run_trials
 
@@ -39,7 +39,7 @@ def variants_of(subject: Subject) -> list[Variant]:
     examples = range(min(len(subject.calls), MOST_CALLS_EXPLORED))
     return [
         *(Variant(Variation(), functools.partial(subject.calls.__getitem__, at)) for at in examples),
-        *InputVariations(subject).all(),
+        *InputVariations(subject).all(every_shape=True),
     ]
 
 
@@ -105,7 +105,7 @@ class Recorder:
     def __init__(self, subject: Subject, folder: str, emit: Emit) -> None:
         self._subject, self._folder, self._emit = subject, folder, emit
         self._undefined_in_examples: set[Label] = set()
-        self._kinds: set[Varied] = set()
+        self._kinds: Counter[Varied] = Counter()
         self._bytes, self._began = 0, time.monotonic()
 
     def run(self, first: int) -> None:
@@ -117,6 +117,12 @@ class Recorder:
         variation, is_example = variant.variation, variant.variation.kind is Varied.NOTHING
         is_costly = self._bytes > _MOST_BYTES or time.monotonic() - self._began > _MOST_SECONDS
         if is_costly and variation.kind in self._kinds and not is_example:
+            return
+        if (
+            self._subject.is_large
+            and variation.kind is Varied.SHAPE
+            and self._kinds[Varied.SHAPE] >= MOST_SHAPES_IF_LARGE
+        ):
             return
         call = variant.make()
         runs = None
@@ -133,7 +139,7 @@ class Recorder:
             return
         if variation.kind is Varied.LAYOUT and not _ignores_layout(self._subject, call, record):
             return
-        self._kinds.add(variation.kind)
+        self._kinds[variation.kind] += 1
         self._bytes += record.save(self._folder, number)
         is_undefined = all(what in record.undefined and record.undefined[what] is None for what in first.outputs)
         facts = first.ran_backward, tuple(record.undefined), is_undefined

@@ -28,7 +28,7 @@ _MOST_BYTES_MADE = 2**30
 IGNORED_LABEL = -100
 _OTHER_DTYPES = {torch.float32: torch.bfloat16, torch.bfloat16: torch.float16, torch.int64: torch.int32}
 
-_MOST_SHAPES_IF_LARGE = 2
+MOST_SHAPES_IF_LARGE = 2
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 Shapes = Mapping[str, tuple[int, ...]]
@@ -97,13 +97,14 @@ class InputVariations:
         self._base = self._cut_down()
         self.are_too_large = self._bytes(self._base) > LARGEST_VARIED
 
-    def all(self) -> list[Variant]:
+    def all(self, *, every_shape: bool = False) -> list[Variant]:
+        """Return the variants. A large target gets one layout and, without `every_shape`, few shapes."""
         if self.are_too_large:
             return []
         layouts, reshapings = list(self._layouts()), list(self._reshapings())
         if self._subject.is_large:  # the variant that changes every size has no size of its own
             reshapings.sort(key=lambda variant: variant.variation.size is not None)
-            del layouts[1:], reshapings[_MOST_SHAPES_IF_LARGE:]
+            layouts, reshapings = layouts[:1], reshapings[: None if every_shape else MOST_SHAPES_IF_LARGE]
         return [*layouts, *self._values(), *self._flags(), *reshapings]
 
     def for_the_audit(self, has_ignored_label: bool) -> list[Variant]:
