@@ -199,7 +199,7 @@ class Watch:
         for module in graph.modules():
             for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
                 self.has_checkpoint |= node.target is tag_activation_checkpoint
-                self.exposed_ops |= dict.fromkeys(exposed_ops(node))
+                self.exposed_ops |= dict.fromkeys(exposed_ops(node, graph.graph))
                 if isinstance(value := node.meta.get("example_value"), torch.Tensor):
                     self.dtypes.add(value.dtype)
                     self.devices.add(str(value.device))

@@ -312,6 +312,8 @@ class WriteMisplaced:
     """A difference goes away when these mutating ops are not given views at a storage offset."""
 
     ops: tuple[str, ...]
+    stack: tuple[Frame, ...]
+    """This leads to a call of one of them."""
     needs_slices: bool = False
     """The results differ only if the target's inputs are slices of larger tensors."""
 

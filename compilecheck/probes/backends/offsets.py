@@ -3,11 +3,17 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
-from ..._torch import exposed_writes, isolation
+from ..._torch import exposed_writes
+from ..._torch.dispatch import Arguments, Interceptor, Overload, declared_writes
+from ...kernels.memory import holds_memory
 from ...model.audit import WriteMisplaced
+from ...model.code import Frame
 from ...model.events import BackendRaised, Differed, Event, Occasion, Unchecked, each
+from ...values.walk import tensors_in
 from ..target.calls import Call
+from ..target.exercise import exercise
 from ..target.variations import at_offsets
 from .probe import BackendProbe
 
@@ -17,7 +23,7 @@ Experiment = Callable[[BackendProbe], object]
 def blame_offsets(failed: BackendProbe, scratch: str | None) -> Iterator[Event]:
     """Report the ops if the difference goes away once they are protected as our own are."""
     if _is_cured(failed, BackendProbe.run, scratch):
-        yield WriteMisplaced(_names(failed))
+        yield _misplaced(failed)
 
 
 def try_offsets(passed: BackendProbe, scratch: str | None) -> Iterator[Event]:
@@ -26,16 +32,16 @@ def try_offsets(passed: BackendProbe, scratch: str | None) -> Iterator[Event]:
         return
     example = passed.subject.calls[0]
     on_slices = functools.partial(_compare_symbolic, replace(example, change=at_offsets))
-    events = _events_of(passed, on_slices, scratch)
+    events = passed.events_of(on_slices, scratch)
     if not (differences := _differences(events)):
         if any(isinstance(event, BackendRaised | Unchecked) for event in events):
             yield Unchecked("writes to views when sizes are symbolic", "the target could not be compared that way")
     elif not _is_cured(passed, on_slices, scratch):
         yield from differences
     else:
-        on_example = _differences(_events_of(passed, functools.partial(_compare_symbolic, example), scratch))
+        on_example = _differences(passed.events_of(functools.partial(_compare_symbolic, example), scratch))
         yield from on_example
-        yield WriteMisplaced(_names(passed), needs_slices=not on_example)
+        yield _misplaced(passed, needs_slices=not on_example)
 
 
 def _compare_symbolic(call: Call, probe: BackendProbe) -> None:
@@ -48,20 +54,34 @@ def _is_cured(probe: BackendProbe, experiment: Experiment, scratch: str | None) 
     if not probe.exposed_ops:
         return False
     with exposed_writes.protected(probe.exposed_ops):
-        events = _events_of(probe, experiment, scratch)
+        events = probe.events_of(experiment, scratch)
     return not _differences(events) and not each(events, BackendRaised)
-
-
-def _events_of(probe: BackendProbe, experiment: Experiment, scratch: str | None) -> list[Event]:
-    events: list[Event] = []
-    with isolation.fresh_graph_caches(scratch):
-        experiment(replace(probe, emit=events.append))
-    return events
 
 
 def _differences(events: list[Event]) -> list[Differed]:
     return [found for found in each(events, Differed) if not found.may_be_deliberate]
 
 
-def _names(probe: BackendProbe) -> tuple[str, ...]:
-    return tuple(op.name() for op in probe.exposed_ops)
+def _misplaced(probe: BackendProbe, *, needs_slices: bool = False) -> WriteMisplaced:
+    exercise(probe.subject, probe.subject.calls[0], finder := _CallFinder(probe))
+    stack = finder.first_on_a_view or finder.first
+    return WriteMisplaced(tuple(op.name() for op in probe.exposed_ops), stack, needs_slices)
+
+
+class _CallFinder(Interceptor):
+    """Keeps the stacks of the first call of an exposed op, and of the first that writes at a storage offset."""
+
+    def __init__(self, probe: BackendProbe) -> None:
+        super().__init__()
+        self._probe = probe
+        self.first: tuple[Frame, ...] = ()
+        self.first_on_a_view: tuple[Frame, ...] = ()
+
+    def on_custom_op(self, op: Overload, arguments: Arguments) -> Any:
+        if op in self._probe.exposed_ops and not self.first_on_a_view:
+            stack = self._probe.subject.describer.stack_beneath(exercise.__code__)
+            written = tensors_in([arguments[name] for name in declared_writes(op)]).values()
+            self.first = self.first or stack
+            if any(holds_memory(tensor) and tensor.storage_offset() for tensor in written):
+                self.first_on_a_view = stack
+        return super().on_custom_op(op, arguments)

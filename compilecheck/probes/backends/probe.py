@@ -10,7 +10,7 @@ from ..._torch.dry_run import NotTraced
 from ..._torch.gpu import gpu_works
 from ..._torch.recompiles import RecompileLog
 from ..._torch.watch import Watch
-from ...model.events import BackendRaised, BackendRan, Emit, Occasion, Unchecked
+from ...model.events import BackendRaised, BackendRan, Emit, Event, Occasion, Unchecked
 from ...model.request import CompileOptions
 from ...values.snapshots import Snapshot
 from ..breaks.search import BreakProbe
@@ -73,6 +73,13 @@ class BackendProbe:
             )
         )
         return True
+
+    def events_of(self, experiment: "Callable[[BackendProbe], object]", scratch: str | None) -> list[Event]:
+        """Run an experiment on a copy of this probe with empty graph caches, and return its events."""
+        events: list[Event] = []
+        with isolation.fresh_graph_caches(scratch):
+            experiment(replace(self, emit=events.append))
+        return events
 
     def try_new_values(self, round_: int) -> None:
         """Compare a call with other values and another seed."""

@@ -1,13 +1,11 @@
 """Finds out whether inductor fails only because of the type that it gives a Triton kernel's Python floats."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from types import FunctionType
 
-from ..._torch import isolation
 from ..._torch.triton_launches import Launch, launches_seen, with_fp32_floats_for
 from ...model.audit import ScalarTypeMattered
-from ...model.events import BackendRaised, Differed, Event, each
+from ...model.events import BackendRaised, BackendRan, Differed, Event, each
 from ..target.exercise import exercise
 from .probe import BackendProbe
 
@@ -23,10 +21,9 @@ def blame_scalar_types(failed: BackendProbe, scratch: str | None) -> Iterator[Ev
             suspects[launch.function] = ScalarTypeMattered(kernel, tuple(launch.floats), stack)
 
     def is_right_with(chosen: Callable[[FunctionType], bool]) -> bool:
-        events: list[Event] = []
-        with isolation.fresh_graph_caches(scratch), with_fp32_floats_for(chosen):
-            has_run = replace(failed, emit=events.append).run()
-        return has_run and not each(events, Differed) and not each(events, BackendRaised)
+        with with_fp32_floats_for(chosen):
+            events = failed.events_of(BackendProbe.run, scratch)
+        return bool(each(events, BackendRan)) and not each(events, Differed) and not each(events, BackendRaised)
 
     exercise(subject, subject.calls[0], launches_seen(note))
     kernels = list(suspects)

@@ -190,7 +190,7 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
         evidence = [f"The result of `{op}` depends on the address of {cache.argument}."]
         remedy = _FOR_CACHE.format(op=op, what=cache.argument.path)
     if misplaced := last(events, WriteMisplaced):
-        remedy = _offsets_remedy(misplaced)
+        remedy, stack = _offsets_remedy(misplaced), misplaced.stack
     if misdeclared := _misdeclared(events):
         remedy = f"Fix `{misdeclared.op.name}` first. The compiler has acted on what that op declares."
         stack = stack or misdeclared.stack
@@ -265,7 +265,8 @@ def _for_slices(misplaced: WriteMisplaced, events: Sequence[Event]) -> Verdict:
         Severity.WARNING,
         "the result is wrong under `inductor` if the inputs are slices of larger tensors",
         _offsets_remedy(misplaced),
-        location_in((), loaded.definition if loaded else None),
+        location_in(misplaced.stack, loaded.definition if loaded else None),
+        call_path=call_path(misplaced.stack),
         notes=("It is harmless if each input starts at the beginning of its storage.",),
         backend="inductor",
         op=misplaced.ops[0],
