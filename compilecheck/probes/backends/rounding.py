@@ -3,11 +3,14 @@
 The target runs uncompiled several times, with a random error of the size of a rounding added at each operation. That
 shows how far rounding moves each element of this very computation: through cancellation, ties and coarse dtypes. Unlike
 a run in float64, it hands every kernel the dtypes that it was written for.
+
+Those runs need a dispatch mode, which can itself change a result: it turns autocast off inside an op. They are
+therefore held against a control run, which has the mode and no noise.
 """
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +21,7 @@ from ...kernels.memory import ONES, ZEROS, Allocations
 from ...model.log import log_error
 from ...values.compare import Values, elements_of, gaps, is_inexact, wrong_elements
 from ...values.copying import map_tensors
-from ...values.tensors import at_least_float32, chunks, is_plain, packed_as_uint8
+from ...values.tensors import at_least_float32, chunks, is_plain, packed_as_uint8, same_bytes
 from ...values.tolerance import LAST_DIGITS, TF32_EPSILON
 from ...values.walk import tensors_in
 from ..target.calls import Call
@@ -50,17 +53,27 @@ _WITHOUT_CANCELLATION = frozenset({
 class _Noise(Allocations):
     """Adds noise to each op's results. It also fills what `empty` returns, so that unwritten memory is seen to vary."""
 
-    def __init__(self, round_: int) -> None:
-        super().__init__(ZEROS if round_ % 2 else ONES)
+    def __init__(self, round_: int | None) -> None:
+        """Without a round, this is the control run, which adds no noise."""
+        super().__init__(ZEROS if round_ is None or round_ % 2 else ONES)
         self._seed = round_
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def on_custom_op(self, op: Overload, arguments: Arguments) -> Any:
-        written = dispatch.declared_writes(op)
-        moved = {name: value if name in written else self._moved(value, 0.0) for name, value in arguments.items()}
         if dispatch.declares_aliases(op):
             return dispatch.call(op, arguments)
+        written = dispatch.declared_writes(op)
+        moved = {name: value if name in written else self._moved(value, 0.0) for name, value in arguments.items()}
+        copies = [
+            (tensor, twin, twin.clone())
+            for name, value in arguments.items()
+            for tensor, twin in zip(tensors_in(value).values(), tensors_in(moved[name]).values(), strict=True)
+            if twin is not tensor
+        ]
         result = dispatch.call(op, moved)
+        for tensor, twin, before in copies:
+            if not same_bytes(twin, before):  # the op does not declare this write
+                tensor.data.copy_(twin)
         for tensor in tensors_in([arguments[name] for name in written]).values():
             self.move(tensor)
         return self._moved(result, 0.0)
@@ -111,7 +124,7 @@ class _Noise(Allocations):
 
     def move(self, tensor: torch.Tensor, least: float = 0.0, terms: torch.Tensor | None = None) -> None:
         """Add noise in place. `terms` are the sizes of what may have cancelled on the way to each element."""
-        if not _can_move(tensor):
+        if self._seed is None or not _can_move(tensor):
             return
         info = torch.finfo(tensor.dtype)
         size = info.eps * _WIDE_NOISE if info.bits >= 32 else info.eps
@@ -170,6 +183,8 @@ class Rounding:
         for what in filter(self._are_alike, labels):
             self._begin(what)
         left, last_progress, has_run = self._left(), 0, False
+        if not left or (control := self._control(left)) is None:
+            return not left
         for round_ in range(_MOST_ROUNDS):
             is_gross = any(count > max(self.excused[what].numel() / 4, 8) for what, count in left.items())
             if (
@@ -180,8 +195,8 @@ class Rounding:
                 break
             if (values := self._run(round_)) is not None:
                 has_run = True
-                for what in left:
-                    self._excuse(what, values.get(what))
+                for what in left.keys() & control.keys():
+                    self._excuse(what, control[what], values.get(what))
             before, left = left, self._left()
             last_progress = round_ if left != before else last_progress
         for what, count in left.items():
@@ -206,7 +221,15 @@ class Rounding:
         counts = {what: mask.numel() - int(mask.count_nonzero()) for what, mask in self.excused.items()}
         return {what: count for what, count in counts.items() if count}
 
-    def _run(self, round_: int) -> Values | None:
+    def _control(self, labels: Iterable[object]) -> dict[object, torch.Tensor] | None:
+        """Return these values from the control run. Those that equal the reference's share its memory."""
+        if (values := self._run(None)) is None:
+            return None
+        alike = (what for what in labels if self._are_alike(what, {what: values.get(what)}))
+        pairs = {what: (self._elements(self._expected, what), self._elements(values, what)) for what in alike}
+        return {what: expected if same_bytes(expected, own) else own.clone() for what, (expected, own) in pairs.items()}
+
+    def _run(self, round_: int | None) -> Values | None:
         noise = _Noise(round_)
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -226,13 +249,13 @@ class Rounding:
             return None
         return None if seen.backward_error and not self._reference.backward_error else paired(self._reference, seen)[1]
 
-    def _excuse(self, what: object, noisy: object) -> None:
+    def _excuse(self, what: object, control: torch.Tensor, noisy: object) -> None:
         if not self._are_alike(what, {what: noisy}):
             return
         tensors = (self._elements(side, what) for side in (self._expected, self._actual, {what: noisy}))
         jumps, widest = 0, 0.0
-        for _, (excused, expected, actual, moved) in chunks(self.excused[what], *tensors):
-            gap, reach = gaps(expected, actual), _MARGIN * gaps(expected, moved)
+        for _, (excused, expected, actual, moved, unmoved) in chunks(self.excused[what], *tensors, control):
+            gap, reach = gaps(expected, actual), _MARGIN * gaps(unmoved, moved)
             excused |= gap <= reach
             is_jump = reach > at_least_float32(expected).abs() / 2 if is_inexact(expected) else reach > 0
             jumps += int((is_jump & (reach >= self._widest[what]) & reach.isfinite()).count_nonzero())

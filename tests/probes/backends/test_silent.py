@@ -218,6 +218,21 @@ def test_an_example_that_proves_nothing_is_varied(fn, x):
     assert "Zeros or NaN hide it" in only_finding(fn, x).evidence[0]
 
 
+@pytest.mark.parametrize("start", [torch.sin, torch.empty_like])
+def test_a_dropped_write_is_not_taken_for_rounding(start):
+    @torch.library.custom_op(fresh_name(), mutates_args=())
+    def fill(x: torch.Tensor, out: torch.Tensor) -> None:
+        out.data.copy_(x.cos())
+
+    fill.register_fake(lambda x, out: None)
+
+    def fn(x):
+        fill(x, out := start(x))
+        return out + 1
+
+    assert only_finding(fn, randn(64, 64), quick=True).rule == "wrong-result"
+
+
 def test_an_output_that_is_always_zero_is_listed():
     assert "proves nothing" in gaps(check(lambda x: (x + 1, off(x) * 0), randn(4), backends="eager"))["`output[1]`"]
 
