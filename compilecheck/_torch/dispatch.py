@@ -73,6 +73,19 @@ def unobserved() -> AbstractContextManager[object]:
     return context
 
 
+def autocast_around(op: Overload) -> dict[str, torch.dtype]:
+    """Return the autocast that the op's kernel would run under, by device, if no dispatch mode had got the call.
+
+    A dispatch mode turns autocast off inside each op, as compiled code does, and so does an op's own autocast rule.
+    """
+    with torch.overrides.enable_reentrant_dispatch():
+        devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return {
+        device: torch.get_autocast_dtype(device) for device in devices if not has_kernel(f"Autocast{device.upper()}")
+    }
+
+
 def named(op: Overload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Return a call's arguments by name, with the defaults that the dispatcher leaves out."""
     declared = op._schema.arguments

@@ -286,6 +286,8 @@ class Divergence(enum.Enum):
     PRODUCES = "produces"
     SHARES_MEMORY = "shares-memory"
     """Two of its arguments share memory in the compiled run alone."""
+    AUTOCAST = "autocast"
+    """Its result depends on autocast, which is off inside it in the compiled run."""
     AFTERWARDS = "afterwards"
     """Every op agrees, and this is the last."""
 

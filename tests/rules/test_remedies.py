@@ -62,6 +62,19 @@ def fn(x):
         ("wrong-result", "with `compilecheck.custom_op`"),
         [("torch.library.custom_op", "compilecheck.custom_op")],
     ),
+    "autocast": (
+        """
+@torch.library.custom_op(f"{__name__}::project", mutates_args=())
+def project(x: torch.Tensor) -> torch.Tensor:
+    return x @ x.T
+project.register_fake(lambda x: x.new_empty(len(x), len(x)))
+def fn(x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return project(x).float()
+""",
+        ("wrong-result", "torch.library.register_autocast("),
+        [("def fn", 'torch.library.register_autocast(f"{__name__}::project", "cpu", torch.bfloat16)\ndef fn')],
+    ),
     "counter": (
         """
 class Decoder(torch.nn.Module):

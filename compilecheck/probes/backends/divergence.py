@@ -1,10 +1,11 @@
 """Traces a wrong result to the first custom op at which the compiled run departs from the uncompiled one."""
 
+import contextlib
 import itertools
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -73,6 +74,19 @@ class _Log(Interceptor):
         return result
 
 
+class _LogWithAutocast(_Log):
+    """Leaves autocast on inside each op, as it is in an uncompiled run that no dispatch mode watches."""
+
+    has_met_autocast = False
+
+    def on_custom_op(self, op: Overload, arguments: Arguments) -> Any:
+        with contextlib.ExitStack() as stack:
+            for device, dtype in dispatch.autocast_around(op).items():
+                self.has_met_autocast = True
+                stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+            return super().on_custom_op(op, arguments)
+
+
 def _needs_gradients(arguments: Arguments) -> bool:
     return any(tensor.requires_grad for tensor in tensors_in(dict(arguments)).values())
 
@@ -111,7 +125,16 @@ class Logs:
             return NoOpCalled()
         if plain is None or (compiled := self._compiled()) is None:
             return None
-        return _compare(plain, compiled, tolerance)
+        found = _compare(plain, compiled, tolerance)
+        if found and found.divergence is Divergence.AFTERWARDS and self._backend != "eager":
+            return self._depending_on_autocast(plain, tolerance) or found
+        return found
+
+    def _depending_on_autocast(self, plain: list[_Record], tolerance: Tolerance) -> Diverged | None:
+        records = self._plain(log := _LogWithAutocast(self._subject.describer))
+        found = _compare(records, plain, tolerance) if records and log.has_met_autocast else None
+        is_cause = found is not None and found.divergence is Divergence.PRODUCES
+        return replace(found, divergence=Divergence.AUTOCAST) if found and is_cause else None
 
     def redrawn_in_checkpoint(self) -> Redrawn | None:
         """Return an op whose second, equal call repeats its random numbers only in the uncompiled run."""

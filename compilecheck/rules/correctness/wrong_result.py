@@ -90,6 +90,10 @@ _FOR_DIVERGENCE = {
     Divergence.SHARES_MEMORY: (
         "The compiler has removed a copy, so that `{what}` share memory. In `{op}`, clone the one that it reads."
     ),
+    Divergence.AUTOCAST: (
+        'Call `torch.library.register_autocast("{op}", device_type, dtype)`. It casts the arguments, and turns '
+        "autocast off inside the op when it is uncompiled too."
+    ),
 }
 _FOR_CACHE = (
     "`{op}` keeps a cache by the address of `{what}`, and compiled code puts other values at the same address. "
@@ -303,6 +307,8 @@ def _describe_divergence(diverged: Diverged) -> str:
         )
     if diverged.divergence is Divergence.PRODUCES:
         return f"The first op to differ is {op}: for the same arguments, {diverged.what} is not the same."
+    if diverged.divergence is Divergence.AUTOCAST:
+        return f"The first op to differ is {op}: {diverged.what} depends on autocast, and compiled code turns that off."
     if diverged.divergence is Divergence.SHARES_MEMORY:
         return f"The first op to differ is {op}: only in the compiled run are `{diverged.what}` in one storage."
     if diverged.divergence is Divergence.RECEIVES:
