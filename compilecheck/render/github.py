@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..model.code import is_inside
-from ..model.report import Location, Report, Severity
+from ..model.report import Location, NotChecked, Report, Result, Severity
 from . import survey_table, words
 from .literal import literal
 from .sarif import anchor, is_in_a_file
@@ -25,6 +25,8 @@ def _commands(report: Report, start: Path) -> Iterator[str]:
         for finding in words.shown_findings(result) if result.fix and result.fix.written else result.findings:
             text = "\n".join((f"{finding.message}.", *finding.evidence, *finding.notes, finding.remedy))
             yield _command(_LEVELS[finding.severity], finding.rule, text, _place(anchor(result, finding, start), start))
+        if result.fix and result.fix.diff:
+            yield _command("notice", "fix", result.fix.diff.replace("\r\n", "\n"), {})
         if problem := result.problem:
             place = _place(problem.location, start) if problem.location and is_in_a_file(problem.location) else {}
             yield _command("error", result.outcome.value, f"{result.target}: {problem.message}", place)
@@ -34,10 +36,14 @@ def _commands(report: Report, start: Path) -> Iterator[str]:
         yield _command("notice", "survey", "\n".join((*table, *never)), {})
         if report.survey.problem:
             yield _command("error", "survey", report.survey.problem.message, {})
-    gaps = [(result.target, gap) for result in report.results for gap in result.not_checked]
+    gaps = [(result.target, gap) for result in report.results for gap in _gaps(result)]
     gaps += ((report.survey.package, gap) for gap in report.survey.not_checked) if report.survey else ()
     lines = (f"{target}: not checked: {gap.what}: {gap.reason}" for target, gap in gaps)
     yield _command("notice", "summary", "\n".join((words.tally(report), *words.baseline(report.baseline), *lines)), {})
+
+
+def _gaps(result: Result) -> tuple[NotChecked, ...]:
+    return result.fix.not_proved if result.fix and result.fix.diff else result.not_checked
 
 
 def _place(location: Location, start: Path) -> dict[str, object]:

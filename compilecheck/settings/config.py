@@ -65,8 +65,11 @@ class Config:
         self, fail_on: str | None = None, ignore: Iterable[str] | None = None, select: Sequence[str] | None = None
     ) -> Policy:
         """Return the policy. As in Ruff, a `select` that is given replaces both lists of the settings."""
-        ignored = (*(() if select else self.ignore), *(ignore or ()))
-        return Policy.validated(self.fail_on if fail_on is None else fail_on, ignored, select or self.select)
+        fail_on = self.fail_on if fail_on is None else fail_on
+        if select:
+            return Policy.validated(fail_on, ignore or (), select)
+        settled = Policy.validated(fail_on, self.ignore, self.select)
+        return Policy.validated(fail_on, (*settled.ignored, *(ignore or ())))
 
     def packages_to_adapt(self, more: Iterable[str] | None = None) -> tuple[str, ...]:
         return tuple(dict.fromkeys(map(package_name, (*self.adapt, *(more or ())))))

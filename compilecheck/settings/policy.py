@@ -15,8 +15,13 @@ class Policy:
     @classmethod
     def validated(cls, fail_on: str, ignored: Iterable[str], selected: Sequence[str] = ()) -> "Policy":
         threshold = Severity(choose("severity", fail_on, ("error", "warning")))
-        unselected = rules_named(["all"]) - rules_named(selected) if selected else frozenset()
-        return cls(threshold, rules_named(ignored) | unselected)
+        left_out = rules_named(["all"]) if selected else frozenset()
+        # As in Ruff, the narrower name wins, and between two equal ones the ignored one does.
+        choices = [(rules_named([name]), False) for name in _names(selected)]
+        choices += [(rules_named([name]), True) for name in _names(ignored)]
+        for rules, is_ignored in sorted(choices, key=lambda choice: -len(choice[0])):
+            left_out = left_out | rules if is_ignored else left_out - rules
+        return cls(threshold, left_out)
 
     def kept(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
         return tuple(finding for finding in findings if finding.rule not in self.ignored)
@@ -35,13 +40,17 @@ class Policy:
 
 def rules_named(lists: Iterable[str]) -> frozenset[str]:
     """Return the rules in these lists, each of which has rules, families or `all` between commas."""
-    if not (names := [name.strip().lower() for listed in lists for name in str(listed).split(",")]):
+    if not (names := _names(lists)):
         return frozenset()
     from ..rules.catalog import RULES
 
     groups = {id_: ("all", rule.family.value.lower()) for id_, rule in RULES.items()}
     found = ([id_ for id_ in RULES if name in groups[id_]] or [known_rule(name)] for name in names)
     return frozenset().union(*found)
+
+
+def _names(lists: Iterable[str]) -> list[str]:
+    return [name.strip().lower() for listed in lists for name in str(listed).split(",")]
 
 
 def known_rule(rule: str) -> str:

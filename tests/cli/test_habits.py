@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import compilecheck
+from compilecheck.render import github
+from compilecheck.settings.config import Config
 
 from ..support import run_here, trace
 
@@ -44,6 +46,15 @@ def test_select_and_statistics(write):
     assert "Did you mean `ctypes`?" in run_here("trace", "noisy.py:fn", "--select", "ctype").stderr
 
 
+def test_the_narrower_of_select_and_ignore_wins():
+    settings = Config(Path(), select=("ctypes", "correctness"), ignore=("breaks", "wrong-result"))
+    assert {"ctypes", "fake-mismatch"}.isdisjoint(settings.policy().ignored)
+    assert {"lock", "wrong-result"} <= settings.policy().ignored
+    assert "ctypes" in settings.policy(ignore=["breaks"]).ignored
+    assert "lock" not in settings.policy(ignore=["all"], select=["breaks"]).ignored
+    assert "lock" in settings.policy(ignore=["lock"], select=["lock"]).ignored
+
+
 def test_a_report_in_a_file_leaves_a_summary_and_has_the_targets_prints_once(write):
     write("noisy.py", NOISY)
     done = run_here("trace", "noisy.py:fn", *QUICKLY, "-o", "report.txt")
@@ -72,6 +83,11 @@ def test_fix_from_python(load):
     module = load("import torch\ndef fn(x):\n    print(x)\n    return x + 1\n")
     report = compilecheck.fix(module.fn, (torch.ones(2),), backends=["eager"])
     assert (report.result.fix.complete, "is_compiling" in report.result.fix.diff) == (True, True)
+    annotations = github.render(report, Path())
+    assert ("%0A+    if not torch.compiler.is_compiling():" in annotations, "need a graph" in annotations) == (
+        True,
+        False,
+    )
     with pytest.raises(compilecheck.UsageError, match="edits files"):
         compilecheck.fix(lambda x: x)
 
