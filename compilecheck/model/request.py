@@ -75,7 +75,9 @@ class BenchTask(Tagged):
     @classmethod
     def validated(cls, seconds: float, cuda_graphs: bool, limits: "Limits") -> "BenchTask":
         if not 0 < seconds < limits.seconds:
-            raise UsageError(f"--seconds must be above 0, and below the --timeout of {limits.seconds:g}.")
+            raise UsageError(
+                f"the seconds to time for must be above 0, and below the time limit of {limits.seconds:g}."
+            )
         return cls(seconds, cuda_graphs)
 
 

@@ -160,7 +160,7 @@ def _notes(launch: Launch, spec: OpSpec) -> Iterator[str]:
     if spec.fake and spec.fake_is_inferred:
         yield f"{spec.fake.evidence} The op checks each result against it."
     if spec.contiguous:
-        yield f"The kernel already ignored the strides of {listed(spec.contiguous)}, and now gets contiguous ones."
+        yield f"The kernel reads no strides, so the op makes {listed(spec.contiguous)} contiguous where needed."
     if launch.detached:
         yield f"The kernel never passed a gradient to {listed(launch.detached)}, and `detach` now says so."
     if launch.hidden:

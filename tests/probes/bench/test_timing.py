@@ -31,7 +31,8 @@ def test_the_command(write):
 @pytest.mark.parametrize("seconds", ["0", "-1", "nan", "inf", "601"])
 def test_a_wrong_duration_is_refused(seconds):
     done = run_here("bench", "m.py:fn", f"--seconds={seconds}")
-    assert (done.returncode, done.stderr) == (2, "error: --seconds must be above 0, and below the --timeout of 600.\n")
+    assert done.returncode == 2
+    assert done.stderr == "error: the seconds to time for must be above 0, and below the time limit of 600.\n"
 
 
 def test_a_wrong_result_is_not_timed(bench):
