@@ -48,6 +48,7 @@ _WITHOUT_CANCELLATION = frozenset({
     "add", "div", "exp", "exp2", "log", "mul", "pow", "reciprocal", "rsqrt", "rsub", "sigmoid", "sqrt", "sub",
 })  # fmt: skip
 """Any other elementwise function may cancel within itself, as `1 + erf(x)` does in `gelu`."""
+_EXACT_ON_WHOLE_NUMBERS = frozenset({"add", "bmm", "cumsum", "mm", "mul", "rsub", "sub", "sum"})
 
 
 class _Noise(Allocations):
@@ -94,6 +95,8 @@ class _Noise(Allocations):
             or not op.name().startswith("aten::")
         ):
             return super().on_torch_op(op, args, kwargs)
+        if name in _EXACT_ON_WHOLE_NUMBERS and _rounds_nothing(op, args, kwargs):
+            return op(*args, **kwargs)
         is_elementwise, least = dispatch.has_tag(op, "pointwise"), 0.0
         first = args[0] if args and isinstance(args[0], torch.Tensor) and _can_move(args[0]) else None
         if not is_elementwise and not writes:
@@ -107,8 +110,8 @@ class _Noise(Allocations):
         return result
 
     def _converted(self, result: torch.Tensor, source: object) -> torch.Tensor:
-        is_rounded = isinstance(source, torch.Tensor) and source.is_floating_point() and source.dtype != result.dtype
-        if is_rounded and result.itemsize <= source.itemsize:  # type: ignore[attr-defined]
+        is_converted = isinstance(source, torch.Tensor) and is_plain(source) and source.dtype != result.dtype
+        if is_converted and _can_move(result) and not _are_equal(result, source):
             self.move(result)
         return result
 
@@ -151,6 +154,27 @@ def _can_move(tensor: torch.Tensor) -> bool:
 def _is_whole(tensor: torch.Tensor) -> bool:
     """Return whether it holds only whole numbers, which are exact and may be indices or counts."""
     return not tensor.is_complex() and not any(at_least_float32(part).frac().any() for _, (part,) in chunks(tensor))
+
+
+def _rounds_nothing(op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether the op is exact on these whole numbers. Noise in a mask, times 1e9, would excuse any result."""
+    tensors = tensors_in([args, kwargs]).values()
+    if not all(is_plain(tensor) and (not is_inexact(tensor) or _is_whole(tensor)) for tensor in tensors):
+        return False
+    if any(isinstance(arg, torch.dtype) for arg in args):  # `mm` with an `out_dtype` takes no float64
+        return False
+    own_args, own_kwargs = map_tensors(torch.clone, (args, kwargs))
+    if not _can_move(result := op(*own_args, **own_kwargs)) or not _is_whole(result):
+        return False
+    wide_args, wide_kwargs = map_tensors(lambda tensor: tensor.to(torch.float64, copy=True), (args, kwargs))
+    return _are_equal(result, op(*wide_args, **{name: arg for name, arg in wide_kwargs.items() if name != "dtype"}))
+
+
+def _are_equal(result: torch.Tensor, source: Any) -> bool:
+    """Return whether the values are the same, whatever their dtypes and devices."""
+    wide = torch.complex128 if result.is_complex() or source.is_complex() else torch.float64
+    parts = (parts for _, parts in chunks(result.detach(), source.detach().expand_as(result)))
+    return not any(gaps(ours.to(wide), theirs.to(wide)).any() for ours, theirs in parts)
 
 
 def _data_arguments(name: str, args: Sequence[object]) -> int:

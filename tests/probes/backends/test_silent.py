@@ -94,8 +94,9 @@ def attention(x):
         (attention, randn(48, 64).requires_grad_()),
         (attention, randn(48, 64, dtype=torch.bfloat16).requires_grad_()),
         (lambda x: x.new_empty(32, 4).index_copy(0, torch.arange(4), x), randn(4, 4)),
+        (lambda x: x.to(torch.bfloat16).float().cos(), torch.arange(512)),
     ],
-    ids=["sums", "ties", "rotary", "float32", "bfloat16", "unwritten"],
+    ids=["sums", "ties", "rotary", "float32", "bfloat16", "unwritten", "integers"],
 )
 def test_inductors_rounding_is_no_finding(fn, x):
     assert check(fn, x, backends="inductor").findings == ()
@@ -216,6 +217,17 @@ class Gated(nn.Module):
 )
 def test_an_example_that_proves_nothing_is_varied(fn, x):
     assert "Zeros or NaN hide it" in only_finding(fn, x).evidence[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "square", [lambda mask: mask[:, None] * mask, lambda mask: mask[:, None] @ mask[None]], ids=["mul", "mm"]
+)
+def test_a_computed_mask_hides_no_error(square, dtype):
+    def fn(x, mask):
+        return (off(x, 2) + (1 - square(mask.to(dtype))) * -1e9).softmax(-1)
+
+    assert only_finding(fn, randn(8, 8, dtype=dtype), (torch.arange(8) < 6).float(), quick=True).rule == "wrong-result"
 
 
 @pytest.mark.parametrize("start", [torch.sin, torch.empty_like])
