@@ -58,6 +58,13 @@ def uncompiled() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def rounding_as_uncompiled() -> Iterator[None]:
+    """Make inductor round to half precision after each operation, where it would keep float32 until it stores."""
+    with torch._inductor.config.patch(emulate_precision_casts=True):
+        yield
+
+
+@contextlib.contextmanager
 def on_compiled_branches() -> Iterator[None]:
     """Make `torch.compiler.is_compiling()` true where Dynamo would, so that an uncompiled run calls the same ops.
 

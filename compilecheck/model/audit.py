@@ -310,6 +310,11 @@ class NoOpCalled:
 
 
 @dataclass(frozen=True)
+class PrecisionMattered:
+    """A difference goes away when inductor rounds to half precision after each operation."""
+
+
+@dataclass(frozen=True)
 class WriteMisplaced:
     """A difference goes away when these mutating ops are not given views at a storage offset."""
 
@@ -375,4 +380,5 @@ AuditEvent = (
     | GradientLayoutMattered | StreamIgnored | ReplayDiffered | PointerDangled | Diverged | FakeRaised | Merged
     | ScalarTypeMattered | ReadOutside | OffsetWraps | BackwardWrote | ReferenceDiffered | ComparedWithReference
     | ComparedWithBreaks | Redrawn | FailsAlone | CachedByAddress | NoOpCalled | WriteMisplaced
+    | PrecisionMattered
 )  # fmt: skip

@@ -29,6 +29,7 @@ from ..model.phrases import joined
 from ..model.request import AuditTask, CompileOptions
 from .audit.needs import audit_task
 from .backends.offsets import blame_offsets, try_offsets
+from .backends.precision import blame_precision
 from .backends.probe import BackendProbe
 from .backends.recompiles import RecompileProbe
 from .backends.scalars import blame_scalar_types
@@ -163,6 +164,8 @@ class _Trace:
                 probe.find_redrawn_calls()
             if first := next((probe for probe in probes if probe.differed), None):
                 first.locate_difference()
+                for event in blame_precision(first, scratch):
+                    self._emit(event)
             elif not any(probe.find_merged_calls() for probe in probes) and probes[-1].backend == "inductor":
                 for event in try_offsets(probes[-1], scratch):
                     self._emit(event)

@@ -75,6 +75,15 @@ def fn(x):
         ("wrong-result", "torch.library.register_autocast("),
         [("def fn", 'torch.library.register_autocast(f"{__name__}::project", "cpu", torch.bfloat16)\ndef fn')],
     ),
+    "underflow": (
+        """
+def fn(x):
+    small = x.half() * 1e-4
+    return small * small * 1e4
+""",
+        ("wrong-result", "Compute that part in float32"),
+        [("x.half()", "x.float()")],
+    ),
     "counter": (
         """
 class Decoder(torch.nn.Module):
@@ -184,7 +193,7 @@ GRAD = True
         ],
     ),
 }
-UNDER_INDUCTOR = ("offset", "checkpoint", "address", "shared")
+UNDER_INDUCTOR = ("offset", "underflow", "checkpoint", "address", "shared")
 
 
 def check(module, name):

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
+
 from ..._torch import custom_ops, entry, errors, isolation
 from ..._torch.dispatch import Overload
 from ..._torch.dry_run import NotTraced
@@ -139,6 +141,14 @@ class BackendProbe:
     @property
     def exposed_ops(self) -> list[Overload]:
         return list(self._watch.exposed_ops)
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        return self._watch.dtypes
+
+    @property
+    def differing_call(self) -> Call | None:
+        return self._agreement.differing[0] if self._agreement.differing else None
 
     @property
     def differed(self) -> bool:

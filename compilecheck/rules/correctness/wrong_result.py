@@ -13,6 +13,7 @@ from ...model.audit import (
     NoOpCalled,
     OpCall,
     Origin,
+    PrecisionMattered,
     ReadOutside,
     Redrawn,
     ReplayDiffered,
@@ -95,6 +96,10 @@ _FOR_DIVERGENCE = {
         "autocast off inside the op when it is uncompiled too."
     ),
 }
+_FOR_PRECISION = (
+    "Inductor keeps float32 between fused operations, where uncompiled code rounds to half precision. Compute that "
+    "part in float32, or set `torch._inductor.config.emulate_precision_casts = True`."
+)
 _FOR_CACHE = (
     "`{op}` keeps a cache by the address of `{what}`, and compiled code puts other values at the same address. "
     "Remove the cache, or compute the cached value outside the op and pass it in."
@@ -189,6 +194,8 @@ def _for_target(differences: list[Differed], events: Sequence[Event]) -> Verdict
         evidence.append(_describe_divergence(diverged))
         remedy = _FOR_DIVERGENCE.get(diverged.divergence, remedy).format(op=diverged.op, what=diverged.what)
     stack = diverged.stack if diverged and diverged.divergence is not Divergence.AFTERWARDS else ()
+    if last(events, PrecisionMattered):
+        evidence, remedy = ["It is the same when inductor rounds after each operation."], _FOR_PRECISION
     if cache := _cache_behind(diverged, events):
         op, stack = cache.call.op.name, cache.call.stack
         evidence = [f"The result of `{op}` depends on the address of {cache.argument}."]
