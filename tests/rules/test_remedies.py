@@ -204,6 +204,8 @@ def check(module, name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_remedy_works(load, name):
+    if name == "underflow" and torch.__version__ < "2.13":
+        pytest.skip("inductor's C++ ignores `emulate_precision_casts`")
     source, (rule, remedy), edits = CASES[name]
     report = check(load(HEAD + source), name)
     errors = [finding for finding in report.findings if finding.severity.value == "error"]

@@ -92,7 +92,7 @@ widgets.switching(x[:0], "fast"), widgets.switching(x, "fast")
     assert {name: faults for name, (_, _, faults) in rows(report).items()} == {
         "by_mode": ["assumes-contiguous"],
         "careless": ["assumes-contiguous"],
-    }, done.stderr
+    }, done.stderr + done.stdout
 
 
 def test_what_a_survey_leaves_out_is_named(survey, write):
@@ -131,7 +131,7 @@ def test_a_crash_or_a_result_that_does_not_repeat_loses_no_other_result(survey):
     found = problems(report)
     assert (done.returncode, rows(report)["negate"][0], sorted(found)) == (
         2, "pass", ["widgets:by_process", "widgets:fragile"],
-    )  # fmt: skip
+    ), done.stderr + done.stdout  # fmt: skip
     assert "another result than the recorded one" in found["widgets:by_process"]
     assert "SIGABRT" in found["widgets:fragile"]
     assert "SIGABRT" in report["survey"]["problem"]["message"]

@@ -22,7 +22,7 @@ from ...values.tolerance import TF32_EPSILON, Tolerance
 from ...values.walk import tensors_in
 from ..target.exercise import summary
 from ..target.gradients import incoming_gradients
-from .slopes import Slopes
+from .slopes import Sample, Slopes
 
 MOST_DIFFERENTIATED = 2
 """This many distinct calls of each op or function are differentiated."""
@@ -30,6 +30,8 @@ _MOST_INPUTS = 6
 _LARGEST = 256 * 2**20
 _WIDENED_SHARE, _TF32_SHARE = 0.02, 0.01
 """A backward may round to half precision or to TF32 inside, and be off by this share of a typical gradient."""
+_DROWNED = "rounding, kinks or noise drown out its finite differences"
+_ONE_DISAGREES = "one of its finite differences disagrees with it, which may be a kink or a fault"
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,11 @@ def too_large(name: str) -> Unchecked:
 
 def _can_be_weighed(output: torch.Tensor) -> bool:
     return is_plain(output) and output.is_floating_point() and output.itemsize > 1
+
+
+def _can_judge(samples: Sequence[Sample], tensor: torch.Tensor) -> bool:
+    """Return whether two samples are wrong, or two are right and none is wrong. One alone may be an accident."""
+    return len([sample for sample in samples if sample.is_wrong] or samples) >= min(2, tensor.numel())
 
 
 class Derivatives:
@@ -161,12 +168,13 @@ class Derivatives:
 
             share = _WIDENED_SHARE if self._is_widened else _TF32_SHARE * tensor.is_cuda
             samples = Slopes(forward, tensor, self._weights).samples(gradient, share) if tensor.itemsize > 1 else []
-            if not samples and tensor.is_cuda and tensor.dtype == torch.float32:
+            if not _can_judge(samples, tensor) and tensor.is_cuda and tensor.dtype == torch.float32:
                 samples = Slopes(forward, tensor, self._weights, TF32_EPSILON).samples(gradient, _WIDENED_SHARE)
             wrong = [sample for sample in samples if sample.is_wrong]
-            if not samples and gradient is not None:
-                yield self._unchecked("rounding, kinks or noise drown out its finite differences")
-            elif wrong and len(wrong) >= min(2, tensor.numel()):
+            if not _can_judge(samples, tensor):
+                if gradient is not None:
+                    yield self._unchecked(_ONE_DISAGREES if wrong else _DROWNED)
+            elif wrong:
                 worst = max(wrong, key=lambda sample: abs(sample.given - sample.measured))
                 is_flat = 2 * sum(not sample.measured for sample in wrong) > len(wrong)
                 is_substitute = is_flat or self._is_made_up(tensor, gradient) or self._ignores_an_output()

@@ -15,7 +15,7 @@ from compilecheck.commands import live_audit
 from ... import warm
 from ...support import ROOT
 from . import faulty, kernels
-from .kit import floats, fresh, op
+from .kit import floats, fresh, op, with_backward
 
 pytestmark = pytest.mark.fork
 
@@ -44,6 +44,23 @@ def extra_calls(target):
     CALLS.clear()
     report = check(counting, (floats(2),), backends="eager")
     return len(CALLS), len(runs), report
+
+
+@op()
+def _doubled(x: Tensor) -> Tensor:
+    return x.contiguous() * 2
+
+
+def _without_the_last_element(grad, x):
+    return (grad * 2).flatten().index_fill(0, torch.tensor(x.numel() - 1), 0).view(x.shape)
+
+
+with_backward(_doubled, _without_the_last_element)
+
+
+def test_a_gradient_that_is_wrong_in_one_element_does_not_pass_in_silence():
+    report = check(_doubled, (floats(4, 8).requires_grad_(),), backends="eager")
+    assert "disagrees" in gaps(report)["the backward of `test_limits::_doubled`"]
 
 
 def test_a_repeated_call_is_audited_once():
