@@ -54,24 +54,26 @@ def test_a_fault_that_needs_slices_as_inputs_is_a_warning():
     assert finding.location.source.strip() == "increment(written)"
 
 
+@torch.library.custom_op("written_views::increment_counts", mutates_args=("x",))
+def increment_counts(x: torch.Tensor) -> None:
+    x.add_(1)
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, counts):
+        increment_counts(counts)
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2, None
+
+
 def test_a_view_that_an_autograd_function_writes_is_tried_with_symbolic_sizes():
-    @torch.library.custom_op(fresh_name(), mutates_args=("x",))
-    def increment(x: torch.Tensor) -> None:
-        x.add_(1)
-
-    class Scale(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, counts):
-            increment(counts)
-            return x * 2
-
-        @staticmethod
-        def backward(ctx, grad):
-            return grad * 2, None
-
     def fn(x):
         counts = x.detach().sin()
         return Scale.apply(x, counts[-1]), counts * 2
 
     (finding,) = compilecheck.check(fn, (torch.randn(5, 8, requires_grad=True),), backends=["inductor"]).findings
-    assert (finding.rule, finding.location.source.strip()) == ("wrong-result", "increment(counts)")
+    assert (finding.rule, finding.location.source.strip()) == ("wrong-result", "increment_counts(counts)")
