@@ -222,7 +222,7 @@ sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 def test_each_of_two_ranks_audits_its_kernels(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     done = warm.python("-c", TWO_RANKS, tmp_path / "store")
-    assert done.stdout.split() == ["True", "True"], done.stderr
+    assert done.stdout.replace("\n", "") == "TrueTrue", done.stderr  # the lines of the ranks may interleave
 
 
 @op()
