@@ -3,7 +3,6 @@
 import difflib
 import io
 import os
-import stat
 import tokenize
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -54,10 +53,10 @@ class Draft:
     def write(self) -> None:
         """Write every edited file, or none of them if any write fails."""
         for path, original in self.originals.items():
-            if _read(path) != original:
-                raise UsageError(f"`{path}` changed while `fix` was running, so nothing was written. Run it again.")
             if path in self.edited:
                 require_writable(path)
+            if _read(path) != original:
+                raise UsageError(f"`{path}` changed while `fix` was running, so nothing was written. Run it again.")
         begun = []
         try:
             for path, content in self.edited.items():
@@ -71,9 +70,7 @@ class Draft:
 
 
 def require_writable(path: str) -> None:
-    # `os.access` lets root write any file.
-    is_marked_writable = os.stat(path).st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH)
-    if not (is_marked_writable and os.access(path, os.W_OK) and os.access(os.path.dirname(path), os.W_OK)):
+    if not (os.access(path, os.W_OK) and os.access(os.path.dirname(path), os.W_OK)):
         raise UsageError(f"`{path}` or its folder is read-only, so nothing was written.")
 
 

@@ -1,4 +1,5 @@
 import codecs
+import os
 import subprocess
 
 import pytest
@@ -104,6 +105,7 @@ def test_a_failed_write_undoes_the_earlier_ones(draft, tmp_path, monkeypatch, er
     assert contents(tmp_path) == {"a.py": b"old", "b.py": b"old"}
 
 
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anything")
 def test_a_read_only_file_is_not_replaced(draft, tmp_path):
     (tmp_path / "b.py").chmod(0o444)
     with pytest.raises(UsageError, match="read-only"):

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from compilecheck.fixing.reasons import Reason
@@ -43,13 +45,11 @@ def test_an_interrupt_keeps_the_edit_that_is_proved(fix, monkeypatch):
     assert ("jit_op" in fixed.code, [finding.rule for finding in fixed.result.findings]) == (True, ["side-effect"])
 
 
-def test_a_read_only_file_and_a_training_step_take_no_work(fix, monkeypatch, tmp_path):
+def test_a_read_only_file_and_a_training_step_take_no_work(fix, monkeypatch):
     monkeypatch.delattr(DraftRunner, "run_task")
     fix("w = torch.ones(8, requires_grad=True)\ndef fn(x):\n    (x * w).sum().backward()\n").is_declined(
         Reason.TRAINING_STEP
     )
-    path = tmp_path / "locked.py"
-    path.write_text("import torch\ndef fn(x):\n    print(x)\ndef example_inputs():\n    return (torch.ones(2),)\n")
-    path.chmod(0o444)
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)
     with pytest.raises(UsageError, match="read-only"):
-        fix(path)
+        fix(TWO_CAUSES.format(layers=1))
